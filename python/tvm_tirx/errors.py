@@ -1,0 +1,17 @@
+"""The exceptions that users catch."""
+
+import tvm_ffi
+
+
+@tvm_ffi.register_error
+class DescriptorError(ValueError):
+    """An instruction, shared-memory or tensor-map descriptor breaks a hardware rule."""
+
+
+@tvm_ffi.register_error
+class ScheduleError(ValueError):
+    """A plan or a tile program asks for something that cannot be built."""
+
+
+class Unsupported(Exception):
+    """Why a function takes the stock path. The pipeline catches it, and `explain` shows it."""
