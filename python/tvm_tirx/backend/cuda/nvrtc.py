@@ -1,0 +1,149 @@
+"""Compiles our CUDA source with NVRTC, and leaves everyone else's to TVM.
+
+TVM's compile callback is process-wide and sees nothing but source. So `claim` writes a marker,
+which names the arch, into the source of our modules, and `install` routes by that marker.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import IRModule, StringImm
+
+from tvm_tirx.target import architecture
+
+_CALLBACK = "tvm_callback_cuda_compile"
+_MARKER = "// tvm_tirx compiles this for "
+_MARKED_ARCH = re.compile(rf"^{_MARKER}(\w+)$", re.MULTILINE)
+
+# There is no --use_fast_math: division is IEEE's and denormals are kept.
+_OPTIONS = (
+    "--device-as-default-execution-space",
+    "--device-int128",
+    "--minimal",
+    "--no-cache",  # The driver's cache would start CUDA in this process and lose ptxas's report.
+    "--ptxas-options=--verbose",
+)
+
+# What TVM's source expects of <cuda.h> and <math.h>, which NVRTC lacks.
+_PRELUDE = """\
+typedef struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; } CUtensorMap;
+#define INFINITY __int_as_float(0x7f800000)
+"""
+
+# TVM includes libcu++ for these few names, and parsing it takes two thirds of a compile.
+_LIBCUXX_LINES = re.compile(
+    r"^ +(#include <cuda/std/(cstdint|type_traits)>|using cuda::std::\w+;)$", re.MULTILINE
+)
+_LIBCUXX_STAND_IN = """\
+using int8_t = signed char; using int16_t = short; using int32_t = int; using int64_t = long long;
+using uint8_t = unsigned char; using uint16_t = unsigned short; using uint32_t = unsigned;
+using uint64_t = unsigned long long;
+namespace std {
+template <class, class> constexpr bool is_same_v = false;
+template <class T> constexpr bool is_same_v<T, T> = true;
+}
+"""
+_BEYOND_STAND_IN = re.compile(r"std::(?!is_same_v\b)|\b(u?intptr_t|U?INT\d+_M(AX|IN))\b")
+
+
+@dataclass(frozen=True)
+class Binary:
+    """What one compile gives. `log` has ptxas's registers, spills and warnings for each kernel."""
+
+    ptx: str = field(repr=False)
+    cubin: bytes = field(repr=False)
+    log: str
+
+
+def claim(device_mod: IRModule) -> IRModule:
+    """Marks the source of a module's CUDA functions as ours. It must be the last pass."""
+    functions = {name: _mark(func) for name, func in device_mod.functions.items()}
+    return IRModule(functions, attrs=device_mod.attrs)
+
+
+@functools.cache
+def install() -> None:
+    """Sends marked source to `compile_cuda`, and all other source to the callback in place."""
+    previous = tvm_ffi.get_global_func(_CALLBACK)
+
+    def route(source: str) -> Any:
+        return compile_cuda(source).cubin if _MARKED_ARCH.search(source) else previous(source)
+
+    tvm_ffi.register_global_func(_CALLBACK, route, override=True)
+
+
+@functools.lru_cache(maxsize=32)
+def compile_cuda(source: str) -> Binary:
+    """Compiles the source of a claimed module. Needs no GPU."""
+    marker = _MARKED_ARCH.search(source)
+    if marker is None:
+        raise ValueError(
+            'This CUDA source names no arch. Build it with pipeline="tvm_tirx", which marks it.'
+        )
+    options = [f"--gpu-architecture={marker[1]}", *_OPTIONS, *_include_options()]
+    return _run_nvrtc(_PRELUDE + _without_libcuxx(source), options)
+
+
+def _mark(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    target = func.attrs["target"]
+    if target.kind.name != "cuda":
+        return func
+    comment = StringImm(f"\n{_MARKER}{architecture(target)}\n")
+    return func.with_body(tirx.AttrStmt(0, "pragma_import_c", comment, func.body))
+
+
+def _without_libcuxx(source: str) -> str:
+    lean = _LIBCUXX_LINES.sub("", source)
+    return source if _BEYOND_STAND_IN.search(lean) else _LIBCUXX_STAND_IN + lean
+
+
+@functools.cache
+def _include_options() -> tuple[str, ...]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    runtime, cccl = find_nvidia_header_directory("cudart"), find_nvidia_header_directory("cccl")
+    if runtime is None or cccl is None:
+        raise RuntimeError(
+            "Cannot find the CUDA runtime and CCCL headers. Run "
+            "`pip install 'cuda-toolkit[cudart,cccl,crt]==13.*'`, or set CUDA_HOME to a toolkit."
+        )
+    # PyTorch installs the runtime's wheel alone. Then crt/ is found beside the toolkit's cccl/.
+    return tuple(f"--include-path={folder}" for folder in (runtime, cccl, Path(cccl).parent))
+
+
+def _run_nvrtc(source: str, options: list[str]) -> Binary:
+    from cuda.bindings import nvrtc
+
+    program = _checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
+
+    def read(get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
+        data = bytearray(_checked(*get_size(program)))
+        _checked(*get(program, data))
+        return bytes(data)
+
+    try:
+        flags = [option.encode() for option in options]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = _text(read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+        if status:
+            raise RuntimeError(f"NVRTC failed with {status.name} for {options[0]}:\n{log}")
+        ptx = _text(read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
+        return Binary(ptx, read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _checked(status: Any, value: Any = None) -> Any:
+    if status:
+        raise RuntimeError(f"NVRTC failed with {status.name}.")
+    return value
+
+
+def _text(data: bytes) -> str:
+    return data.rstrip(b"\0").decode(errors="replace")
