@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: their descriptors, their rules and their compiler."""

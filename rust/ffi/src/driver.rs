@@ -1,0 +1,279 @@
+//! The few calls that we make to the CUDA driver, which is loaded when the first is needed.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::ops::RangeInclusive;
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use tirx_hardware::Violation;
+use tirx_hardware::tensor_map::{Im2Col, MAX_RANK, Tensor, TensorMap};
+use tvm_ffi::{Error, RUNTIME_ERROR};
+
+use crate::boundary::{Failure, Result};
+
+type Status = i32;
+type Context = *mut c_void;
+
+const SUCCESS: Status = 0;
+const INVALID_VALUE: Status = 1;
+const INVALID_CONTEXT: Status = 201;
+const DEVICE_ATTRIBUTE_SM_COUNT: i32 = 16;
+const DEVICE_ATTRIBUTE_COMPUTE_MAJOR: i32 = 75;
+const POINTER_ATTRIBUTE_DEVICE_ORDINAL: i32 = 9;
+
+/// On Blackwell the driver sets a bit that lets TMA fault on a small strided tensor. The notes of
+/// driver 595.71.05 still list this, and no fixed release is known, so the GPU decides.
+const FAULTY_COMPUTE_MAJORS: RangeInclusive<i32> = 10..=12;
+const FAULTY_BELOW_BYTES: i64 = 128 * 1024;
+const FAULTY_BIT: usize = 85;
+
+/// A `CUtensorMap`.
+#[repr(C, align(128))]
+pub struct EncodedMap([u8; 128]);
+
+impl EncodedMap {
+    pub const ZERO: Self = Self([0; 128]);
+}
+
+/// Declares `Api`, a table of the driver's functions, and how to fill it.
+macro_rules! driver_api {
+    ($($name:ident($($argument:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        struct Api { $($name: unsafe extern "C" fn($($argument),*) -> Status,)* }
+
+        impl Api {
+            fn load(library: *mut c_void) -> Result<Self> {
+                Ok(Self { $($name: {
+                    let address = symbol(library, stringify!($name))?;
+                    // SAFETY: the signature is that of `cuda.h`.
+                    unsafe {
+                        std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($argument),*) -> Status>(address)
+                    }
+                },)* })
+            }
+        }
+    };
+}
+
+driver_api! {
+    cuInit(u32);
+    cuDeviceGetCount(*mut i32);
+    cuGetErrorName(Status, *mut *const c_char);
+    cuDeviceGet(*mut i32, i32);
+    cuDeviceGetAttribute(*mut i32, i32, i32);
+    cuPointerGetAttribute(*mut i32, i32, u64);
+    cuDevicePrimaryCtxRetain(*mut Context, i32);
+    cuDevicePrimaryCtxRelease_v2(i32);
+    cuCtxPushCurrent_v2(Context);
+    cuCtxPopCurrent_v2(*mut Context);
+    cuTensorMapEncodeTiled(
+        *mut EncodedMap, u32, u32, *mut c_void, *const u64, *const u64, *const u32, *const u32,
+        u32, u32, u32, u32
+    );
+    cuTensorMapEncodeIm2col(
+        *mut EncodedMap, u32, u32, *mut c_void, *const u64, *const u64, *const i32, *const i32,
+        u32, u32, *const u32, u32, u32, u32, u32
+    );
+}
+
+pub struct Driver {
+    api: Api,
+    has_faulty_gpu: bool,
+}
+
+// SAFETY, of every call below: each pointer is to a live local of the size that `cuda.h` asks for.
+impl Driver {
+    pub fn get() -> Result<&'static Self> {
+        static DRIVER: OnceLock<Driver> = OnceLock::new();
+        if let Some(driver) = DRIVER.get() {
+            return Ok(driver);
+        }
+        let driver = Self::load()?;
+        Ok(DRIVER.get_or_init(|| driver))
+    }
+
+    fn load() -> Result<Self> {
+        let library = unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW) };
+        if library.is_null() {
+            return Err(runtime_error(
+                "cannot load libcuda.so.1; running a kernel needs an NVIDIA driver",
+            ));
+        }
+        let mut driver = Self {
+            api: Api::load(library)?,
+            has_faulty_gpu: false,
+        };
+        driver.check("cuInit", unsafe { (driver.api.cuInit)(0) })?;
+        let mut count = 0;
+        driver.check("cuDeviceGetCount", unsafe {
+            (driver.api.cuDeviceGetCount)(&mut count)
+        })?;
+        for ordinal in 0..count {
+            let major = driver.attribute(ordinal, DEVICE_ATTRIBUTE_COMPUTE_MAJOR)?;
+            driver.has_faulty_gpu |= FAULTY_COMPUTE_MAJORS.contains(&major);
+        }
+        Ok(driver)
+    }
+
+    pub fn sm_count(&self, ordinal: i32) -> Result<i32> {
+        self.attribute(ordinal, DEVICE_ATTRIBUTE_SM_COUNT)
+    }
+
+    fn attribute(&self, ordinal: i32, attribute: i32) -> Result<i32> {
+        let (device, mut value) = (self.device(ordinal)?, 0);
+        let status = unsafe { (self.api.cuDeviceGetAttribute)(&mut value, attribute, device) };
+        self.check("cuDeviceGetAttribute", status)?;
+        Ok(value)
+    }
+
+    /// The arguments must have been validated, so that narrowing them loses nothing.
+    pub fn encode_tiled(
+        &self,
+        map: &TensorMap,
+        tensor: &Tensor<i64>,
+        tile: &[i64],
+    ) -> Result<EncodedMap> {
+        self.encode("cuTensorMapEncodeTiled", map, tensor, |encoded| unsafe {
+            (self.api.cuTensorMapEncodeTiled)(
+                encoded,
+                map.data_type as u32,
+                map.rank as u32,
+                tensor.address as *mut c_void,
+                array(tensor.dims, |dim| dim as u64).as_ptr(),
+                array(tensor.strides, |stride| stride as u64).as_ptr(),
+                array(tile, |extent| extent as u32).as_ptr(),
+                array(tensor.element_strides, |step| step as u32).as_ptr(),
+                map.interleave as u32,
+                map.swizzle as u32,
+                map.l2_promotion as u32,
+                map.fill as u32,
+            )
+        })
+    }
+
+    /// The arguments must have been validated, so that narrowing them loses nothing.
+    pub fn encode_im2col(
+        &self,
+        map: &TensorMap,
+        tensor: &Tensor<i64>,
+        im2col: &Im2Col,
+    ) -> Result<EncodedMap> {
+        self.encode("cuTensorMapEncodeIm2col", map, tensor, |encoded| unsafe {
+            (self.api.cuTensorMapEncodeIm2col)(
+                encoded,
+                map.data_type as u32,
+                map.rank as u32,
+                tensor.address as *mut c_void,
+                array(tensor.dims, |dim| dim as u64).as_ptr(),
+                array(tensor.strides, |stride| stride as u64).as_ptr(),
+                array(im2col.lower_corner, |offset| offset as i32).as_ptr(),
+                array(im2col.upper_corner, |offset| offset as i32).as_ptr(),
+                im2col.channels_per_pixel as u32,
+                im2col.pixels_per_column as u32,
+                array(tensor.element_strides, |step| step as u32).as_ptr(),
+                map.interleave as u32,
+                map.swizzle as u32,
+                map.l2_promotion as u32,
+                map.fill as u32,
+            )
+        })
+    }
+
+    fn encode(
+        &self,
+        name: &str,
+        map: &TensorMap,
+        tensor: &Tensor<i64>,
+        call: impl Fn(&mut EncodedMap) -> Status,
+    ) -> Result<EncodedMap> {
+        let mut encoded = EncodedMap::ZERO;
+        let mut status = call(&mut encoded);
+        if status == INVALID_CONTEXT {
+            status = self.in_context_of(tensor.address as u64, || call(&mut encoded))?;
+        }
+        if status == INVALID_VALUE {
+            return Err(Failure::Rule(Violation {
+                seen: format!("{map:?}, {tensor:?}"),
+                rule: format!("{name} refused this map"),
+                remedy: "check that the address is device memory, and that this GPU has the data type and swizzle".into(),
+            }));
+        }
+        self.check(name, status)?;
+        // The allocation's size is not known, but it is at least the tensor's.
+        if self.has_faulty_gpu && map.footprint_bytes(tensor) < FAULTY_BELOW_BYTES {
+            encoded.0[FAULTY_BIT / 8] &= !(1 << (FAULTY_BIT % 8));
+        }
+        Ok(encoded)
+    }
+
+    /// Runs `call` in the primary context of the device that owns `address`, for a thread that has
+    /// no context yet. The thread is left as it was.
+    #[cold]
+    fn in_context_of(&self, address: u64, call: impl FnOnce() -> Status) -> Result<Status> {
+        let (api, mut ordinal, mut context) = (&self.api, 0, null_mut());
+        let status = unsafe {
+            (api.cuPointerGetAttribute)(&mut ordinal, POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+        };
+        self.check("cuPointerGetAttribute", status)?;
+        let device = self.device(ordinal)?;
+        self.check("cuDevicePrimaryCtxRetain", unsafe {
+            (api.cuDevicePrimaryCtxRetain)(&mut context, device)
+        })?;
+        let mut status = unsafe { (api.cuCtxPushCurrent_v2)(context) };
+        if status == SUCCESS {
+            status = call();
+            unsafe { (api.cuCtxPopCurrent_v2)(&mut context) };
+        }
+        unsafe { (api.cuDevicePrimaryCtxRelease_v2)(device) };
+        Ok(status)
+    }
+
+    fn device(&self, ordinal: i32) -> Result<i32> {
+        let mut device = 0;
+        self.check("cuDeviceGet", unsafe {
+            (self.api.cuDeviceGet)(&mut device, ordinal)
+        })?;
+        Ok(device)
+    }
+
+    fn check(&self, call: &str, status: Status) -> Result<()> {
+        if status == SUCCESS {
+            return Ok(());
+        }
+        let mut name = null();
+        unsafe { (self.api.cuGetErrorName)(status, &mut name) };
+        let name = if name.is_null() {
+            c"an unknown error"
+        } else {
+            unsafe { CStr::from_ptr(name) }
+        };
+        Err(runtime_error(&format!(
+            "{call} failed with {} ({status})",
+            name.to_string_lossy()
+        )))
+    }
+}
+
+fn symbol(library: *mut c_void, name: &str) -> Result<*mut c_void> {
+    let terminated = CString::new(name).expect("an identifier has no NUL");
+    // SAFETY: the library is open, and is never closed.
+    let address = unsafe { libc::dlsym(library, terminated.as_ptr()) };
+    if address.is_null() {
+        return Err(runtime_error(&format!(
+            "the NVIDIA driver lacks {name}; install one for CUDA 12 or later"
+        )));
+    }
+    Ok(address)
+}
+
+fn array<T: Default>(sizes: &[i64], narrow: impl Fn(i64) -> T) -> [T; MAX_RANK] {
+    std::array::from_fn(|axis| {
+        sizes
+            .get(axis)
+            .map_or_else(T::default, |&size| narrow(size))
+    })
+}
+
+fn runtime_error(message: &str) -> Failure {
+    Error::new(RUNTIME_ERROR, message, "").into()
+}

@@ -1,0 +1,227 @@
+//! The questions that the Python compiler asks about the hardware.
+
+use tirx_hardware::shared_memory::{Atom, MatrixDescriptor};
+use tirx_hardware::tcgen05::{Instruction, Selectors};
+use tirx_hardware::tensor_map::{Swizzle, Tensor, TensorMap};
+use tirx_hardware::wgmma::Wgmma;
+use tirx_hardware::{Arch, Format, Kind, Violation};
+use tvm_ffi::{Any, Array, String};
+
+use crate::attrs::{
+    self, TCGen05InstrDescriptorAttrs, TCGen05InstrDescriptorBlockScaledAttrs,
+    TensorMapEncodeIm2ColAttr, TensorMapEncodeTiledAttr,
+};
+use crate::boundary::{Arguments, Result, convert, define};
+
+pub fn register() -> tvm_ffi::Result<()> {
+    register_targets()?;
+    register_instructions()?;
+    register_shared_memory()?;
+    register_tensor_maps()
+}
+
+fn register_targets() -> tvm_ffi::Result<()> {
+    define("limits", |args| {
+        let limits = arch(args)?.limits();
+        Ok(Array::new(vec![
+            limits.shared_bytes,
+            limits.tensor_memory_columns,
+            limits.registers,
+            limits.max_cluster,
+        ]))
+    })?;
+    define("mma_depth", |args| {
+        let (arch, a, b) = (
+            arch(args)?,
+            operand(args, "a_dtype")?,
+            operand(args, "b_dtype")?,
+        );
+        let scale = args
+            .take::<Option<String>>()?
+            .map(|name| Format::parse("scale_dtype", &name));
+        Ok(arch.mma_depth(a, b, scale.transpose()?, args.take()?)?)
+    })?;
+    define("check_wgmma", |args| {
+        let wgmma = Wgmma {
+            d: Format::parse("d_dtype", &args.take::<String>()?)?,
+            a: operand(args, "a_dtype")?,
+            b: operand(args, "b_dtype")?,
+            n: args.take()?,
+            trans_a: args.take()?,
+            trans_b: args.take()?,
+            sparse: args.take()?,
+        };
+        Ok(wgmma.validate()?)
+    })
+}
+
+fn register_instructions() -> tvm_ffi::Result<()> {
+    define("kind_depth", |args| Ok(kind(args)?.depth(args.take()?)))?;
+    define("instr_kind", |args| {
+        Ok(String::from(instruction(args)?.validate()?.name()))
+    })?;
+    define("instr_check", |args| {
+        Ok(instruction(args)?.check(arch(args)?)?)
+    })?;
+    define("instr_check_a_in_tensor_memory", |args| {
+        Ok(instruction(args)?.check_a_in_tensor_memory()?)
+    })?;
+    define("instr_encode", |args| {
+        let instruction = instruction(args)?;
+        let selectors = Selectors {
+            sfa_id: args.take()?,
+            sfb_id: args.take()?,
+            sparsity: args.take()?,
+        };
+        Ok(instruction.encode(selectors)?)
+    })?;
+    define("instr_decode", |args| {
+        let word = args.take::<i64>()?;
+        let word = u32::try_from(word).map_err(|_| Violation {
+            seen: format!("word = {word}"),
+            rule: "an instruction descriptor has 32 bits".into(),
+            remedy: "pass it as an unsigned number".into(),
+        })?;
+        let (
+            instruction,
+            Selectors {
+                sfa_id,
+                sfb_id,
+                sparsity,
+            },
+        ) = Instruction::decode(word, kind(args)?, args.take()?)?;
+        let attrs = attrs::of_instruction(&instruction)?;
+        Ok(Array::<Any>::new(vec![
+            attrs.into(),
+            sfa_id.into(),
+            sfb_id.into(),
+            sparsity.into(),
+        ]))
+    })?;
+    // The bits that each selector may set, and its shift.
+    define("instr_selector_fields", |args| {
+        let (instruction, shifts) = (instruction(args)?, Selectors::SHIFTS);
+        let field = |values: &[i64], shift| {
+            Array::new(vec![
+                values.iter().fold(0, |mask, value| mask | value),
+                shift,
+            ])
+        };
+        Ok(Array::new(vec![
+            field(instruction.scale_ids()?, shifts.sfa_id),
+            field(instruction.scale_ids()?, shifts.sfb_id),
+            field(instruction.sparsity_selectors()?, shifts.sparsity),
+        ]))
+    })
+}
+
+fn register_shared_memory() -> tvm_ffi::Result<()> {
+    define("atom", |args| {
+        let atom = atom(args)?;
+        let (mask, shift) = atom.xor();
+        Ok(Array::new(vec![
+            atom.span_bytes(),
+            atom.period_bytes(),
+            atom.swizzle() as i64,
+            mask,
+            shift,
+            atom.is_mn_major().into(),
+        ]))
+    })?;
+    define("choose_atom", |args| {
+        let atom = Atom::choose(operand(args, "dtype")?, args.take()?, args.take()?)?;
+        Ok(String::from(atom.name()))
+    })?;
+    // tvm-ffi's integers are signed, so the 64-bit words below travel as their bit patterns.
+    define("matrix_descriptor", |args| {
+        let arch = arch(args)?;
+        Ok(
+            MatrixDescriptor::of_panels(atom(args)?, args.take()?, args.take()?)?.encode(arch)?
+                as i64,
+        )
+    })?;
+    define("encode_matrix_descriptor", |args| {
+        let arch = arch(args)?;
+        let descriptor = MatrixDescriptor {
+            start_bytes: args.take()?,
+            leading_bytes: args.take()?,
+            stride_bytes: args.take()?,
+            swizzle: Swizzle::from_number(args.take()?)?,
+            base_offset: args.take()?,
+            leading_is_address: args.take()?,
+        };
+        Ok(descriptor.encode(arch)? as i64)
+    })
+}
+
+fn register_tensor_maps() -> tvm_ffi::Result<()> {
+    define("tensor_map_data_type", |args| {
+        Ok(tensor_map(args)?.data_type as i64)
+    })?;
+    define("tensor_map_check", |args| {
+        Ok(tensor_map(args)?.check(arch(args)?)?)
+    })?;
+    define("validate_tiled", |args| {
+        let map = args.take::<TensorMapEncodeTiledAttr>()?.describe()?;
+        let tile = sizes(args)?;
+        with_tensor(args, |tensor| map.validate_tiled(tensor, &tile))
+    })?;
+    define("validate_im2col", |args| {
+        let attrs = args.take::<TensorMapEncodeIm2ColAttr>()?;
+        let map = attrs.describe()?;
+        with_tensor(args, |tensor| {
+            attrs.with_im2col(|im2col| map.validate_im2col(tensor, im2col))
+        })
+    })
+}
+
+fn arch(args: &mut Arguments) -> Result<Arch> {
+    Ok(Arch::parse("arch", &args.take::<String>()?)?)
+}
+
+fn kind(args: &mut Arguments) -> Result<Kind> {
+    Ok(Kind::parse("kind", &args.take::<String>()?)?)
+}
+
+fn atom(args: &mut Arguments) -> Result<Atom> {
+    Ok(Atom::parse("atom", &args.take::<String>()?)?)
+}
+
+fn operand(args: &mut Arguments, field: &str) -> Result<Format> {
+    Ok(Format::parse_operand(field, &args.take::<String>()?)?)
+}
+
+fn instruction(args: &mut Arguments) -> Result<Instruction> {
+    let view = args.view()?;
+    Ok(
+        match view.try_as::<TCGen05InstrDescriptorBlockScaledAttrs>() {
+            Some(attrs) => attrs.describe()?,
+            None => convert::<TCGen05InstrDescriptorAttrs>(view)?.describe()?,
+        },
+    )
+}
+
+fn tensor_map(args: &mut Arguments) -> Result<TensorMap> {
+    let view = args.view()?;
+    Ok(match view.try_as::<TensorMapEncodeIm2ColAttr>() {
+        Some(attrs) => attrs.describe()?,
+        None => convert::<TensorMapEncodeTiledAttr>(view)?.describe()?,
+    })
+}
+
+/// A list of sizes, with `None` for those that only a launch can tell.
+fn sizes(args: &mut Arguments) -> Result<Vec<Option<i64>>> {
+    Ok(args.take::<Array<Option<i64>>>()?.iter().collect())
+}
+
+fn with_tensor(
+    args: &mut Arguments,
+    check: impl FnOnce(&Tensor<Option<i64>>) -> tirx_hardware::Result<()>,
+) -> Result<()> {
+    Ok(check(&Tensor {
+        address: args.take()?,
+        dims: &sizes(args)?,
+        strides: &sizes(args)?,
+        element_strides: &sizes(args)?,
+    })?)
+}

@@ -1,0 +1,128 @@
+//! What compiled host code calls at each launch. Success allocates nothing and takes no lock.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+use tirx_hardware::tensor_map::{
+    DataType, Fill, Im2Col, Interleave, L2Promotion, MAX_RANK, Swizzle, Tensor, TensorMap,
+};
+use tvm_ffi::{Error, String, TYPE_ERROR};
+
+use crate::boundary::{Arguments, Failure, Result, convert, define};
+use crate::driver::{Driver, EncodedMap};
+
+pub fn register() -> tvm_ffi::Result<()> {
+    define("encode_tiled", |args| encode_map(args, encode_tiled))?;
+    define("encode_im2col", |args| encode_map(args, encode_im2col))?;
+    define("sm_count", |args| sm_count(args.take()?))
+}
+
+type Encoder = fn(&mut Arguments, &TensorMap, &Tensor<i64>) -> Result<EncodedMap>;
+
+/// Takes `name, destination, data_type, rank, interleave, swizzle, l2_promotion, oob_fill, address,
+/// dims.., strides.., element_strides..`, and leaves the rest to `encoder`.
+fn encode_map(args: &mut Arguments, encoder: Encoder) -> Result<i32> {
+    let name = args.view()?;
+    let destination = pointer(args)?.cast::<EncodedMap>();
+    if destination.is_null() {
+        return Err(
+            Error::new(TYPE_ERROR, "the tensor map's storage is a null pointer", "").into(),
+        );
+    }
+    match read_and_encode(args, encoder) {
+        // SAFETY: the caller passes 128 bytes of its stack.
+        Ok(encoded) => unsafe { destination.write_unaligned(encoded) },
+        Err(Failure::Rule(mut violation)) => {
+            let name = convert::<String>(name)?;
+            if !name.is_empty() {
+                violation.seen = format!("tensor {}: {}", name.as_str(), violation.seen);
+            }
+            return Err(violation.into());
+        }
+        Err(failure) => return Err(failure),
+    }
+    // TVM's `call_packed` is typed int32.
+    Ok(0)
+}
+
+fn read_and_encode(args: &mut Arguments, encoder: Encoder) -> Result<EncodedMap> {
+    let map = TensorMap {
+        data_type: DataType::from_number(args.take()?)?,
+        rank: args.take()?,
+        interleave: Interleave::from_number(args.take()?)?,
+        swizzle: Swizzle::from_number(args.take()?)?,
+        l2_promotion: L2Promotion::from_number(args.take()?)?,
+        fill: Fill::from_number(args.take()?)?,
+    };
+    map.validate()?;
+    let rank = map.rank as usize;
+    let tensor = Tensor {
+        address: pointer(args)? as i64,
+        dims: &sizes(args, rank)?[..rank],
+        strides: &sizes(args, rank - 1)?[..rank - 1],
+        element_strides: &sizes(args, rank)?[..rank],
+    };
+    encoder(args, &map, &tensor)
+}
+
+/// Takes `box..`.
+fn encode_tiled(args: &mut Arguments, map: &TensorMap, tensor: &Tensor<i64>) -> Result<EncodedMap> {
+    let rank = tensor.dims.len();
+    let tile = &sizes(args, rank)?[..rank];
+    if is_empty(tensor) {
+        return Ok(EncodedMap::ZERO);
+    }
+    map.validate_tiled(tensor, tile)?;
+    Driver::get()?.encode_tiled(map, tensor, tile)
+}
+
+/// Takes `lower_corner.., upper_corner.., channels_per_pixel, pixels_per_column`.
+fn encode_im2col(
+    args: &mut Arguments,
+    map: &TensorMap,
+    tensor: &Tensor<i64>,
+) -> Result<EncodedMap> {
+    let spatial = tensor.dims.len().saturating_sub(2);
+    let im2col = Im2Col {
+        lower_corner: &sizes(args, spatial)?[..spatial],
+        upper_corner: &sizes(args, spatial)?[..spatial],
+        channels_per_pixel: args.take()?,
+        pixels_per_column: args.take()?,
+    };
+    if is_empty(tensor) {
+        return Ok(EncodedMap::ZERO);
+    }
+    map.validate_im2col(tensor, &im2col)?;
+    Driver::get()?.encode_im2col(map, tensor, &im2col)
+}
+
+/// The driver has no map for an empty tensor, and a kernel has nothing to copy through one.
+fn is_empty(tensor: &Tensor<i64>) -> bool {
+    tensor.dims.contains(&0)
+}
+
+/// TVM passes a null pointer as `None`.
+fn pointer(args: &mut Arguments) -> Result<*mut c_void> {
+    Ok(args
+        .take::<Option<*mut c_void>>()?
+        .unwrap_or(std::ptr::null_mut()))
+}
+
+fn sizes(args: &mut Arguments, count: usize) -> Result<[i64; MAX_RANK]> {
+    let mut sizes = [0; MAX_RANK];
+    for size in &mut sizes[..count] {
+        *size = args.take()?;
+    }
+    Ok(sizes)
+}
+
+fn sm_count(device_id: i32) -> Result<i32> {
+    static COUNTS: [AtomicI32; 64] = [const { AtomicI32::new(0) }; 64];
+    let Some(cached) = COUNTS.get(device_id as usize) else {
+        return Driver::get()?.sm_count(device_id);
+    };
+    if cached.load(Relaxed) == 0 {
+        cached.store(Driver::get()?.sm_count(device_id)?, Relaxed);
+    }
+    Ok(cached.load(Relaxed))
+}
