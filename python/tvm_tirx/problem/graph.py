@@ -1,10 +1,11 @@
 """What a function computes, free of its loop order, its names and its spelling."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tvm.ir import Expr, Var
-from tvm.tirx import Buffer, PrimFunc
+from tvm.tirx import Add, Buffer, PrimFunc, Sub
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,17 +15,26 @@ class Axis:
     var: Var
     extent: Expr
 
+    def __str__(self) -> str:
+        return f"{self.var.name} < {_text(self.extent)}"
+
 
 @dataclass(frozen=True, eq=False)
 class Access:
     """A parameter seen as a strided array: `offset + sum(axis * stride)`, in elements, as int64.
 
+    The offset counts from `buffer.data`, so it includes the buffer's own `elem_offset`.
     An axis that is absent from `strides` does not move the access: the tensor is broadcast on it.
     """
 
     buffer: Buffer
     offset: Expr
     strides: Mapping[Axis, Expr]
+
+    def __str__(self) -> str:
+        steps = [f"{axis.var.name} * {_text(stride)}" for axis, stride in self.strides.items()]
+        terms = [term.removesuffix(" * 1") for term in (*steps, _text(self.offset)) if term != "0"]
+        return f"{self.buffer.name}[{' + '.join(terms) or 0}]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +52,8 @@ class Output:
     """`target[batch, m, n] = value`.
 
     `value` is a scalar expression of the contractions' results, the batch, M and N variables, the
-    function's scalars and sizes, and loads from its parameters.
+    function's scalars and sizes, and loads from its parameters. It may load the old value of this
+    or another output at this point, so all values of a point are computed before any is stored.
     """
 
     target: Access
@@ -51,7 +62,7 @@ class Output:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Contractions over one batch x M x N space, and the outputs made from them element by element."""
+    """Contractions over one batch x M x N space, and outputs made from them element by element."""
 
     func: PrimFunc
     batch: tuple[Axis, ...]
@@ -59,3 +70,19 @@ class Problem:
     n: Axis
     contractions: tuple[Contraction, ...]
     outputs: tuple[Output, ...]
+
+    def __str__(self) -> str:
+        space = ", ".join(map(str, (*self.batch, self.m, self.n)))
+        sums = [
+            f"  {c.result.name}: {c.result.ty} = sum over {c.k} of {c.a} * {c.b}"
+            for c in self.contractions
+        ]
+        stores = [f"  {output.target} = {_text(output.value)}" for output in self.outputs]
+        return "\n".join([f"for {space}:", *sums, *stores])
+
+
+def _text(expr: Expr) -> str:
+    """An expression as TVMScript prints it, less its declarations and int64 wrappers."""
+    text = expr.script().splitlines()[-1]
+    text = re.sub(r'T\.int64\((-?\d+)\)|T\.Cast\("int64", (\w+)\)', r"\1\2", text)
+    return f"({text})" if isinstance(expr, Add | Sub) and expr.ty == "int64" else text

@@ -1,0 +1,66 @@
+"""What must hold of the outputs before tiles of them may be computed in any order."""
+
+from collections.abc import Sequence
+
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.memory import Write
+from tvm_tirx.problem.space import Space, affine
+from tvm_tirx.problem.tensor import overlaps
+from tvm_tirx.problem.value import IF_THEN_ELSE, Apply, Load, Sum, Unknown, Value, nodes
+
+
+def check_writes(writes: Sequence[Write]) -> None:
+    """Every output has a closed form that stays inside the parameters, and some has a sum."""
+    graph = [node for write in writes for node in nodes(write.value)]
+    for node in graph:
+        if isinstance(node, Unknown):
+            raise Unsupported(node.reason)
+    if not any(isinstance(node, Sum) for node in graph):
+        raise Unsupported("the function's outputs contain no sum of products")
+    for write in writes:
+        if not write.value.loops.union(*(x.loops for x in write.indices)) <= write.finished:
+            raise Unsupported("a variable is used outside the loop that defines it")
+        if write.tensor.is_left_by(write.indices):
+            raise Unsupported(f"{write.tensor} is written out of bounds")
+        _check_loads(write.value)
+
+
+def check_independence(space: Space) -> None:
+    """No point of the space reads or writes what another point writes."""
+    targets = {target.tensor: target for target, _ in space.outputs}
+    for target in targets.values():
+        strides = affine(target)[1]
+        if len(strides) < len(space.loops) or overlaps(strides):
+            raise Unsupported(f"the strides of {target.tensor} do not keep its elements apart")
+    for load in space.accesses()[len(targets) :]:
+        if load.tensor in targets:
+            raise Unsupported(f"{load.tensor} is both an output and an operand of a contraction")
+    for load in (node for _, value in space.outputs for node in nodes(value)):
+        if isinstance(load, Load) and _differ(load, targets.get(load.tensor, load)):
+            raise Unsupported(
+                f"the output {load.tensor} is read at another element than is written"
+            )
+
+
+def _differ(load: Load, target: Load) -> bool:
+    difference = load.tensor.address(load.indices) - target.tensor.address(target.indices)
+    return difference.without_remainders() != 0
+
+
+def _check_loads(value: Value) -> None:
+    unconditional = set(nodes(value, _always_evaluated))
+    for load in nodes(value):
+        if not isinstance(load, Load):
+            continue
+        if not load.tensor.is_parameter:
+            raise Unsupported(f"the temporary {load.tensor} is read before it is written")
+        # The kernel may load it whether or not the condition holds.
+        if load not in unconditional and not load.tensor.contains(load.indices):
+            raise Unsupported(f"only a condition keeps an access to {load.tensor} in bounds")
+        if load.tensor.is_left_by(load.indices):
+            raise Unsupported(f"{load.tensor} is read out of bounds")
+
+
+def _always_evaluated(node: Value) -> tuple[Value, ...]:
+    is_lazy = isinstance(node, Apply) and node.operator == IF_THEN_ELSE
+    return node.children[:1] if is_lazy else node.children

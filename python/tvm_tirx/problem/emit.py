@@ -1,0 +1,128 @@
+"""From a space and its roles to the `Problem` graph, in TVM's expressions."""
+
+import functools
+import operator
+from collections import Counter
+
+from tvm import ir, tirx
+from tvm.ir import Expr, Var
+
+from tvm_tirx.problem.graph import Access, Axis, Contraction, Output, Problem
+from tvm_tirx.problem.index import Atom, Division, Index, Loop, Symbol
+from tvm_tirx.problem.product import factorise
+from tvm_tirx.problem.roles import Dot, Roles
+from tvm_tirx.problem.space import Space, affine
+from tvm_tirx.problem.value import Apply, Integer, Load, Scalar, Sum, Value, cast, nodes
+
+
+def emit(func: tirx.PrimFunc, space: Space, roles: Roles) -> Problem:
+    emitter = _Emitter()
+    batch = tuple(emitter.axis(loop, f"b{i}") for i, loop in enumerate(roles.batch))
+    m, n = emitter.axis(roles.m, "i"), emitter.axis(roles.n, "j")
+    results = {total: emitter.result(dot, total.dtype) for total, dot in roles.dots.items()}
+    outputs = tuple(
+        Output(emitter.access(target), emitter.value(_with_results(value, results)))
+        for target, value in space.outputs
+    )
+    return Problem(func, batch, m, n, tuple(emitter.contractions.values()), outputs)
+
+
+def _with_results(root: Value, results: dict[Sum, Value]) -> Value:
+    """Put each sum's result in its place, times the scales that were inside it."""
+    done: dict[Value, Value] = {}
+    for node in nodes(root):
+        if isinstance(node, Sum):
+            done[node] = results[node]
+            for scale in factorise(node).scales:
+                factors = (done[node], cast(done[scale], node.dtype))
+                done[node] = Apply(node.dtype, tirx.Mul, factors)
+        elif isinstance(node, Apply):
+            done[node] = Apply(node.dtype, node.operator, tuple(done[x] for x in node.operands))
+        else:
+            done[node] = node
+    return done[root]
+
+
+class _Emitter:
+    """Equal K extents share an `Axis`, equal operands an `Access`, equal sums a `Contraction`."""
+
+    def __init__(self) -> None:
+        self.axes: dict[Loop, Axis] = {}
+        self.k_axes: dict[Index, Axis] = {}
+        self.accesses: dict[object, Access] = {}
+        self.contractions: dict[object, Contraction] = {}
+
+    def axis(self, loop: Loop, name: str) -> Axis:
+        extent = self.index(loop.extent)
+        if not loop.extent.is_nonnegative:
+            extent = tirx.max(extent, tirx.const(0, "int64"))
+        self.axes[loop] = Axis(Var(name, "int64"), extent)
+        return self.axes[loop]
+
+    def result(self, dot: Dot, dtype: str) -> Value:
+        if dot.k.extent not in self.k_axes:
+            self.k_axes[dot.k.extent] = self.axis(dot.k, f"r{len(self.k_axes) or ''}")
+        self.axes[dot.k] = self.k_axes[dot.k.extent]
+        key = (self.access(dot.a), self.access(dot.b), self.axes[dot.k])
+        if key not in self.contractions:
+            result = Var(f"sum{len(self.contractions) or ''}", dtype)
+            self.contractions[key] = Contraction(*key, result)
+        return Scalar(dtype, self.contractions[key].result)
+
+    def access(self, load: Load) -> Access:
+        offset, by_loop = affine(load)
+        strides = {self.axes[loop]: stride for loop, stride in by_loop.items()}
+        key = (load.tensor, offset, frozenset(strides.items()))
+        if key not in self.accesses:
+            emitted = {axis: self.index(stride) for axis, stride in strides.items()}
+            self.accesses[key] = Access(load.tensor.buffer, self.index(offset), emitted)
+        return self.accesses[key]
+
+    def value(self, root: Value) -> Expr:
+        """The expression, with a `Let` for each computation that is used more than once."""
+        graph = nodes(root)
+        uses = Counter(child for node in graph for child in node.children)
+        exprs: dict[Value, Expr] = {}
+        bindings = []
+        for node in graph:
+            exprs[node] = self._node(node, [exprs[child] for child in node.children])
+            if uses[node] > 1 and isinstance(node, Apply | Load):
+                bindings.append((Var(f"v{len(bindings)}", node.dtype), exprs[node]))
+                exprs[node] = bindings[-1][0]
+        body = exprs[root]
+        for var, value in reversed(bindings):
+            body = tirx.Let(var, value, body)
+        return body
+
+    def index(self, index: Index) -> Expr:
+        index = min(index, index.without_remainders(), key=lambda form: form.weight)
+        terms = [
+            functools.reduce(operator.mul, [*map(self._atom, atoms), tirx.const(scale, "int64")])
+            for atoms, scale in index.terms.items()
+        ]
+        return functools.reduce(operator.add, terms, tirx.const(0, "int64"))
+
+    def _atom(self, atom: Atom) -> Expr:
+        if isinstance(atom, Loop):
+            return self.axes[atom].var
+        if isinstance(atom, Symbol):
+            return atom.var.astype("int64")
+        assert isinstance(atom, Division)
+        divide = tirx.FloorMod if atom.is_remainder else tirx.FloorDiv
+        return divide(self.index(atom.dividend), self.index(atom.divisor))
+
+    def _node(self, node: Value, operands: list[Expr]) -> Expr:
+        match node:
+            case Scalar():
+                return node.expr
+            case Integer():
+                return self.index(node.index).astype(node.dtype)
+            case Load():
+                return tirx.BufferLoad(node.tensor.buffer, list(map(self.index, node.indices)))
+            case Apply(operator=tirx.Cast):
+                return tirx.Cast(node.dtype, *operands)
+            case Apply(operator=str() as name):
+                return ir.Call(ir.Op.get(name), operands, ret_ty=ir.PrimType(node.dtype))
+            case Apply(operator=type() as kind):
+                return kind(*operands)
+        raise AssertionError(f"a {type(node).__name__} is left in an output")

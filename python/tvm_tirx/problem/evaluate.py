@@ -1,0 +1,196 @@
+"""From TVM's expressions and buffers to values and tensors."""
+
+from dataclasses import replace
+
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.ir import Expr, Var
+from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
+
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.index import Index, Symbol
+from tvm_tirx.problem.memory import Memory
+from tvm_tirx.problem.tensor import Indices, Tensor, compact_strides
+from tvm_tirx.problem.value import (
+    FALSE,
+    TRUE,
+    Integer,
+    Load,
+    Operator,
+    Scalar,
+    Value,
+    apply,
+    nodes,
+)
+
+INDEX_DTYPES = ("int32", "int64")
+_WITHOUT_EFFECT = (0, 1)  # CallEffectKind's kExprAnnotation and kPure
+
+
+class Evaluator:
+    """The meaning of each name in a function: its variables, tensors and views."""
+
+    def __init__(self, func: tirx.PrimFunc) -> None:
+        self.variables = _symbols(func)
+        self.tensors: dict[tirx.Buffer, Tensor] = {}
+        self.views: dict[tirx.Buffer, Tensor] = {}
+        for buffer in filter(tirx.is_buffer_var, func.params):
+            self.tensors[buffer] = replace(self._describe(buffer, Memory()), is_parameter=True)
+
+    def allocate(self, buffer: tirx.Buffer, memory: Memory) -> None:
+        tensor = self._describe(buffer, memory)
+        if tensor.strides != compact_strides(tensor.shape) or buffer.allocated_addr:
+            raise Unsupported(f"the temporary {tensor} has explicit strides or an explicit address")
+        self.tensors[buffer] = tensor
+
+    def declare_view(self, buffer: tirx.Buffer, data: Expr, memory: Memory) -> None:
+        view = self._describe(buffer, memory)
+        is_projection = isinstance(data, ir.Call) and _name_of(data) == "tirx.buffer_data"
+        base = self.tensors.get(data.args[0]) if is_projection else None
+        if base is None or base.dtype != view.dtype or base.strides != compact_strides(base.shape):
+            raise Unsupported(f"{view} is not a view of a contiguous buffer of the same dtype")
+        self.tensors[buffer], self.views[buffer] = base, view
+
+    def element(self, buffer: Expr, indices: list[Expr], memory: Memory) -> tuple[Tensor, Indices]:
+        """The tensor and the indices that an access means, seen through any view."""
+        if buffer not in self.tensors:
+            raise Unsupported("an access is to something other than a declared buffer")
+        tensor = self.tensors[buffer]
+        place = tuple(self.index(index, memory, f"an index of {tensor}") for index in indices)
+        if buffer not in self.views:
+            return tensor, place
+        rest, digits = self.views[buffer].address(place) - tensor.offset, []
+        for stride in tensor.strides:
+            digit, rest = divmod(rest, stride)
+            digits.append(digit)
+        return tensor, tuple(digits)
+
+    def index(self, expr: Expr, memory: Memory, what: str) -> Index:
+        value = self.value(expr, memory)
+        if isinstance(value, Integer):
+            return value.index
+        if any(isinstance(node, Load) for node in nodes(value)):
+            raise Unsupported(f"{what} depends on data")
+        raise Unsupported(f"{what} is not plain int32 or int64 arithmetic, or overflows its type")
+
+    def value(self, expr: Expr, memory: Memory) -> Value:
+        if isinstance(expr, ir.Call) and not _is_mathematical(expr):
+            raise Unsupported(f"the function calls {_name_of(expr)}, which is not arithmetic")
+        if not isinstance(expr.ty, ir.PrimType) or not expr.ty.is_scalar():
+            raise Unsupported("the function computes with vectors, pointers or strings")
+        dtype = str(expr.ty.dtype)
+        match expr:
+            case Var() if expr in self.variables:
+                return self.variables[expr]
+            case tirx.IntImm() if dtype in INDEX_DTYPES:
+                return Integer(dtype, Index.of(expr.value))
+            case tirx.IntImm() if dtype == "bool":
+                return TRUE if expr.value else FALSE
+            case tirx.IntImm() | tirx.FloatImm():
+                return Scalar(dtype, expr)
+            case ir.TensorLoad():
+                return memory.read(*self.element(expr.source, expr.indices, memory))
+            case tirx.Let():
+                self.variables[expr.var] = self.value(expr.value, memory)
+                return self.value(expr.body, memory)
+            case ir.Call() if _name_of(expr) == "prim.likely":
+                return self.value(expr.args[0], memory)
+        operator, arguments = _operation(expr)
+        operands = tuple(self.value(argument, memory) for argument in arguments)
+        return _integer(dtype, operator, operands) or apply(dtype, operator, operands)
+
+    def _describe(self, buffer: tirx.Buffer, memory: Memory) -> Tensor:
+        def fixed(expr: Expr) -> Index:
+            return self.index(expr, memory, f"a size or stride of `{buffer.name}`")
+
+        layout = buffer.layout
+        if layout is not None and not layout.is_trivial():
+            raise Unsupported(f"`{buffer.name}` has an explicit layout")
+        shape = tuple(map(fixed, buffer.shape))
+        strides = tuple(map(fixed, buffer.strides)) or compact_strides(shape)
+        if len(strides) != len(shape) or any(size.loops for size in shape):
+            raise Unsupported(f"`{buffer.name}` does not have a fixed size and stride on each axis")
+        return Tensor(buffer, str(buffer.dtype), shape, strides, fixed(buffer.elem_offset), False)
+
+
+def _symbols(func: tirx.PrimFunc) -> dict[Var, Value]:
+    """The scalar parameters, and the variables that the buffers' arguments define."""
+    buffers = [param for param in func.params if tirx.is_buffer_var(param)]
+    sizes = _variables_in([buffer.shape for buffer in buffers])
+    placements = _variables_in([[buffer.strides, buffer.elem_offset] for buffer in buffers])
+    symbols: dict[Var, Value] = {}
+    for var in filter(ir.is_prim_var, {**sizes, **placements, **dict.fromkeys(func.params)}):
+        dtype = str(var.ty.dtype)
+        is_index = dtype in INDEX_DTYPES
+        symbol = Index.of(Symbol(var, var in sizes))
+        symbols[var] = Integer(dtype, symbol) if is_index else Scalar(dtype, var)
+    return symbols
+
+
+def _variables_in(root: object) -> dict[Var, None]:
+    found: dict[Var, None] = {}
+    tvm_ffi.structural_walk(root, (Var, found.setdefault))
+    return found
+
+
+def _name_of(call: ir.Call) -> str:
+    return str(call.op.name) if isinstance(call.op, ir.Op) else "another function"
+
+
+def _operation(expr: Expr) -> tuple[Operator, list[Expr]]:
+    match expr:
+        case BinaryOpExpr() | CmpExpr() | tirx.And() | tirx.Or():
+            return type(expr), [expr.a, expr.b]
+        case tirx.Not() | tirx.BitwiseNot():
+            return type(expr), [expr.a]
+        case tirx.Cast():
+            return tirx.Cast, [expr.value]
+        case tirx.Select():
+            return tirx.Select, [expr.condition, expr.true_value, expr.false_value]
+        case ir.Call():
+            return _name_of(expr), list(expr.args)
+    raise Unsupported(f"the function uses an undefined variable or a {type(expr).__name__} node")
+
+
+def _is_mathematical(call: ir.Call) -> bool:
+    # A backend's own intrinsics, such as tirx.cuda.*, may depend on the thread that runs them.
+    is_portable = _name_of(call).count(".") == 1 and len(call.args) > 0 and call.attrs is None
+    return is_portable and call.op.get_attr("TCallEffectKind") in _WITHOUT_EFFECT
+
+
+def _integer(dtype: str, operator: Operator, operands: tuple[Value, ...]) -> Value | None:
+    """An integer operation as an index, unless it is none or would wrap around."""
+    indices = [operand.index for operand in operands if isinstance(operand, Integer)]
+    if dtype not in INDEX_DTYPES or len(indices) < len(operands):
+        return None
+    if operator is tirx.Cast and dtype == "int32" and not indices[0].is_nonnegative:
+        return None
+    index = _arithmetic(operator, indices)
+    if index is None:
+        return None
+    limit = 2**31 if dtype == "int32" else 2**63
+    bounds = (index.bound(upper=False), index.bound(upper=True))
+    if any(bound is not None and abs(bound.constant or 0) >= limit for bound in bounds):
+        return None
+    return Integer(dtype, index)
+
+
+def _arithmetic(operator: Operator, indices: list[Index]) -> Index | None:
+    match operator, indices:
+        case (tirx.Cast, [a]):
+            return a
+        case (tirx.Add, [a, b]):
+            return a + b
+        case (tirx.Sub, [a, b]):
+            return a - b
+        case (tirx.Mul, [a, b]):
+            return a * b
+        case (tirx.FloorDiv | tirx.FloorMod, [a, b]) if _is_divisor(b):
+            return divmod(a, b)[operator is tirx.FloorMod]
+        case (tirx.Div | tirx.Mod, [a, b]) if _is_divisor(b) and a.is_nonnegative:
+            return divmod(a, b)[operator is tirx.Mod]
+    return None
+
+
+def _is_divisor(index: Index) -> bool:
+    return index != 0 and not index.loops and index.is_nonnegative

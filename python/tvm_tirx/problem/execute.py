@@ -1,0 +1,163 @@
+"""Run a function symbolically, to find what it leaves in each parameter.
+
+Each loop body runs once, for an arbitrary iteration, so the time does not depend on the extents.
+"""
+
+from dataclasses import replace
+
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.evaluate import Evaluator
+from tvm_tirx.problem.index import ONE, ZERO, Index, Loop
+from tvm_tirx.problem.memory import Memory, Write
+from tvm_tirx.problem.summarise import summarise
+from tvm_tirx.problem.tensor import digits_of_store
+from tvm_tirx.problem.value import FALSE, TRUE, Integer, Value, apply, choose
+
+MAX_STORES = 128
+
+
+def execute(func: tirx.PrimFunc) -> list[Write]:
+    """The final contents of the parameters that the function writes, in their order."""
+    if len(_found_in(func.body, tirx.BufferStore)) > MAX_STORES:
+        raise Unsupported(f"the function has more than {MAX_STORES} stores")
+    executor, memory = _Executor(func), Memory()
+    parameters = list(executor.tensors.values())
+    executor.run(func.body, memory)
+    return [memory.writes[tensor] for tensor in parameters if tensor in memory.writes]
+
+
+class _Executor(Evaluator):
+    def run(self, stmt: tirx.Stmt | None, memory: Memory) -> None:
+        match stmt:
+            case None:
+                pass
+            case tirx.SeqStmt():
+                for step in stmt.seq:
+                    self.run(step, memory)
+            case tirx.For():
+                self._loop(stmt, memory)
+            case s_tir.SBlockRealize():
+                self._block(stmt, memory)
+            case tirx.BufferStore():
+                self._store(stmt, memory)
+            case tirx.IfThenElse():
+                condition = self.value(stmt.condition, memory)
+                self._branch(condition, stmt.then_case, stmt.else_case, memory)
+            case tirx.Bind():
+                self.variables[stmt.var] = self.value(stmt.value, memory)
+            case tirx.AllocBuffer():
+                self.allocate(stmt.buffer, memory)
+            case tirx.DeclBuffer() if _is_outside_loops(memory):
+                self.declare_view(stmt.buffer, stmt.data, memory)
+            case tirx.Evaluate():
+                self.value(stmt.value, memory)
+            case tirx.AttrStmt():
+                raise Unsupported(f"the function is already scheduled: it sets `{stmt.attr_key}`")
+            case _:
+                raise Unsupported(f"a {type(stmt).__name__} is not part of a plain loop nest")
+
+    def _store(self, store: tirx.BufferStore, memory: Memory) -> None:
+        tensor, indices = self.element(store.buffer, store.indices, memory)
+        value = self.value(store.value, memory)
+        memory.write(Write(tensor, indices, digits_of_store(tensor, indices), value))
+
+    def _loop(self, stmt: tirx.For, memory: Memory) -> None:
+        if stmt.kind == tirx.ForKind.THREAD_BINDING:
+            raise Unsupported("the function is already scheduled: a loop is bound to threads")
+        name = stmt.loop_var.name
+        what = f"the range of the loop over `{name}`"
+        start, span = self.index(stmt.min, memory, what), self.index(stmt.extent, memory, what)
+        step = ONE if stmt.step is None else self.index(stmt.step, memory, what)
+        if span.loops or (step.constant or 0) < 1:
+            raise Unsupported(f"{what} varies with an outer loop, or its step is not a constant")
+        extents = self._fused_extents(stmt, divmod(span + step - 1, step)[0], memory)
+        loops = [Loop(name, extent) for extent in extents if extent != 1]
+        count = ZERO
+        for loop in loops:
+            count = count * loop.extent + loop
+        self.variables[stmt.loop_var] = Integer(str(stmt.loop_var.ty.dtype), start + count * step)
+        self._nest(loops, stmt.body, memory)
+
+    def _fused_extents(self, stmt: tirx.For, extent: Index, memory: Memory) -> list[Index]:
+        """The extents of the loops that one stands for, if its body takes it apart by division."""
+        divisors = [
+            self.value(division.b, memory)
+            for division in _found_in(stmt.body, (tirx.FloorDiv, tirx.FloorMod))
+            if stmt.loop_var in set(_found_in(division.a, tirx.Var))
+            and all(var in self.variables for var in _found_in(division.b, tirx.Var))
+        ]
+        return _factorise(extent, [d.index for d in divisors if isinstance(d, Integer)])
+
+    def _nest(self, loops: list[Loop], body: tirx.Stmt, memory: Memory) -> None:
+        # A buffer that is not known yet is allocated in the body, and lives for one iteration.
+        stored = (store.buffer for store in _found_in(body, tirx.BufferStore))
+        carried = frozenset(self.tensors[buffer] for buffer in stored if buffer in self.tensors)
+        scopes = [memory]
+        for loop in loops:
+            scopes.append(Memory(scopes[-1], loop, carried))
+        self.run(body, scopes[-1])
+        for loop in reversed(loops):
+            for write in summarise(loop, scopes.pop(), scopes[-1]):
+                scopes[-1].write(write)
+
+    def _block(self, realize: s_tir.SBlockRealize, memory: Memory) -> None:
+        block = realize.block
+        if block.match_buffers:
+            raise Unsupported(f"the block `{block.name_hint}` matches a region to a new buffer")
+        if self.value(realize.predicate, memory) is not TRUE:
+            raise Unsupported(f"the block `{block.name_hint}` has a predicate that may be false")
+        is_first: Value = TRUE
+        for axis, binding in zip(block.iter_vars, realize.iter_values):
+            self.variables[axis.var] = position = self.value(binding, memory)
+            if axis.iter_type == tirx.IterVar.CommReduce:
+                at_start = apply("bool", tirx.EQ, (position, self.value(axis.dom.min, memory)))
+                is_first = apply("bool", tirx.And, (is_first, at_start))
+        for buffer in block.alloc_buffers:
+            self.allocate(buffer, memory)
+        self._branch(is_first, block.init, None, memory)
+        self.run(block.body, memory)
+
+    def _branch(
+        self, condition: Value, then: tirx.Stmt | None, otherwise: tirx.Stmt | None, memory: Memory
+    ) -> None:
+        if condition in (TRUE, FALSE):
+            self.run(then if condition is TRUE else otherwise, memory)
+            return
+        taken, skipped = Memory(memory), Memory(memory)
+        self.run(then, taken)
+        self.run(otherwise, skipped)
+        merged = []
+        for tensor, write in (skipped.writes | taken.writes).items():
+            if not write.covers(skipped.writes.get(tensor, write)):
+                raise Unsupported(f"the branches of a condition write different parts of {tensor}")
+            values = (branch.read(tensor, write.indices) for branch in (taken, skipped))
+            merged.append(replace(write, value=choose(condition, *values)))
+        for write in merged:
+            memory.write(write)
+
+
+def _is_outside_loops(memory: Memory | None) -> bool:
+    return memory is None or (memory.loop is None and _is_outside_loops(memory.outer))
+
+
+def _factorise(extent: Index, divisors: list[Index]) -> list[Index]:
+    """Extents whose product is `extent`, cut at the divisors that divide it."""
+    for divisor in divisors:
+        if divisor.loops or not divisor.is_nonnegative or divisor in (ZERO, ONE, extent):
+            continue
+        outer, rest = divmod(extent, divisor)
+        if rest == 0:
+            others = [other for other in divisors if other != divisor]
+            divided = (divmod(other, divisor) for other in others)
+            above = [quotient for quotient, remainder in divided if remainder == 0]
+            return _factorise(outer, above) + _factorise(divisor, others)
+    return [extent]
+
+
+def _found_in(root: tvm_ffi.Object, kinds: type | tuple[type, ...]) -> list[tvm_ffi.Object]:
+    found: list[tvm_ffi.Object] = []
+    tvm_ffi.structural_walk(root, (kinds, found.append))
+    return found

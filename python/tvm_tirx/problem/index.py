@@ -1,0 +1,238 @@
+"""Index arithmetic: integer polynomials over loops, symbols and floor divisions.
+
+TVM's analyzer does not expand products of symbols, so it cannot see that `(i * S + j) * K` and
+`i * (S * K) + j * K` are one address. In this normal form equal indices compare equal. A loop knows
+its own range, so proofs need no context; a proof that fails only ever causes a refusal.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tvm.ir import Var
+
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.interned import Interned
+
+MAX_INDEX_WEIGHT = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Atom:
+    """An unknown of a polynomial. `rank` orders the factors of a term."""
+
+    rank: int = field(default_factory=itertools.count().__next__, init=False, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol(Atom):
+    """An integer that is fixed for the call. A size is never negative."""
+
+    var: Var
+    is_size: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Atom):
+    """An integer in `[0, extent)`. The extent depends on no loop."""
+
+    name: str
+    extent: Index
+
+
+@dataclass(frozen=True, eq=False)
+class Division(Atom, metaclass=Interned):
+    """`dividend % divisor` or `dividend // divisor`. The divisor is positive and has no loop."""
+
+    dividend: Index
+    divisor: Index
+    is_remainder: bool
+
+
+Monomial = tuple[Atom, ...]
+
+
+class Index:
+    """A sum of terms, each an integer coefficient times a product of atoms."""
+
+    def __init__(self, terms: Iterable[tuple[Monomial, int]]) -> None:
+        merged: dict[Monomial, int] = {}
+        for atoms, coefficient in terms:
+            merged[atoms] = merged.get(atoms, 0) + coefficient
+        self.terms = {atoms: coefficient for atoms, coefficient in merged.items() if coefficient}
+
+    @staticmethod
+    def of(value: Index | Atom | int) -> Index:
+        if isinstance(value, Index):
+            return value
+        return Index([((), value) if isinstance(value, int) else ((value,), 1)])
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int):
+            return self.constant == other
+        return isinstance(other, Index) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def __add__(self, other: Index | Atom | int) -> Index:
+        return Index([*self.terms.items(), *Index.of(other).terms.items()])
+
+    def __sub__(self, other: Index | Atom | int) -> Index:
+        return Index([*self.terms.items(), *((a, -c) for a, c in Index.of(other).terms.items())])
+
+    def __mul__(self, other: Index | Atom | int) -> Index:
+        pairs = itertools.product(self.terms.items(), Index.of(other).terms.items())
+        terms = ((tuple(sorted(a + b, key=lambda x: x.rank)), c * d) for (a, c), (b, d) in pairs)
+        return Index(terms)._checked()
+
+    def __divmod__(self, divisor: Index) -> tuple[Index, Index]:
+        """Floor division by a positive divisor, resolved as far as the loops' ranges allow."""
+        whole = self._multiples_of(divisor)
+        rest = self - whole * divisor
+        if rest == 0 or divisor == 0 or rest.is_below(divisor):
+            return whole, rest
+        if rest == -1:
+            return whole - 1, divisor - 1
+        quotient, remainder = Division(rest, divisor, False), Division(rest, divisor, True)
+        return (whole + quotient)._checked(), Index.of(remainder)
+
+    @cached_property
+    def constant(self) -> int | None:
+        return None if any(self.terms) else self.terms.get((), 0)
+
+    @cached_property
+    def atoms(self) -> tuple[Atom, ...]:
+        return tuple(dict.fromkeys(atom for atoms in self.terms for atom in atoms))
+
+    @cached_property
+    def loops(self) -> frozenset[Loop]:
+        return frozenset().union(*map(_loops_in, self.atoms))
+
+    @cached_property
+    def weight(self) -> int:
+        """How many atoms it takes to write this out."""
+        atoms = [atom for atoms in self.terms for atom in atoms]
+        return len(atoms) + sum(a.dividend.weight for a in atoms if isinstance(a, Division))
+
+    def substitute(self, values: Mapping[Loop, Index]) -> Index:
+        if self.loops.isdisjoint(values):
+            return self
+        return self._with({atom: _substitute(atom, values) for atom in self.atoms})
+
+    def without_remainders(self) -> Index:
+        """Spell `x % d` as `x - x // d * d`, so that the digits of a reshape cancel."""
+        remainders = [a for a in self.atoms if isinstance(a, Division) and a.is_remainder]
+        return self._with({atom: _remainder_as_difference(atom) for atom in remainders})
+
+    def affine(self) -> tuple[Index, dict[Loop, Index]] | None:
+        """The offset and each loop's stride, if this is `offset + sum(loop * stride)`."""
+        offset, strides = ZERO, dict[Loop, Index]()
+        for atoms, coefficient in self.without_remainders().terms.items():
+            fixed = Index([(tuple(a for a in atoms if not _loops_in(a)), coefficient)])
+            match [atom for atom in atoms if _loops_in(atom)]:
+                case []:
+                    offset += fixed
+                case [Loop() as loop]:
+                    strides[loop] = strides.get(loop, ZERO) + fixed
+                case _:
+                    return None
+        return offset, strides
+
+    def bound(self, upper: bool) -> Index | None:
+        """An inclusive bound over all values of the loops, in terms of the symbols."""
+        total = ZERO
+        for atoms, coefficient in self.terms.items():
+            term = Index.of(coefficient)
+            if any(map(_loops_in, atoms)) and not all(map(_is_nonnegative, atoms)):
+                return None
+            for atom in atoms:
+                extreme = _bound(atom, upper == (coefficient > 0))
+                if extreme is None:
+                    return None
+                term *= extreme
+            total += term
+        return total
+
+    @cached_property
+    def is_nonnegative(self) -> bool:
+        """Whether this is provably at least zero."""
+        if all(c > 0 and all(map(_is_nonnegative, atoms)) for atoms, c in self.terms.items()):
+            return True
+        lowest = self.bound(upper=False) if self.loops else None
+        return lowest is not None and lowest.is_nonnegative
+
+    def is_below(self, limit: Index) -> bool:
+        """Whether this provably lies in `[0, limit)`."""
+        return self.is_nonnegative and (limit - self - 1).is_nonnegative
+
+    def _with(self, values: Mapping[Atom, Index]) -> Index:
+        if not values:
+            return self
+        terms = (
+            math.prod((values.get(atom, atom) for atom in atoms), start=Index.of(coefficient))
+            for atoms, coefficient in self.terms.items()
+        )
+        return sum(terms, ZERO)
+
+    def _multiples_of(self, divisor: Index) -> Index:
+        """The terms that the divisor's leading term divides, divided by it."""
+        if divisor == 0:
+            return ZERO
+        leading = max(divisor.terms, key=len)
+        factors, scale = Counter(leading), divisor.terms[leading]
+        return Index(
+            (tuple((Counter(atoms) - factors).elements()), coefficient // scale)
+            for atoms, coefficient in self.terms.items()
+            if factors <= Counter(atoms) and (not atoms or coefficient % scale == 0)
+        )
+
+    def _checked(self) -> Index:
+        if self.weight > MAX_INDEX_WEIGHT:
+            raise Unsupported(f"an index expands to more than {MAX_INDEX_WEIGHT} factors")
+        if any(abs(coefficient) >= 2**63 for coefficient in self.terms.values()):
+            raise Unsupported("an index or a size overflows int64")
+        return self
+
+
+ZERO = Index.of(0)
+ONE = Index.of(1)
+
+
+def _loops_in(atom: Atom) -> frozenset[Loop]:
+    if isinstance(atom, Division):
+        return atom.dividend.loops
+    return frozenset([atom] if isinstance(atom, Loop) else [])
+
+
+def _is_nonnegative(atom: Atom) -> bool:
+    if isinstance(atom, Division):
+        return atom.is_remainder or atom.dividend.is_nonnegative
+    return not isinstance(atom, Symbol) or atom.is_size
+
+
+def _bound(atom: Atom, upper: bool) -> Index | None:
+    if isinstance(atom, Loop):
+        return atom.extent - 1 if upper else ZERO
+    if not isinstance(atom, Division) or not atom.dividend.loops:
+        return Index.of(atom)
+    if atom.is_remainder:
+        return atom.divisor - 1 if upper else ZERO
+    extreme = atom.dividend.bound(upper)
+    return None if extreme is None else divmod(extreme, atom.divisor)[0]
+
+
+def _substitute(atom: Atom, values: Mapping[Loop, Index]) -> Index:
+    if isinstance(atom, Division):
+        return divmod(atom.dividend.substitute(values), atom.divisor)[atom.is_remainder]
+    return values[atom] if isinstance(atom, Loop) and atom in values else Index.of(atom)
+
+
+def _remainder_as_difference(atom: Division) -> Index:
+    quotient = Division(atom.dividend, atom.divisor, False)
+    return atom.dividend.without_remainders() - atom.divisor * quotient

@@ -1,0 +1,73 @@
+"""What the tensors hold at a point of the program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.index import ZERO, Index, Loop
+from tvm_tirx.problem.tensor import Digits, Indices, Tensor
+from tvm_tirx.problem.value import Load, Value, substitute
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    """`tensor[indices] = value` for all values of the `finished` loops at once."""
+
+    tensor: Tensor
+    indices: Indices
+    digits: list[Digits]
+    value: Value
+    finished: frozenset[Loop] = frozenset()
+
+    def moves_with(self, loop: Loop) -> bool:
+        return any(loop is moving for digits in self.digits for moving, _ in digits)
+
+    def locate(self, indices: Indices) -> dict[Loop, Index] | None:
+        """The iteration that writes an element, if the write provably includes it."""
+        if indices == self.indices:
+            return {}
+        iteration = {}
+        origin = dict.fromkeys(self.finished, ZERO)
+        for wanted, written, digits in zip(indices, self.indices, self.digits):
+            rest = wanted - written.substitute(origin)
+            for loop, stride in digits:
+                if loop in self.finished:
+                    iteration[loop], rest = divmod(rest, stride)
+                    if not iteration[loop].is_below(loop.extent):
+                        return None
+            if rest != 0:
+                return None
+        return iteration
+
+    def covers(self, other: Write) -> bool:
+        return self.locate(other.indices) is not None
+
+
+@dataclass(eq=False)
+class Memory:
+    """The writes of one scope so far, laid over the enclosing scope's.
+
+    In the body of a loop, the `carried` tensors may have been changed by earlier iterations.
+    """
+
+    outer: Memory | None = None
+    loop: Loop | None = None
+    carried: frozenset[Tensor] = frozenset()
+    writes: dict[Tensor, Write] = field(default_factory=dict)
+
+    def read(self, tensor: Tensor, indices: Indices) -> Value:
+        if write := self.writes.get(tensor):
+            iteration = write.locate(indices)
+            if iteration is None:
+                raise Unsupported(f"{tensor} is read beyond the part of it that was just written")
+            return substitute(write.value, iteration)
+        if self.outer is None or tensor in self.carried:
+            return Load(tensor.dtype, tensor, indices, self.loop)
+        return self.outer.read(tensor, indices)
+
+    def write(self, write: Write) -> None:
+        earlier = self.writes.get(write.tensor)
+        if earlier and not write.covers(earlier):
+            raise Unsupported(f"different parts of {write.tensor} are written in different ways")
+        self.writes[write.tensor] = write

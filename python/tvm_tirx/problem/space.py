@@ -1,0 +1,135 @@
+"""The one space of loops that all outputs share, and changes of its coordinates."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.index import ZERO, Division, Index, Loop
+from tvm_tirx.problem.memory import Write
+from tvm_tirx.problem.product import factorise
+from tvm_tirx.problem.tensor import Tensor
+from tvm_tirx.problem.value import Load, Sum, Value, nodes, substitute
+
+MAX_AXES = 8
+MAX_ALIGNMENTS = 24
+
+Strides = Mapping[Loop, Index]
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """`target = value` for each pair in `outputs`, at each point of the loops."""
+
+    loops: tuple[Loop, ...]
+    outputs: tuple[tuple[Load, Value], ...]
+
+    def sums(self) -> list[Sum]:
+        graph = dict.fromkeys(node for _, value in self.outputs for node in nodes(value))
+        return [node for node in graph if isinstance(node, Sum)]
+
+    def accesses(self) -> list[Load]:
+        """The targets and the operands: all that must be affine."""
+        operands = [operand for total in self.sums() for operand in factorise(total).operands]
+        return [*(target for target, _ in self.outputs), *operands]
+
+    def change(self, old: Mapping[Loop, Index], new: Sequence[Loop]) -> Space:
+        """Replace loops by expressions of new ones, which take the place of the first."""
+        first = next(iter(old), None)
+        kept = (new if loop is first else [loop] for loop in self.loops)
+        loops = tuple(loop for group in kept for loop in group if loop not in old)
+        outputs = tuple((moved(t, old), substitute(value, old)) for t, value in self.outputs)
+        return Space(loops, outputs)
+
+
+def space_of(writes: Sequence[Write]) -> Space:
+    """The outputs over as few loops as keep every target and operand affine."""
+    space = _own_space(writes[0])
+    for write in writes[1:]:
+        space = _join(space, _own_space(write), write.tensor)
+    while finer := _split(space):
+        space = finer
+    while pair := contiguous_pair(space.loops, [affine(load)[1] for load in space.accesses()]):
+        space = _fuse(space, *pair)
+    return space
+
+
+def affine(load: Load) -> tuple[Index, Strides]:
+    form = load.tensor.address(load.indices).affine()
+    if form is None:
+        raise Unsupported(f"the address of {load.tensor} is not affine in the loops")
+    return form
+
+
+def moved(load: Load, values: Mapping[Loop, Index]) -> Load:
+    indices = tuple(index.substitute(values) for index in load.indices)
+    return Load(load.dtype, load.tensor, indices, None)
+
+
+def contiguous_pair(loops: Sequence[Loop], accesses: list[Strides]) -> tuple[Loop, Loop] | None:
+    """An outer and an inner loop that every access walks like a single one."""
+    for outer, inner in itertools.permutations(loops, 2):
+        if outer.extent.is_nonnegative and inner.extent.is_nonnegative:
+            if all(s.get(outer, ZERO) == s.get(inner, ZERO) * inner.extent for s in accesses):
+                return outer, inner
+    return None
+
+
+def fusion(outer: Loop, inner: Loop) -> tuple[Loop, dict[Loop, Index]]:
+    """One loop in place of two, and the two in terms of it."""
+    fused = Loop(inner.name, outer.extent * inner.extent)
+    quotient, remainder = divmod(Index.of(fused), inner.extent)
+    return fused, {outer: quotient, inner: remainder}
+
+
+def _fuse(space: Space, outer: Loop, inner: Loop) -> Space:
+    fused, values = fusion(outer, inner)
+    return space.change(values, [fused])
+
+
+def _own_space(write: Write) -> Space:
+    """A write over one loop for each dimension, however the source tiled it."""
+    target = Load(write.tensor.dtype, write.tensor, write.indices, None)
+    space = Space(tuple(loop for d in write.digits for loop, _ in d), ((target, write.value),))
+    while True:
+        forms = (index.affine() for index in space.outputs[0][0].indices)
+        pair = contiguous_pair(space.loops, [form[1] for form in forms if form])
+        if pair is None:
+            break
+        space = _fuse(space, *pair)
+    if len(space.loops) > MAX_AXES:
+        raise Unsupported(f"{write.tensor} is written along more than {MAX_AXES} axes")
+    return space
+
+
+def _join(space: Space, other: Space, tensor: Tensor) -> Space:
+    """Any pairing of equal extents is right; the best one repeats the fewest sums."""
+    pairings = itertools.islice(_pairings(other.loops, space.loops), MAX_ALIGNMENTS)
+    joined = [Space(space.loops, space.outputs + other.change(p, []).outputs) for p in pairings]
+    if not joined:
+        raise Unsupported(f"the outputs {space.outputs[0][0].tensor} and {tensor} differ in shape")
+    return min(joined, key=lambda candidate: len(candidate.sums()))
+
+
+def _pairings(loops: Sequence[Loop], partners: Sequence[Loop]) -> Iterator[dict[Loop, Index]]:
+    if not loops and not partners:
+        yield {}
+    for partner in partners if loops else ():
+        if partner.extent == loops[0].extent:
+            for rest in _pairings(loops[1:], [p for p in partners if p is not partner]):
+                yield {loops[0]: Index.of(partner), **rest}
+
+
+def _split(space: Space) -> Space | None:
+    """Cut a loop in two where an operand divides it, as the rows of a flat output do."""
+    for load in space.accesses():
+        for atom in load.tensor.address(load.indices).without_remainders().atoms:
+            for loop in space.loops:
+                if isinstance(atom, Division) and atom.dividend == Index.of(loop):
+                    count, rest = divmod(loop.extent, atom.divisor)
+                    if rest == 0:
+                        outer, inner = Loop(loop.name, count), Loop(loop.name, atom.divisor)
+                        return space.change({loop: atom.divisor * outer + inner}, [outer, inner])
+    return None

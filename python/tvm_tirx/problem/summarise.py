@@ -1,0 +1,174 @@
+"""From the effect of one iteration to the effect of the whole loop.
+
+A write that moves with the loop becomes a write of many elements. One that stays in place and adds
+to itself becomes a sum. Any other dependence between iterations gives an `Unknown`.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+from tvm import tirx
+
+from tvm_tirx.problem.index import ZERO, Loop
+from tvm_tirx.problem.memory import Memory, Write
+from tvm_tirx.problem.value import (
+    SUM_DTYPES,
+    WIDE_FLOATS,
+    Apply,
+    Integer,
+    Load,
+    Scalar,
+    Sum,
+    Unknown,
+    Value,
+    cast,
+    choose,
+    is_choice,
+    is_zero,
+    nodes,
+    rewrite,
+    substitute,
+)
+
+MAX_ADDENDS = 16
+
+# A sign (tirx.Add or tirx.Sub) and the value that it applies to.
+Addend = tuple[type, Value]
+
+
+def summarise(loop: Loop, body: Memory, before: Memory) -> list[Write]:
+    """The writes of the whole loop, in terms of the memory before it."""
+
+    def resolve(node: Value) -> Value:
+        if not isinstance(node, Load) or node.carrier is not loop:
+            return node
+        write = body.writes.get(node.tensor)
+        # No other iteration writes what this one writes, so that still has its earlier value.
+        if write is None or (write.moves_with(loop) and write.locate(node.indices) is not None):
+            return before.read(node.tensor, node.indices)
+        reason = f"{node.tensor} is read while the loop over `{loop.name}` is still computing it"
+        return Unknown(node.dtype, reason)
+
+    def whole(write: Write) -> Write:
+        if write.moves_with(loop):
+            value = rewrite(write.value, resolve)
+            return replace(write, value=value, finished=write.finished | {loop})
+        return replace(write, value=rewrite(_accumulate(write, loop, before), resolve))
+
+    return [whole(write) for write in body.writes.values() if write.tensor in body.carried]
+
+
+def _accumulate(write: Write, loop: Loop, before: Memory) -> Value:
+    """The last value of an element that every iteration writes."""
+    tensor = write.tensor
+    previous = Load(tensor.dtype, tensor, write.indices, loop)
+    addends = _addends(_factor_out_choice(write.value, loop))
+    running = next((a for a in addends if _is_running_total(a, previous, loop)), None)
+    if running is None:
+        return Unknown(tensor.dtype, _why_not_a_sum(write, previous, loop))
+    if tensor.dtype not in SUM_DTYPES:
+        return Unknown(tensor.dtype, f"{tensor} is summed in {tensor.dtype}, not float32 or int32")
+    addends.remove(running)
+    dtype = SUM_DTYPES[tensor.dtype]
+    sums = [(sign, _sum(dtype, loop, term)) for sign, term in addends]
+    initial = _at_start(running[1], loop, before)
+    return _total([(tirx.Add, initial), *sums], tensor.dtype)
+
+
+def _addends(value: Value) -> list[Addend]:
+    """Flatten additions, and the roundings between them: a sum is carried in float32."""
+    found: list[Addend] = []
+    pending: list[Addend] = [(tirx.Add, value)]
+    while pending:
+        if len(found) + len(pending) > MAX_ADDENDS:
+            return [(tirx.Add, value)]
+        sign, node = pending.pop()
+        match node:
+            case Apply(operator=tirx.Add, operands=(left, right)):
+                pending += [(sign, right), (sign, left)]
+            case Apply(operator=tirx.Sub, operands=(left, right)):
+                pending += [(tirx.Sub if sign is tirx.Add else tirx.Add, right), (sign, left)]
+            case Apply(operator="tirx.fma", operands=(x, y, z)):
+                pending += [(sign, Apply(node.dtype, tirx.Mul, (x, y))), (sign, z)]
+            case Apply(operator=tirx.Cast, operands=(x,)) if {node.dtype, x.dtype} <= WIDE_FLOATS:
+                pending.append((sign, x))
+            case _:
+                found.append((sign, node))
+    return found
+
+
+def _total(addends: list[Addend], dtype: str) -> Value:
+    wide = SUM_DTYPES[dtype]
+    addends = [(sign, cast(term, wide)) for sign, term in addends if not is_zero(term)]
+    total: Value = Scalar(wide, tirx.const(0, wide))
+    if addends and addends[0][0] is tirx.Add:
+        total = addends.pop(0)[1]
+    for sign, term in addends:
+        total = Apply(wide, sign, (total, term))
+    return cast(total, dtype)
+
+
+def _sum(dtype: str, loop: Loop, term: Value) -> Value:
+    if isinstance(term, Sum):
+        return Sum(dtype, (loop, *term.over), term.term)
+    return Sum(dtype, (loop,), term)
+
+
+def _factor_out_choice(value: Value, loop: Loop) -> Value:
+    """Turn `x if k == 0 else total + x` into `(0 if k == 0 else total) + x`."""
+    choice = _first_iteration_choice(value, loop)
+    if choice is None or value.dtype not in SUM_DTYPES:
+        return value
+    condition, first, later = choice[0], Counter(_addends(choice[1])), Counter(_addends(choice[2]))
+    differing = [_total(list(d.elements()), value.dtype) for d in (first - later, later - first)]
+    common = (first & later).elements()
+    return _total([(tirx.Add, choose(condition, *differing)), *common], value.dtype)
+
+
+def _is_running_total(addend: Addend, previous: Value, loop: Loop) -> bool:
+    """Whether an addend is the element's previous value, in all but perhaps the first iteration."""
+    sign, value = addend
+    choice = _first_iteration_choice(value, loop)
+    return sign is tirx.Add and _addends(choice[2] if choice else value) == [(tirx.Add, previous)]
+
+
+def _first_iteration_choice(value: Value, loop: Loop) -> tuple[Value, ...] | None:
+    if isinstance(value, Apply) and is_choice(value.operator):
+        conjuncts = nodes(value.operands[0], _conjuncts)
+        if any(_implies_first_iteration(conjunct, loop) for conjunct in conjuncts):
+            return value.operands
+    return None
+
+
+def _conjuncts(node: Value) -> tuple[Value, ...]:
+    return node.operands if isinstance(node, Apply) and node.operator is tirx.And else ()
+
+
+def _implies_first_iteration(condition: Value, loop: Loop) -> bool:
+    match condition:
+        case Apply(operator=tirx.EQ, operands=(Integer(index=a), Integer(index=b))):
+            return (a - b - loop).is_nonnegative or (b - a - loop).is_nonnegative
+    return False
+
+
+def _at_start(value: Value, loop: Loop, before: Memory) -> Value:
+    """A value in the first iteration, when the loop has changed nothing yet."""
+
+    def resolve(node: Value) -> Value:
+        if isinstance(node, Load) and node.carrier is loop:
+            return before.read(node.tensor, node.indices)
+        return node
+
+    return rewrite(substitute(value, {loop: ZERO}), resolve)
+
+
+def _why_not_a_sum(write: Write, previous: Value, loop: Loop) -> str:
+    graph = nodes(write.value)
+    if unknown := next((node for node in graph if isinstance(node, Unknown)), None):
+        return unknown.reason
+    where = f"the loop over `{loop.name}`"
+    if previous not in graph:
+        return f"{write.tensor} is overwritten in each iteration of {where}"
+    if any(isinstance(node, Apply) and is_choice(node.operator) for node in graph):
+        return f"{where} updates {write.tensor} under a condition that does not always hold"
+    return f"{where} reduces into {write.tensor}, but not by a plain sum"

@@ -1,0 +1,96 @@
+"""Buffers, and how an index moves over them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm.tirx import Buffer
+
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.index import ONE, ZERO, Index, Loop
+
+Indices = tuple[Index, ...]
+Digits = list[tuple[Loop, Index]]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A parameter or a temporary. It shares its memory with no other tensor."""
+
+    buffer: Buffer
+    dtype: str
+    shape: Indices
+    strides: Indices
+    offset: Index
+    is_parameter: bool
+
+    def __str__(self) -> str:
+        return f"`{self.buffer.name}`"
+
+    def address(self, indices: Indices) -> Index:
+        return sum((i * stride for i, stride in zip(indices, self.strides)), self.offset)
+
+    def contains(self, indices: Indices) -> bool:
+        """Whether the indices are provably inside the shape."""
+        return all(index.is_below(size) for index, size in zip(indices, self.shape))
+
+    def is_left_by(self, indices: Indices) -> bool:
+        """Whether the range of an index provably leaves the shape, whatever the symbols are."""
+        for index, size in zip(indices, self.shape):
+            lowest, highest = index.bound(upper=False), index.bound(upper=True)
+            if lowest is not None and (ZERO - lowest - 1).is_nonnegative:
+                return True
+            if highest is not None and (highest - size).is_nonnegative:
+                return True
+        return False
+
+
+def compact_strides(shape: Sequence[Index]) -> Indices:
+    strides, stride = [], ONE
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= ONE if size == 0 else size  # An empty tensor keeps its axes apart.
+    return tuple(reversed(strides))
+
+
+def digits_of_store(tensor: Tensor, indices: Indices) -> list[Digits]:
+    """Each dimension's loops and strides, outermost first.
+
+    They form a mixed-radix number, which proves that distinct iterations write distinct elements.
+    """
+    dimensions = [_digits(tensor, index) for index in indices]
+    loops = [loop for digits in dimensions for loop, _ in digits]
+    if len(set(loops)) < len(loops):
+        raise Unsupported(f"{tensor} is written along a diagonal")
+    return dimensions
+
+
+def _digits(tensor: Tensor, index: Index) -> Digits:
+    affine = index.affine()
+    if affine is None:
+        raise Unsupported(f"{tensor} is written at an index that is not affine in the loops")
+    digits = sorted(affine[1].items(), key=lambda digit: magnitude(digit[1]))
+    span = ONE
+    for loop, stride in digits:
+        if not (stride - span).is_nonnegative:
+            raise Unsupported(f"the writes to {tensor} may overlap or run backwards")
+        span = stride * loop.extent
+    return digits[::-1]
+
+
+def magnitude(stride: Index) -> tuple[int, int]:
+    """A guess at the order of strides: more symbols make a larger one."""
+    return max(((len(atoms), abs(c)) for atoms, c in stride.terms.items()), default=(0, 0))
+
+
+def overlaps(strides: Mapping[Loop, Index]) -> bool:
+    """Whether the static strides and extents show one loop stepping within the others' span."""
+    if len(set(strides.values())) < len(strides):
+        return True
+    span = 1
+    for loop, stride in sorted(strides.items(), key=lambda digit: magnitude(digit[1])):
+        if stride.constant is None:
+            break
+        if abs(stride.constant) < span:
+            return True
+        span += abs(stride.constant) * ((loop.extent.constant or 1) - 1)
+    return False

@@ -1,0 +1,110 @@
+"""Evaluate a Problem with NumPy, using nothing but what the graph promises."""
+
+import math
+
+import numpy as np
+from tvm import ir, tirx
+
+from tvm_tirx.problem import recognise
+
+OPERATORS = {
+    tirx.Add: np.add,
+    tirx.Sub: np.subtract,
+    tirx.Mul: np.multiply,
+    tirx.Div: np.divide,
+    tirx.FloorDiv: np.floor_divide,
+    tirx.FloorMod: np.mod,
+    tirx.Min: np.minimum,
+    tirx.Max: np.maximum,
+    tirx.EQ: np.equal,
+    tirx.NE: np.not_equal,
+    tirx.LT: np.less,
+    tirx.LE: np.less_equal,
+    tirx.GT: np.greater,
+    tirx.GE: np.greater_equal,
+    tirx.And: np.logical_and,
+    tirx.Or: np.logical_or,
+}
+INTRINSICS = {
+    "prim.if_then_else": np.where,
+    "tirx.erf": np.vectorize(math.erf),
+    "tirx.exp": np.exp,
+    "tirx.sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "tirx.tanh": np.tanh,
+}
+
+
+def run(func, args):
+    """Recognise `func` and run the problem on the arrays in place."""
+    problem = recognise(func)
+    env = bind(func, args)
+    space = (*problem.batch, problem.m, problem.n)
+    shape = [int(evaluate(axis.extent, env)) for axis in space]
+    env |= {axis.var: grid for axis, grid in zip(space, np.indices(shape, sparse=True))}
+    for contraction in problem.contractions:
+        assert problem.n not in contraction.a.strides and problem.m not in contraction.b.strides
+        a, b = (view(x, (*space, contraction.k), env) for x in (contraction.a, contraction.b))
+        total = np.einsum("...k,...k->...", a.astype(np.float64), b.astype(np.float64))
+        env[contraction.result] = total.astype(str(contraction.result.ty))
+    values = [evaluate(output.value, env) for output in problem.outputs]
+    for output, value in zip(problem.outputs, values):
+        assert output.value.ty == str(output.target.buffer.dtype)
+        view(output.target, space, env)[...] = value
+    return problem
+
+
+def bind(func, args):
+    env = dict(zip(func.params, args, strict=True))
+    for buffer, array in list(env.items()):
+        if tirx.is_buffer_var(buffer):
+            strides = [stride // array.itemsize for stride in array.strides]
+            for expr, value in [*zip(buffer.shape, array.shape), *zip(buffer.strides, strides)]:
+                if isinstance(expr, ir.Var):
+                    env[expr] = value
+    return env
+
+
+def view(access, axes, env):
+    array = env[access.buffer]
+    assert set(access.strides) <= set(axes)
+    assert all(x.ty == "int64" for x in (access.offset, *access.strides.values()))
+    shape = [int(evaluate(axis.extent, env)) for axis in axes]
+    strides = [int(evaluate(access.strides[x], env)) if x in access.strides else 0 for x in axes]
+    if 0 in shape:
+        return np.empty(shape, array.dtype)
+    span = 1 + sum((n - 1) * s for n, s in zip(array.shape, array.strides)) // array.itemsize
+    offset = int(evaluate(access.offset, env))
+    reach = [(size - 1) * stride for size, stride in zip(shape, strides)]
+    assert offset + sum(min(r, 0) for r in reach) >= 0
+    assert offset + sum(max(r, 0) for r in reach) < span
+    memory = np.lib.stride_tricks.as_strided(array, [span], [array.itemsize])
+    byte_strides = [stride * array.itemsize for stride in strides]
+    return np.lib.stride_tricks.as_strided(memory[offset:], shape, byte_strides)
+
+
+def evaluate(expr, env):
+    return np.asarray(_evaluate(expr, env)).astype(str(expr.ty))
+
+
+def _evaluate(expr, env):
+    def each(*exprs):
+        return [evaluate(x, env) for x in exprs]
+
+    match expr:
+        case ir.Var():
+            return env[expr]
+        case tirx.IntImm() | tirx.FloatImm():
+            return expr.value
+        case tirx.Cast():
+            return evaluate(expr.value, env)
+        case tirx.Let():
+            return evaluate(expr.body, env | {expr.var: evaluate(expr.value, env)})
+        case tirx.Select():
+            return np.where(*each(expr.condition, expr.true_value, expr.false_value))
+        case ir.TensorLoad():
+            indices = each(*expr.indices)
+            assert all((index >= 0).all() for index in indices)
+            return env[expr.source][tuple(indices)]
+        case ir.Call():
+            return INTRINSICS[expr.op.name](*each(*expr.args))
+    return OPERATORS[type(expr)](*each(expr.a, expr.b))
