@@ -1,0 +1,77 @@
+"""Proves which loops of a nest may run their iterations in any order."""
+
+import tvm_ffi
+from tvm import sym, tirx
+from tvm.ir import Expr, Range, Var
+from tvm.tirx import Buffer, For, Stmt
+
+from tvm_tirx.ir.rewrite import collect
+from tvm_tirx.stock import syntax
+
+
+def hoist_independent(stmt: Stmt, aliased: set[Buffer]) -> tuple[list[For], Stmt]:
+    """Splits a nest into its independent loops and the serial work of one of their iterations.
+
+    A loop is independent when any two accesses to one element of a written buffer come from the
+    same iteration of it. Such loops can move outermost. `aliased` buffers may share memory.
+    """
+    loops, body = syntax.perfect_nest(stmt)
+    if not loops or hides_effects(stmt, aliased):
+        return [], stmt
+    varying = syntax.defined(stmt)
+    domains = {
+        loop.loop_var: Range.from_min_extent(loop.min, loop.extent)
+        for loop in collect(stmt, For)
+        if syntax.is_invariant([loop.min, loop.extent], varying)
+    }
+    free = set(domains)
+    for buffer in syntax.written(stmt) - varying:
+        free &= _fixed_by_element(_shared_indices(stmt, buffer), domains, varying)
+    serial = [loop for loop in loops if loop.loop_var not in free]
+    return [loop for loop in loops if loop.loop_var in free], syntax.wrap(serial, body)
+
+
+def hides_effects(stmt: Stmt, aliased: set[Buffer]) -> bool:
+    """Whether its loads and stores fail to tell which memory it touches, and when."""
+    views = aliased & {buffer for buffer, _ in syntax.accesses(stmt)}
+    return (
+        syntax.passes_pointers(stmt)
+        or bool(collect(stmt, (tirx.DeclBuffer, tirx.Return, tirx.Break, tirx.Continue)))
+        or (len(views) > 1 and not views.isdisjoint(syntax.written(stmt)))
+    )
+
+
+def _shared_indices(stmt: Stmt, buffer: Buffer) -> list[Expr]:
+    """The indices of the dimensions on which all accesses to the buffer agree."""
+    first, *others = [indices for used, indices in syntax.accesses(stmt) if used.same_as(buffer)]
+    return [
+        first[axis]
+        for axis in range(_separable_rank(buffer))
+        if all(tvm_ffi.structural_equal(first[axis], other[axis]) for other in others)
+    ]
+
+
+def _separable_rank(buffer: Buffer) -> int:
+    """How many leading dimensions put different indices in different bytes."""
+    rank = len(buffer.shape)
+    if buffer.dtype.bits % 8 == 0:
+        return rank
+    if not rank or buffer.strides:
+        return 0
+    row_bits = buffer.shape[-1] * buffer.dtype.bits
+    start_bits = buffer.elem_offset * buffer.dtype.bits
+    whole_bytes = sym.Analyzer().can_prove(tirx.all(row_bits % 8 == 0, start_bits % 8 == 0))
+    return rank - 1 if whole_bytes else 0
+
+
+def _fixed_by_element(
+    indices: list[Expr], domains: dict[Var, Range], varying: set[Var]
+) -> set[Var]:
+    """The loop variables whose values follow from the values of the indices."""
+    affine = [index for index in indices if syntax.is_invariant(index, varying - set(domains))]
+    fixed = set()
+    for group in [affine, *([index] for index in affine)]:
+        used = {var: domains[var] for var in collect(group, Var) if var in domains}
+        if used and sym.detect_iter_map(group, used, check_level="bijective").indices:
+            fixed |= set(used)
+    return fixed

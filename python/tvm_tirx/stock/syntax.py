@@ -1,0 +1,79 @@
+"""Small questions about statements, and small edits to them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tvm import tirx
+from tvm.ir import Call, Expr, PointerType, TensorLoad, Var
+from tvm.tirx import AllocBuffer, AttrStmt, Bind, Buffer, BufferStore, DeclBuffer, For, Stmt
+
+from tvm_tirx.ir.rewrite import collect
+
+
+def sequence(stmts: Iterable[Stmt]) -> Stmt:
+    flat = [leaf for stmt in stmts for leaf in tirx.stmt_list(stmt) if not _is_no_op(leaf)]
+    return tirx.stmt_seq(*flat) if flat else tirx.Evaluate(0)
+
+
+def _is_no_op(stmt: Stmt) -> bool:
+    return isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm)
+
+
+def dtype_of(expr: Expr) -> str:
+    """The element type of a buffer or a scalar. Pointers and the like have none."""
+    return str(expr.dtype if tirx.is_buffer_var(expr) else getattr(expr.ty, "dtype", ""))
+
+
+def accesses(node: Any) -> list[tuple[Buffer, list[Expr]]]:
+    """The buffer and the indices of each load and store."""
+    return [
+        (access.source if isinstance(access, TensorLoad) else access.buffer, list(access.indices))
+        for access in collect(node, (TensorLoad, BufferStore))
+    ]
+
+
+def written(node: Any) -> set[Buffer]:
+    return {store.buffer for store in collect(node, BufferStore)}
+
+
+def defined(node: Any) -> set[Var]:
+    """The loop variables, bindings and buffers that a node introduces."""
+    return {
+        *(loop.loop_var for loop in collect(node, For)),
+        *(binding.var for binding in collect(node, (Bind, tirx.Let))),
+        *(declaration.buffer for declaration in collect(node, (AllocBuffer, DeclBuffer))),
+    }
+
+
+def is_invariant(node: Any, varying: set[Var]) -> bool:
+    """Whether it neither reads memory nor uses any of the variables."""
+    return not collect(node, TensorLoad) and varying.isdisjoint(collect(node, Var))
+
+
+def passes_pointers(node: Any) -> bool:
+    """Whether it may reach memory other than by loads and stores."""
+    values = [value for call in collect(node, Call) for value in (call, *call.args)]
+    return any(isinstance(value.ty, PointerType) or tirx.is_buffer_var(value) for value in values)
+
+
+def launches_threads(node: Any) -> bool:
+    attributes = {attribute.attr_key for attribute in collect(node, AttrStmt)}
+    return not attributes.isdisjoint({"thread_extent", "device_scope", "target"}) or any(
+        loop.kind == tirx.ForKind.THREAD_BINDING for loop in collect(node, For)
+    )
+
+
+def perfect_nest(stmt: Stmt) -> tuple[list[For], Stmt]:
+    """The loops that directly hold one another, outermost first, and what the last one holds."""
+    loops = []
+    while isinstance(stmt, For):
+        loops.append(stmt)
+        stmt = stmt.body
+    return loops, stmt
+
+
+def wrap(loops: Iterable[For], body: Stmt) -> Stmt:
+    """The inverse of `perfect_nest`. The loops come out plain and serial."""
+    for loop in reversed(list(loops)):
+        body = For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, body)
+    return body

@@ -1,0 +1,610 @@
+"""Each case is checked on the CPU with its threads run backwards, by NVRTC, and on a GPU."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from tvm import te, tirx, topi
+from tvm.script import ir as I
+from tvm.script import tirx as T
+from tvm.target import Target
+from tvm.tirx.build import split_host_device_mods, tir_to_runtime
+
+from tvm_tirx.backend.cuda import nvrtc
+from tvm_tirx.ir.rewrite import collect
+from tvm_tirx.stock import is_explicit_tirx, lower_stock
+from tvm_tirx.stock.lower import schedule_stock
+from tvm_tirx.target import architecture
+
+RNG = np.random.default_rng(0)
+
+
+def bind(program, target):
+    mod = program if isinstance(program, tvm.IRModule) else tvm.IRModule({"main": program})
+    if "main" in mod:
+        mod = tvm.IRModule({**mod.functions, mod.get_global_var("main"): exposed(mod["main"])})
+    target = {"kind": "cuda", "arch": target} if target.startswith("sm_") else target
+    return tirx.transform.BindTarget(Target(target, host="llvm"))(mod)
+
+
+def exposed(func):
+    return func.with_attr("global_symbol", "main")
+
+
+def build(program, target):
+    nvrtc.install()
+    _, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
+    host, devices = split_host_device_mods(lower_stock(bind(program, target)))
+    devices = {target: nvrtc.claim(finalize_device()(mod)) for target, mod in devices.items()}
+    return tir_to_runtime(finalize_host()(host), devices, Target("llvm"))
+
+
+def build_with_serial_threads(program):
+    """Our own threads run last to first, so that a false claim of independence shows."""
+
+    def run_backwards(launch):
+        if launch.attr_key != "thread_extent":
+            return launch
+        step = tirx.Var("step", launch.value.ty)
+        body = tirx.SeqStmt([tirx.Bind(launch.node.var, launch.value - 1 - step), launch.body])
+        return tirx.For(step, tirx.const(0, step.ty.dtype), launch.value, tirx.ForKind.SERIAL, body)
+
+    def run_in_order(loop):
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    def leave_shared_memory(var):
+        if not tirx.is_buffer_var(var) or var.scope() != "shared":
+            return var
+        return moved.setdefault(var, tirx.decl_buffer(var.shape, var.dtype, layout=None))
+
+    moved = {}
+    edits = [(tirx.AttrStmt, run_backwards), (tirx.For, run_in_order)]
+    functions = {
+        name: func.with_body(
+            tvm_ffi.structural_map(func.body, [*edits, (tirx.Var, leave_shared_memory)])
+        ).without_attr("target")
+        for name, func in schedule_stock(bind(program, "sm_90a")).functions.items()
+    }
+    return tirx.build(tvm.IRModule(functions), "llvm")
+
+
+def launches(program):
+    """The number of threads in each kernel of a static program."""
+    body = schedule_stock(bind(program, "sm_90a"))["main"].body
+    grids = [a for a in collect(body, tirx.AttrStmt) if a.attr_key == "thread_extent"][::2]
+    return [int(grid.value) * int(grid.body.value) for grid in grids]
+
+
+def random(shape, dtype="float32"):
+    """Small integers: their sums are exact in fp32, and soon inexact in 16 bits."""
+    return RNG.integers(0 if "u" in dtype else -3, 5, shape).astype(dtype)
+
+
+def wide(array):
+    return array.astype(np.float64)
+
+
+@dataclass
+class Case:
+    """A program, its inputs, and from them the expected value of its last argument."""
+
+    program: object
+    inputs: list
+    expect: Callable
+    tolerance: float = 0.0
+    in_place: bool = False
+
+    def check(self, lib, device):
+        expected = self.expect(*self.inputs)
+        poison = [] if self.in_place else [np.full(expected.shape, 77).astype(expected.dtype)]
+        args = [to_device(value, device) for value in [*self.inputs, *poison]]
+        lib["main"](*args)
+        result = from_device(args[-1], expected.dtype)
+        np.testing.assert_allclose(wide(result), wide(expected), self.tolerance, self.tolerance)
+
+
+def bits_of(dtype):
+    return tvm.DataType(str(dtype)).bits
+
+
+def to_device(value, device):
+    """Packs narrow types from the low bits up, as DLPack says."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if bits_of(value.dtype) >= 8:
+        return tvm.runtime.tensor(value, device)
+    bits = np.unpackbits(value.reshape(-1, 1).view(np.uint8), 1, bits_of(value.dtype), "little")
+    packed = np.packbits(bits, bitorder="little")
+    tensor = tvm.runtime.empty(value.shape, str(value.dtype), device)
+    copy = tvm.get_global_func("runtime.TVMTensorCopyFromBytes")
+    copy(tensor, ctypes.c_void_p(packed.ctypes.data), packed.size)
+    return tensor
+
+
+def from_device(tensor, dtype):
+    if bits_of(dtype) >= 8:
+        return tensor.numpy().view(dtype)
+    count, width = int(np.prod(tensor.shape)), bits_of(dtype)
+    packed = np.empty(-(-count * width // 8), np.uint8)
+    copy = tvm.get_global_func("runtime.TVMTensorCopyToBytes")
+    copy(tensor, ctypes.c_void_p(packed.ctypes.data), packed.size)
+    bits = np.unpackbits(packed, count=count * width, bitorder="little").reshape(count, width)
+    return np.packbits(bits, 1, "little").view(dtype).reshape(tensor.shape)
+
+
+def computed(inputs, compute, expect, tolerance=0.0, shapes=None):
+    shapes = shapes or [array.shape for array in inputs]
+    tensors = [te.placeholder(shape, str(a.dtype)) for shape, a in zip(shapes, inputs, strict=True)]
+    return Case(te.create_prim_func([*tensors, compute(*tensors)]), inputs, expect, tolerance)
+
+
+def product(a, b, dtype, term=lambda x, y: x * y):
+    k = te.reduce_axis((0, a.shape[1]))
+    return te.compute(
+        (a.shape[0], b.shape[0]),
+        lambda i, j: te.sum(term(a[i, k].astype(dtype), b[j, k].astype(dtype)), k),
+    )
+
+
+def matmul(m, n, k, dtype, sum_dtype="float32", symbolic=""):
+    inputs = [random((m, k), dtype), random((n, k), dtype)]
+    m, n, k = (
+        tirx.Var(name, "int64") if name in symbolic else size
+        for name, size in zip("mnk", (m, n, k), strict=True)
+    )
+    return computed(
+        inputs,
+        lambda a, b: product(a, b, sum_dtype),
+        lambda a, b: (wide(a) @ wide(b).T).astype(sum_dtype),
+        shapes=[(m, k), (n, k)],
+    )
+
+
+def linear_erf(m):
+    def compute(a, b, bias):
+        total = product(a, b, "float32")
+        return te.compute(
+            total.shape, lambda i, j: te.erf((total[i, j] / 512).astype("bfloat16") + bias[j])
+        )
+
+    def expect(a, b, bias):
+
+        scaled = (wide(a) @ wide(b).T / 512).astype("bfloat16") + bias
+        return np.vectorize(math.erf)(wide(scaled)).astype("bfloat16")
+
+    inputs = [random(shape, "bfloat16") for shape in [(37, 511), (21, 511), (21,)]]
+    return computed(inputs, compute, expect, 0.01, [(m, 511), (21, 511), (21,)])
+
+
+def sum_of_sums():
+    return computed(
+        [random((20, 9)), random((11, 9))],
+        lambda a, b: product(a, b, "float32", lambda x, y: (x + 1) * (y + 1)),
+        lambda a, b: (a + 1) @ (b + 1).T,
+    )
+
+
+def transposed_epilogue():
+    return computed(
+        [random((40, 19)), random((70, 19))],
+        lambda a, b: topi.transpose(product(a, b, "float32")) + 1.0,
+        lambda a, b: b @ a.T + 1,
+    )
+
+
+def two_products():
+    return computed(
+        [random((20, 9)), random((11, 9)), random((13, 11))],
+        lambda a, b, c: product(product(a, b, "float32"), c, "float32"),
+        lambda a, b, c: a @ b.T @ c.T,
+    )
+
+
+def softmax():
+    def expect(x):
+        return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+    return computed([random((5, 301))], topi.nn.softmax, expect, 1e-5)
+
+
+def reduction(shape, axis, dtype):
+    return computed(
+        [random(shape, dtype)],
+        lambda x: topi.sum(x, axis),
+        lambda x: np.asarray(wide(x).sum(axis)).astype(dtype),
+    )
+
+
+def half_maths():
+    def compute(x):
+        return te.compute(x.shape, lambda i: tirx.sinh(x[i]) * tirx.log1p(tirx.abs(x[i])))
+
+    return computed([random(70, "float16")], compute, lambda x: np.sinh(x) * np.log1p(abs(x)), 2e-3)
+
+
+def every_code(dtype):
+    codes = np.arange(2 ** bits_of(dtype), dtype=np.uint8).view(dtype)
+    return computed([codes], lambda x: topi.cast(x, "float32"), lambda x: x.astype("float32"))
+
+
+def rounding_to(dtype):
+    """Every value, every tie and its two neighbours, and overflow, which saturates."""
+    values = np.arange(2 ** bits_of(dtype), dtype=np.uint8).view(dtype).astype("float32")
+    finite, top = np.unique(values[np.isfinite(values)]), float(ml_dtypes.finfo(dtype).max)
+    ties = (finite[1:] + finite[:-1]) / 2
+    near = [np.nextafter(ties, np.float32(limit)) for limit in (-np.inf, np.inf)]
+    inputs = np.concatenate([values, ties, *near, [1e30, -np.inf]]).astype("float32")
+    return computed(
+        [np.stack([inputs] * 4, 1)],
+        lambda x: topi.cast(x, dtype),
+        lambda x: np.clip(x, -top, top).astype(dtype),
+    )
+
+
+def fp8_arithmetic():
+    inputs = [random(40, "float8_e4m3fn") for _ in range(2)]
+    return computed(inputs, lambda a, b: (a * b) * a + b, lambda a, b: (a * b) * a + b)
+
+
+def sum_outermost():
+    @T.prim_func
+    def main(
+        A: T.Buffer((19, 511), "bfloat16"),
+        B: T.Buffer((511, 23), "bfloat16"),
+        C: T.Buffer((19, 23), "bfloat16"),
+    ):
+        for i in range(19):
+            for j in range(23):
+                C[i, j] = T.bfloat16(0)
+            for k, j in T.grid(511, 23):
+                C[i, j] = A[i, k] * B[k, j] + C[i, j]
+
+    inputs = [random((19, 511), "bfloat16"), random((511, 23), "bfloat16")]
+    return Case(main, inputs, lambda a, b: (wide(a) @ wide(b)).astype("bfloat16"))
+
+
+def shared_scalar():
+    @T.prim_func
+    def main(A: T.Buffer((30, 7000), "float16"), scale: T.float32, C: T.Buffer((30,), "float32")):
+        total: T.float16 = T.float16(0)
+        for i in range(30):
+            row: T.let = 29 - i
+            C[row] = T.float32(1)
+            total = T.float16(0)
+            for k in range(7000):
+                total = total + A[row, k]
+            C[row] = C[row] + T.Cast("float32", total) * scale
+
+    def expect(a, scale):
+        return 1 + wide(a).sum(1).astype("float16").astype("float32") * scale
+
+    return Case(main, [random((30, 7000), "float16"), 0.5], expect)
+
+
+def guarded_tiles():
+    @T.prim_func(s_tir=True)
+    def main(A: T.Buffer((50, 900), "bfloat16"), C: T.Buffer((50,), "bfloat16")):
+        for outer, k, inner in T.grid(4, 900, 16):
+            if outer * 16 + inner < 50:
+                C[outer * 16 + inner] = C[outer * 16 + inner] + A[outer * 16 + inner, k]
+
+    inputs = [random((50, 900), "bfloat16"), random(50, "bfloat16")]
+    return Case(main, inputs, lambda a, c: (wide(a).sum(1) + wide(c)).astype("bfloat16"), 0, True)
+
+
+def scan(as_blocks):
+    @T.prim_func
+    def loops(A: T.Buffer((9, 300), "int32")):
+        for i in range(9):
+            for j in range(1, 300):
+                A[i, j] = A[i, j] + A[i, j - 1]
+
+    @T.prim_func(s_tir=True)
+    def blocks(A: T.Buffer((9, 300), "int32")):
+        for i, j in T.grid(9, 299):
+            with T.sblock("wrongly_called_spatial"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                A[vi, vj + 1] = A[vi, vj + 1] + A[vi, vj]
+
+    program = blocks if as_blocks else loops
+    return Case(program, [random((9, 300), "int32")], lambda a: a.cumsum(1, "int32"), 0, True)
+
+
+def running_scalar():
+    @T.prim_func
+    def main(A: T.Buffer((40,), "float32"), C: T.Buffer((40,), "float32")):
+        total: T.float32 = T.float32(0)
+        for i in range(40):
+            total = total + A[i]
+            C[i] = total
+
+    return Case(main, [random(40)], np.cumsum)
+
+
+def overlapping_writes():
+    @T.prim_func
+    def main(C: T.Buffer((26,), "int32")):
+        for i, j in T.grid(12, 4):
+            C[i * 2 + j] = i
+
+    return Case(main, [], lambda: np.minimum(np.arange(26, dtype="int32") // 2, 11))
+
+
+def histogram():
+    @T.prim_func
+    def main(A: T.Buffer((500,), "uint8"), C: T.Buffer((5,), "int32")):
+        for i in range(5):
+            C[i] = 0
+        for i in range(500):
+            C[T.Cast("int32", A[i])] = C[T.Cast("int32", A[i])] + 1
+
+    return Case(main, [random(500, "uint8")], lambda a: np.bincount(a).astype("int32"))
+
+
+def time_steps():
+    @T.prim_func
+    def main(steps: T.int32, A: T.Buffer((300,), "int32")):
+        previous = T.alloc_local((300,), "int32")
+        for _ in range(steps):
+            for i in range(300):
+                previous[i] = A[i]
+            for i in range(300):
+                A[i] = previous[i] + previous[(i + 1) % 300]
+
+    def expect(steps, a):
+        return a if steps == 0 else expect(steps - 1, a + np.roll(a, -1))
+
+    return Case(main, [3, random(300, "int32")], expect, 0, True)
+
+
+def shift_through_a_view():
+    @T.prim_func
+    def main(A: T.Buffer((300,), "int32")):
+        shifted = T.decl_buffer((299,), "int32", data=A.data, elem_offset=1)
+        for i in range(299):
+            shifted[i] = A[i]
+
+    return Case(main, [np.arange(1, 301, dtype="int32")], np.ones_like, 0, True)
+
+
+def value_read_before_a_loop():
+    @T.prim_func
+    def main(A: T.Buffer((300,), "int32")):
+        first: T.let = A[0]
+        for i in range(300):
+            A[i] = A[i] - first
+
+    return Case(main, [np.arange(5, 305, dtype="int32")], lambda a: a - 5, 0, True)
+
+
+def dynamic_scratch_row():
+    @T.prim_func
+    def main(a: T.handle, c: T.handle):
+        n = T.int32()
+        A, C = T.match_buffer(a, (6, n), "int32"), T.match_buffer(c, (6, n), "int32")
+        for i in range(6):
+            row = T.alloc_buffer((n,), "int32")
+            for j in range(n):
+                row[j] = A[i, j]
+            for j in range(n):
+                C[i, j] = row[n - 1 - j]
+
+    return Case(main, [random((6, 33), "int32")], lambda a: a[:, ::-1])
+
+
+def already_scheduled():
+    @T.prim_func(s_tir=True)
+    def main(A: T.Buffer((4, 64), "float32"), C: T.Buffer((4, 64), "float32")):
+        for i in T.thread_binding(4, "blockIdx.x"):
+            for j in T.thread_binding(64, "threadIdx.x"):
+                C[i, j] = A[i, j] * T.float32(2)
+
+    return Case(main, [random((4, 64))], lambda a: a * 2)
+
+
+def private_functions():
+    @I.ir_module
+    class Module:
+        @T.prim_func(private=True, s_tir=True)
+        def square(x: T.float32) -> T.float32:
+            return x * x
+
+        @T.prim_func(private=True, s_tir=True)
+        def fourth_power(x: T.float32) -> T.float32:
+            return Module.square(Module.square(x))
+
+        @T.prim_func(s_tir=True)
+        def main(A: T.Buffer((300,), "float32"), C: T.Buffer((300,), "float32")):
+            for i in range(300):
+                C[i] = Module.fourth_power(A[i])
+
+    return Case(Module, [random(300)], lambda a: a**4)
+
+
+def private_procedure():
+    @I.ir_module
+    class Module:
+        @T.prim_func(private=True, s_tir=True)
+        def double(data: T.handle("int32"), n: T.int32):
+            X = T.decl_buffer((n,), "int32", data=data)
+            for i in range(n):
+                X[i] = X[i] * 2
+
+        @T.prim_func(s_tir=True)
+        def main(A: T.Buffer((40,), "int32")):
+            for i in range(40):
+                A[i] = A[i] + 1
+            Module.double(A.data, 40)
+
+    return Case(Module, [random(40, "int32")], lambda a: (a + 1) * 2, 0, True)
+
+
+NARROW_FLOATS = [
+    *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"),
+    *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"),
+]
+CASES = {
+    "fp32": lambda: matmul(45, 67, 29, "float32"),
+    "int8": lambda: matmul(33, 70, 100, "int8", "int32"),
+    "fp16": lambda: matmul(128, 128, 128, "float16"),
+    "bf16_sum": lambda: matmul(33, 17, 511, "bfloat16", "bfloat16"),
+    "fp16_sum_symbolic": lambda: matmul(5, 17, 9001, "float16", "float16", "mnk"),
+    "one_row": lambda: matmul(1, 40, 511, "bfloat16"),
+    "fp8": lambda: matmul(9, 17, 70, "float8_e4m3fn"),
+    "fp4": lambda: matmul(9, 17, 33, "float4_e2m1fn", symbolic="m"),
+    "int4": lambda: matmul(9, 17, 32, "int4", "int32"),
+    "no_rows": lambda: matmul(0, 8, 8, "float32"),
+    "no_rows_symbolic": lambda: matmul(0, 8, 8, "float32", symbolic="m"),
+    "empty_sum": lambda: matmul(5, 8, 0, "float32"),
+    "empty_sum_symbolic": lambda: matmul(5, 8, 0, "float16", "float16", "k"),
+    "epilogue": lambda: linear_erf(37),
+    "epilogue_symbolic": lambda: linear_erf(tirx.Var("m", "int32")),
+    "sum_that_padding_would_change": sum_of_sums,
+    "transposed_epilogue": transposed_epilogue,
+    "two_products": two_products,
+    "softmax": softmax,
+    "row_sums": lambda: reduction((7, 1001), 1, "bfloat16"),
+    "column_sums": lambda: reduction((1001, 7), 0, "float32"),
+    "total": lambda: reduction((31, 33), None, "int32"),
+    "half_maths": half_maths,
+    **{f"from_{dtype}": lambda dtype=dtype: every_code(dtype) for dtype in NARROW_FLOATS},
+    **{f"to_{dtype}": lambda dtype=dtype: rounding_to(dtype) for dtype in NARROW_FLOATS},
+    "from_float8_e8m0fnu": lambda: every_code("float8_e8m0fnu"),
+    "fp8_arithmetic": fp8_arithmetic,
+    "sum_outermost": sum_outermost,
+    "shared_scalar": shared_scalar,
+    "guarded_tiles": guarded_tiles,
+    "scan": lambda: scan(False),
+    "scan_in_blocks": lambda: scan(True),
+    "running_scalar": running_scalar,
+    "overlapping_writes": overlapping_writes,
+    "histogram": histogram,
+    "time_steps": time_steps,
+    "shift_through_a_view": shift_through_a_view,
+    "value_read_before_a_loop": value_read_before_a_loop,
+    "dynamic_scratch_row": dynamic_scratch_row,
+    "already_scheduled": already_scheduled,
+    "private_functions": private_functions,
+    "private_procedure": private_procedure,
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]()
+
+
+def skip_if_a_helper_returns(case):
+    if collect(case.program, tirx.Return):
+        pytest.skip("TVM's CPU code generator cannot return a value from a private function")
+
+
+def test_threads_in_any_order_give_the_result(case):
+    skip_if_a_helper_returns(case)
+    case.check(build_with_serial_threads(case.program), tvm.cpu())
+
+
+def test_on_the_cpu(case):
+    skip_if_a_helper_returns(case)
+    if any(loop.thread_binding is not None for loop in collect(case.program, tirx.For)):
+        pytest.skip("the program names GPU threads")
+    case.check(build(case.program, "llvm"), tvm.cpu())
+
+
+def test_kernels_assemble(case):
+    for device_module in build(case.program, "sm_90a").imports:
+        assert nvrtc.compile_cuda(device_module.inspect_source()).cubin
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100a", "sm_120"])
+@pytest.mark.parametrize("name", ["fp16", "bf16_sum", "fp8", "to_float6_e2m3fn"])
+def test_other_architectures_assemble(name, arch):
+    [device_module] = build(CASES[name]().program, arch).imports
+    assert f".target {arch}\n" in nvrtc.compile_cuda(device_module.inspect_source()).ptx
+
+
+@pytest.mark.gpu
+def test_on_the_gpu(case):
+    case.check(build(case.program, architecture("cuda")), tvm.cuda())
+
+
+@pytest.mark.parametrize(
+    ("name", "threads"),
+    [
+        ("sum_outermost", [512]),
+        ("shared_scalar", [256]),
+        ("guarded_tiles", [256]),
+        ("scan_in_blocks", [256]),
+        ("running_scalar", [1, 1]),
+        ("histogram", [256, 1]),
+        ("time_steps", [512, 512]),
+        ("private_functions", [512]),
+    ],
+)
+def test_independent_loops_become_threads(name, threads):
+    assert launches(CASES[name]().program) == threads
+
+
+@pytest.mark.parametrize("name", ["fp32", "int8", "bf16_sum", "epilogue", "softmax", "row_sums"])
+def test_static_reductions_take_dlight(name):
+    [device_module] = build(CASES[name]().program, "sm_90a").imports
+    assert "__shared__" in device_module.inspect_source()
+
+
+@pytest.mark.parametrize("name", ["epilogue", "epilogue_symbolic", "bf16_sum", "sum_outermost"])
+def test_a_matmul_needs_no_workspace(name):
+    lib = build(CASES[name]().program, "sm_90a")
+    assert "TVMBackendAllocWorkspace" not in lib.inspect_source()
+
+
+def test_declared_strides_are_followed():
+    @T.prim_func
+    def main(a: T.handle, C: T.Buffer((5, 7), "float32")):
+        pitch = T.int32()
+        A = T.match_buffer(a, (5, 7), "float32", strides=(pitch, 1))
+        for i, j in T.grid(5, 7):
+            C[i, j] = A[i, j]
+
+    whole = tvm.runtime.tensor(random((5, 16)))
+    view, result = np.from_dlpack(whole)[:, :7], tvm.runtime.tensor(random((5, 7)))
+    build_with_serial_threads(main)["main"](tvm_ffi.from_dlpack(view), result)
+    np.testing.assert_array_equal(result.numpy(), view)
+
+
+def test_offsets_past_2_to_the_31_are_64_bit():
+    @T.prim_func
+    def main(A: T.Buffer((65536, 65536), "int8"), C: T.Buffer((65536,), "int8")):
+        for i in range(65536):
+            C[i] = A[i, 7]
+
+    source = build(main, "sm_90a").imports[0].inspect_source()
+    assert "(int64_t)" in next(line for line in source.splitlines() if "= A" in line)
+
+
+def test_a_host_only_function_stays_on_the_host():
+    @T.prim_func
+    def main(n: T.int32) -> T.int32:
+        return n * 2
+
+    lib = build(main, "sm_90a")
+    assert not lib.imports
+    assert lib["main"](5) == 10
+
+
+def test_explicit_kernels_are_told_apart():
+    @T.prim_func
+    def kernel(A: T.Buffer((32,), "float32")):
+        T.device_entry()
+        T.cta_id([1])
+        i = T.thread_id([32])
+        A[i] = T.float32(0)
+
+    assert is_explicit_tirx(kernel)
+    assert not is_explicit_tirx(already_scheduled().program)
+    assert not is_explicit_tirx(histogram().program)
