@@ -40,14 +40,16 @@ def run(func, args):
     env = bind(func, args)
     space = (*problem.batch, problem.m, problem.n)
     shape = [int(evaluate(axis.extent, env)) for axis in space]
-    env |= {axis.var: grid for axis, grid in zip(space, np.indices(shape, sparse=True))}
+    env |= {
+        axis.var: grid for axis, grid in zip(space, np.indices(shape, sparse=True), strict=True)
+    }
     for contraction in problem.contractions:
         assert problem.n not in contraction.a.strides and problem.m not in contraction.b.strides
         a, b = (view(x, (*space, contraction.k), env) for x in (contraction.a, contraction.b))
         total = np.einsum("...k,...k->...", a.astype(np.float64), b.astype(np.float64))
         env[contraction.result] = total.astype(str(contraction.result.ty))
     values = [evaluate(output.value, env) for output in problem.outputs]
-    for output, value in zip(problem.outputs, values):
+    for output, value in zip(problem.outputs, values, strict=True):
         assert output.value.ty == str(output.target.buffer.dtype)
         view(output.target, space, env)[...] = value
     return problem
@@ -58,7 +60,10 @@ def bind(func, args):
     for buffer, array in list(env.items()):
         if tirx.is_buffer_var(buffer):
             strides = [stride // array.itemsize for stride in array.strides]
-            for expr, value in [*zip(buffer.shape, array.shape), *zip(buffer.strides, strides)]:
+            for expr, value in [
+                *zip(buffer.shape, array.shape, strict=True),
+                *zip(buffer.strides, strides, strict=False),
+            ]:
                 if isinstance(expr, ir.Var):
                     env[expr] = value
     return env
@@ -72,9 +77,13 @@ def view(access, axes, env):
     strides = [int(evaluate(access.strides[x], env)) if x in access.strides else 0 for x in axes]
     if 0 in shape:
         return np.empty(shape, array.dtype)
-    span = 1 + sum((n - 1) * s for n, s in zip(array.shape, array.strides)) // array.itemsize
+    span = (
+        1
+        + sum((n - 1) * s for n, s in zip(array.shape, array.strides, strict=True))
+        // array.itemsize
+    )
     offset = int(evaluate(access.offset, env))
-    reach = [(size - 1) * stride for size, stride in zip(shape, strides)]
+    reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     assert offset + sum(min(r, 0) for r in reach) >= 0
     assert offset + sum(max(r, 0) for r in reach) < span
     memory = np.lib.stride_tricks.as_strided(array, [span], [array.itemsize])

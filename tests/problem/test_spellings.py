@@ -15,6 +15,6 @@ def test_spelling(name, dtype):
     args = arguments(func)
     expected = SPELLINGS[name].expected(args)
     run(func, args)
-    for actual, wanted in zip(args[-len(expected) :], expected):
+    for actual, wanted in zip(args[-len(expected) :], expected, strict=True):
         tolerance = TOLERANCES[dtype]
         np.testing.assert_allclose(actual.astype(np.float64), wanted, tolerance, tolerance)

@@ -35,11 +35,9 @@ def check_independence(space: Space) -> None:
     for load in space.accesses()[len(targets) :]:
         if load.tensor in targets:
             raise Unsupported(f"{load.tensor} is both an output and an operand of a contraction")
-    for load in (node for _, value in space.outputs for node in nodes(value)):
-        if isinstance(load, Load) and _differ(load, targets.get(load.tensor, load)):
-            raise Unsupported(
-                f"the output {load.tensor} is read at another element than is written"
-            )
+    for node in (node for _, value in space.outputs for node in nodes(value)):
+        if isinstance(node, Load) and _differ(node, targets.get(node.tensor, node)):
+            raise Unsupported(f"{node.tensor} is read at another element than is being written")
 
 
 def _differ(load: Load, target: Load) -> bool:

@@ -83,7 +83,7 @@ class _Emitter:
         graph = nodes(root)
         uses = Counter(child for node in graph for child in node.children)
         exprs: dict[Value, Expr] = {}
-        bindings = []
+        bindings: list[tuple[Var, Expr]] = []
         for node in graph:
             exprs[node] = self._node(node, [exprs[child] for child in node.children])
             if uses[node] > 1 and isinstance(node, Apply | Load):

@@ -149,7 +149,7 @@ def _operation(expr: Expr) -> tuple[Operator, list[Expr]]:
             return tirx.Select, [expr.condition, expr.true_value, expr.false_value]
         case ir.Call():
             return _name_of(expr), list(expr.args)
-    raise Unsupported(f"the function uses an undefined variable or a {type(expr).__name__} node")
+    raise Unsupported(f"the function uses an undefined or unknown {type(expr).__name__}")
 
 
 def _is_mathematical(call: ir.Call) -> bool:

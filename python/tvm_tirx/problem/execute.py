@@ -57,7 +57,7 @@ class _Executor(Evaluator):
             case tirx.AttrStmt():
                 raise Unsupported(f"the function is already scheduled: it sets `{stmt.attr_key}`")
             case _:
-                raise Unsupported(f"a {type(stmt).__name__} is not part of a plain loop nest")
+                raise Unsupported(f"a plain loop nest holds no {type(stmt).__name__} statement")
 
     def _store(self, store: tirx.BufferStore, memory: Memory) -> None:
         tensor, indices = self.element(store.buffer, store.indices, memory)
@@ -110,7 +110,7 @@ class _Executor(Evaluator):
         if self.value(realize.predicate, memory) is not TRUE:
             raise Unsupported(f"the block `{block.name_hint}` has a predicate that may be false")
         is_first: Value = TRUE
-        for axis, binding in zip(block.iter_vars, realize.iter_values):
+        for axis, binding in zip(block.iter_vars, realize.iter_values, strict=True):
             self.variables[axis.var] = position = self.value(binding, memory)
             if axis.iter_type == tirx.IterVar.CommReduce:
                 at_start = apply("bool", tirx.EQ, (position, self.value(axis.dom.min, memory)))

@@ -93,6 +93,8 @@ class Index:
 
     def __divmod__(self, divisor: Index) -> tuple[Index, Index]:
         """Floor division by a positive divisor, resolved as far as the loops' ranges allow."""
+        if divisor == 1:
+            return self, ZERO
         whole = self._multiples_of(divisor)
         rest = self - whole * divisor
         if rest == 0 or divisor == 0 or rest.is_below(divisor):
@@ -175,7 +177,9 @@ class Index:
         if not values:
             return self
         terms = (
-            math.prod((values.get(atom, atom) for atom in atoms), start=Index.of(coefficient))
+            math.prod(
+                (Index.of(values.get(atom, atom)) for atom in atoms), start=Index.of(coefficient)
+            )
             for atoms, coefficient in self.terms.items()
         )
         return sum(terms, ZERO)

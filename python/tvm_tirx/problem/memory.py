@@ -29,7 +29,7 @@ class Write:
             return {}
         iteration = {}
         origin = dict.fromkeys(self.finished, ZERO)
-        for wanted, written, digits in zip(indices, self.indices, self.digits):
+        for wanted, written, digits in zip(indices, self.indices, self.digits, strict=True):
             rest = wanted - written.substitute(origin)
             for loop, stride in digits:
                 if loop in self.finished:

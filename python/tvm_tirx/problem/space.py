@@ -70,10 +70,11 @@ def moved(load: Load, values: Mapping[Loop, Index]) -> Load:
 
 def contiguous_pair(loops: Sequence[Loop], accesses: list[Strides]) -> tuple[Loop, Loop] | None:
     """An outer and an inner loop that every access walks like a single one."""
-    for outer, inner in itertools.permutations(loops, 2):
-        if outer.extent.is_nonnegative and inner.extent.is_nonnegative:
-            if all(s.get(outer, ZERO) == s.get(inner, ZERO) * inner.extent for s in accesses):
-                return outer, inner
+    # Two negative extents are no iterations, but their product is some.
+    counted = [loop for loop in loops if loop.extent.is_nonnegative]
+    for outer, inner in itertools.permutations(counted, 2):
+        if all(s.get(outer, ZERO) == s.get(inner, ZERO) * inner.extent for s in accesses):
+            return outer, inner
     return None
 
 
@@ -124,12 +125,12 @@ def _pairings(loops: Sequence[Loop], partners: Sequence[Loop]) -> Iterator[dict[
 
 def _split(space: Space) -> Space | None:
     """Cut a loop in two where an operand divides it, as the rows of a flat output do."""
-    for load in space.accesses():
-        for atom in load.tensor.address(load.indices).without_remainders().atoms:
-            for loop in space.loops:
-                if isinstance(atom, Division) and atom.dividend == Index.of(loop):
-                    count, rest = divmod(loop.extent, atom.divisor)
-                    if rest == 0:
-                        outer, inner = Loop(loop.name, count), Loop(loop.name, atom.divisor)
-                        return space.change({loop: atom.divisor * outer + inner}, [outer, inner])
+    addresses = (load.tensor.address(load.indices) for load in space.accesses())
+    atoms = (atom for address in addresses for atom in address.without_remainders().atoms)
+    for atom, loop in itertools.product(atoms, space.loops):
+        if isinstance(atom, Division) and atom.dividend == Index.of(loop):
+            count, rest = divmod(loop.extent, atom.divisor)
+            if rest == 0 and count != 1 and atom.divisor != 1:
+                outer, inner = Loop(loop.name, count), Loop(loop.name, atom.divisor)
+                return space.change({loop: atom.divisor * outer + inner}, [outer, inner])
     return None

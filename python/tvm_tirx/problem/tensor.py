@@ -27,15 +27,17 @@ class Tensor:
         return f"`{self.buffer.name}`"
 
     def address(self, indices: Indices) -> Index:
-        return sum((i * stride for i, stride in zip(indices, self.strides)), self.offset)
+        return sum(
+            (i * stride for i, stride in zip(indices, self.strides, strict=True)), self.offset
+        )
 
     def contains(self, indices: Indices) -> bool:
         """Whether the indices are provably inside the shape."""
-        return all(index.is_below(size) for index, size in zip(indices, self.shape))
+        return all(index.is_below(size) for index, size in zip(indices, self.shape, strict=True))
 
     def is_left_by(self, indices: Indices) -> bool:
         """Whether the range of an index provably leaves the shape, whatever the symbols are."""
-        for index, size in zip(indices, self.shape):
+        for index, size in zip(indices, self.shape, strict=True):
             lowest, highest = index.bound(upper=False), index.bound(upper=True)
             if lowest is not None and (ZERO - lowest - 1).is_nonnegative:
                 return True
@@ -84,6 +86,8 @@ def magnitude(stride: Index) -> tuple[int, int]:
 
 def overlaps(strides: Mapping[Loop, Index]) -> bool:
     """Whether the static strides and extents show one loop stepping within the others' span."""
+    if any(loop.extent == 0 for loop in strides):
+        return False
     if len(set(strides.values())) < len(strides):
         return True
     span = 1

@@ -59,7 +59,7 @@ class Integer(Value):
 
 @dataclass(frozen=True, eq=False)
 class Load(Value):
-    """An element as the current iteration of `carrier` found it or, without one, as the call did."""
+    """An element as this iteration of `carrier` found it or, without one, as the call did."""
 
     tensor: Tensor
     indices: Indices
