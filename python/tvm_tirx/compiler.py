@@ -1,0 +1,95 @@
+"""Takes one function down to explicit TIRx, or finds why it must take the stock path."""
+
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from tvm import tirx
+from tvm.target import Target
+
+from .backend.cuda import hardware
+from .errors import DescriptorError, ScheduleError, Unsupported
+from .planner.plan import PLAN_ATTRIBUTE, Plan, requested_fields
+from .planner.search import ranked_plans
+from .planner.variants import Variant, plan_problem, plan_tile_program, workload_of
+from .problem import Problem, recognise
+from .stock import is_explicit_tirx
+from .target import TargetLike, architecture, resolve_target
+from .tile.normalise import is_tile_program, normalise
+from .transform import PASSES
+from .transform.argument_checks import argument_checks
+from .transform.build_launcher import join_variants
+
+
+@dataclass(frozen=True, eq=False)
+class Compilation:
+    """What became of one function: kernels of ours, a kernel of its author's, or a reason."""
+
+    source: tirx.PrimFunc
+    variants: tuple[Variant, ...] = ()
+    problem: Problem | None = None
+    fallback_reason: str | None = None
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether `lowered` is explicit TIRx."""
+        return bool(self.variants) or is_explicit_tirx(self.source)
+
+    @property
+    def main_plan(self) -> Plan | None:
+        """The plan for large tensors that TMA can address."""
+        plans = [variant.plan for variant in self.variants if not variant.for_any_strides]
+        return plans[-1] if plans else None
+
+    @cached_property
+    def lowered(self) -> tirx.PrimFunc:
+        if not self.variants:
+            return self.source
+        kernels = [
+            (variant.guard, reduce(lambda func, run: run(func), PASSES, variant.program))
+            for variant in self.variants
+        ]
+        joined = join_variants(argument_checks(self.variants[-1].program), kernels)
+        return joined.without_attr(PLAN_ATTRIBUTE)
+
+
+def compile_function(func: tirx.PrimFunc) -> Compilation:
+    """Plan a function that is bound to its target."""
+    tiled = is_tile_program(func)
+    try:
+        if is_explicit_tirx(func):
+            raise Unsupported("it is explicit TIRx, which is compiled as written")
+        arch = _accelerated_arch(func.attrs["target"])
+        if tiled:
+            return Compilation(func, tuple(plan_tile_program(normalise(func), arch)))
+        if "global_symbol" not in func.attrs:
+            raise Unsupported("it is private, so it has no launcher")
+        problem = recognise(func)
+        return Compilation(func, tuple(plan_problem(problem, arch)), problem)
+    except Unsupported as reason:
+        if tiled or PLAN_ATTRIBUTE in func.attrs:
+            asked = "a tile program" if tiled else "given a plan"
+            raise ScheduleError(f"the function is {asked}, but {reason}") from None
+        return Compilation(func, fallback_reason=str(reason))
+
+
+def candidate_plans(func: tirx.PrimFunc, target: TargetLike, count: int) -> list[Plan]:
+    """The legal plans that the cost model likes best, the default first."""
+    try:
+        arch = _accelerated_arch(resolve_target(target))
+        problem = recognise(func)
+        work, _ = workload_of(problem, arch)
+    except Unsupported as reason:
+        raise ScheduleError(f"the function has no plans: {reason}") from None
+    axes = (*problem.batch, problem.m, problem.n, *(c.k for c in problem.contractions))
+    if not all(isinstance(axis.extent, tirx.IntImm) for axis in axes):
+        raise ScheduleError("plans are ranked for static sizes; specialise the function first")
+    return ranked_plans(work, requested_fields(func))[:count]
+
+
+def _accelerated_arch(target: Target) -> str:
+    name = architecture(target) if target.kind.name == "cuda" else target.kind.name
+    try:
+        hardware.limits(name)
+    except DescriptorError:
+        raise Unsupported(f"{name} has neither wgmma nor tcgen05") from None
+    return name

@@ -1,0 +1,84 @@
+"""What the compiler made of a function, and why. Needs no GPU."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from textwrap import indent
+
+from tvm import IRModule, tirx
+
+from .backend.cuda import nvrtc
+from .compiler import Compilation
+from .pipeline import NAME, Program, bind_target, compile_module, entry_of
+from .planner.plan import Plan
+from .target import TargetLike
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """About a function, or a module's `main`. The code is the whole module's, made when asked for."""
+
+    _module: IRModule
+    _compilations: dict[str, Compilation]
+
+    @property
+    def plans(self) -> list[Plan]:
+        """One for each kernel among which the launcher chooses."""
+        return [variant.plan for variant in self._entry.variants]
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan for large, aligned tensors; None on the stock path."""
+        return self._entry.main_plan
+
+    @property
+    def fallback_reason(self) -> str | None:
+        return self._entry.fallback_reason
+
+    @cached_property
+    def cuda(self) -> str:
+        target = self._entry.source.attrs["target"]
+        built = tirx.build(self._module, target, pipeline=NAME)
+        return "\n".join(module.inspect_source("cuda") for module in built.imports)
+
+    @property
+    def ptx(self) -> str:
+        return self._binary.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._binary.cubin
+
+    @property
+    def assembler_log(self) -> str:
+        """Each kernel's registers, spills and warnings."""
+        return self._binary.log
+
+    @property
+    def _entry(self) -> Compilation:
+        return entry_of(self._compilations)
+
+    @property
+    def _binary(self) -> nvrtc.Binary:
+        if not self.cuda:
+            raise ValueError("the function has no CUDA kernel")
+        return nvrtc.compile_cuda(self.cuda)
+
+    def __repr__(self) -> str:
+        return "\n".join(_describe(name, done) for name, done in self._compilations.items())
+
+
+def explain(func: Program, target: TargetLike) -> Report:
+    mod = bind_target(func, target)
+    return Report(mod, {name.name_hint: done for name, done in compile_module(mod).items()})
+
+
+def _describe(name: str, done: Compilation) -> str:
+    target = done.source.attrs["target"]
+    heading = f"{name} for {target.attrs.get('arch', target.kind.name)}"
+    if done.fallback_reason:
+        return f"{heading}: left to TVM, because {done.fallback_reason}"
+    lines = [str(done.problem or "a tile program")]
+    for variant in done.variants[:-1]:
+        lines.append(f"if {variant.guard}: {variant.plan}")
+    lines.append(f"{'otherwise: ' * (len(done.variants) > 1)}{done.variants[-1].plan}")
+    return f"{heading}:\n" + indent("\n".join(lines), "  ")

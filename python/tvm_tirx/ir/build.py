@@ -1,0 +1,89 @@
+"""Statement builders. Anything that takes `Code` takes nested sequences and generators of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tvm import ir, tirx
+from tvm.script import tirx as T
+from tvm_ffi import structural_equal
+
+from .operation import Operation
+
+type Code = tirx.Stmt | ir.Expr | Operation | Iterable[Code] | None
+
+_ELECTED = tirx.convert(T.cuda.elect_sync() != 0)
+
+
+def seq(*code: Code) -> tirx.Stmt:
+    parts = list(_flatten(code))
+    if len(parts) > 1:
+        return tirx.SeqStmt(parts)
+    return parts[0] if parts else tirx.Evaluate(0)
+
+
+def when(condition: ir.Expr | bool, then: Code, otherwise: Code = None) -> tirx.Stmt:
+    condition = tirx.convert(condition)
+    if isinstance(condition, bool | tirx.IntImm):
+        return seq(then if condition else otherwise)
+    return tirx.IfThenElse(condition, seq(then), None if otherwise is None else seq(otherwise))
+
+
+def elected(*code: Code) -> tirx.Stmt:
+    """Run `code` in one lane of the warp, always the same one."""
+    return when(_ELECTED, code)
+
+
+def is_elected(stmt: tirx.Stmt) -> bool:
+    return isinstance(stmt, tirx.IfThenElse) and structural_equal(stmt.condition, _ELECTED)
+
+
+def unrolled(extent: int, body: Callable[[ir.Expr], Code], name: str = "i") -> tirx.Stmt:
+    return _loop(extent, body, name, tirx.ForKind.UNROLLED)
+
+
+def serial(extent: ir.Expr | int, body: Callable[[ir.Expr], Code], name: str) -> tirx.Stmt:
+    return _loop(extent, body, name, tirx.ForKind.SERIAL)
+
+
+def local(name: str, dtype: str, size: int = 1) -> tirx.Buffer:
+    """An array in registers, still to be declared with `AllocBuffer`."""
+    return tirx.decl_buffer((size,), dtype, name, scope="local")
+
+
+def ptx(instruction: str, *operands: Any, **options: Any) -> ir.Expr:
+    return T.ptx[instruction](*operands, **options)
+
+
+def constant(value: ir.Expr | int, dtype: str = "int32") -> ir.Expr:
+    """`value` as an expression of `dtype`, whether it is a Python number or already one."""
+    return tirx.const(value, dtype) if isinstance(value, int) else value.astype(dtype)
+
+
+def divide(value: ir.Expr, divisor: ir.Expr | int) -> tuple[ir.Expr, ir.Expr]:
+    """Quotient and remainder of non-negative int32s, without the sign fix-ups of `//` and `%`."""
+    value, divisor = constant(value, "uint32"), constant(divisor, "uint32")
+    return constant(tirx.truncdiv(value, divisor)), constant(tirx.truncmod(value, divisor))
+
+
+def _loop(
+    extent: ir.Expr | int, body: Callable[[ir.Expr], Code], name: str, kind: tirx.ForKind
+) -> tirx.Stmt:
+    if isinstance(extent, int) and extent <= 1:
+        return seq(body(constant(0)) if extent else None)
+    index = tirx.Var(name, "int32")
+    return tirx.For(index, 0, constant(extent), kind, seq(body(index)))
+
+
+def _flatten(code: Code) -> Iterator[tirx.Stmt]:
+    if isinstance(code, tirx.SeqStmt):
+        yield from _flatten(list(code.seq))
+    elif isinstance(code, tirx.Stmt):
+        if not (isinstance(code, tirx.Evaluate) and isinstance(code.value, tirx.IntImm)):
+            yield code
+    elif isinstance(code, ir.Expr):
+        yield tirx.Evaluate(code)
+    elif isinstance(code, Operation):
+        yield code.statement()
+    elif code is not None:
+        for part in code:
+            yield from _flatten(part)

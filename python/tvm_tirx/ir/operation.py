@@ -1,0 +1,68 @@
+"""Typed views of our IR operations: a dataclass to the passes, a readable call in the IR."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self, dataclass_transform
+
+from tvm import ir, tirx
+
+from ..backend.cuda.script import add_to_namespace
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Operation:
+    """A subclass `LoadTile` with fields `a, b` is the call `T.tvm_tirx.load_tile(a, b)`."""
+
+    op_name: ClassVar[str]
+    result_dtype: ClassVar[str] = "void"
+    _by_name: ClassVar[dict[str, type["Operation"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
+        cls.op_name = "tvm_tirx." + re.sub(r"\B([A-Z])", r"_\1", cls.__name__).lower()
+        ir.register_op_attr(cls.op_name, "TCallEffectKind", tirx.CallEffectKind.Opaque.value)
+        ir.register_op_attr(cls.op_name, "TScriptPrinterName", cls.op_name, level=20)
+        Operation._by_name[cls.op_name] = cls
+        add_to_namespace(lambda *arguments: cls(*arguments).call(), cls.op_name.partition(".")[2])
+
+    def call(self) -> ir.Call:
+        arguments = [_encode(value) for value in vars(self).values()]
+        return ir.Call(self.op_name, arguments, ret_ty=self.result_dtype)
+
+    def statement(self) -> tirx.Stmt:
+        return tirx.Evaluate(self.call())
+
+    @classmethod
+    def _from_call(cls, call: ir.Call) -> Self:
+        typed = zip(fields(cls), call.args, strict=True)  # type: ignore[arg-type]
+        return cls(*(_decode(argument, field.type) for field, argument in typed))
+
+
+def as_operation(node: Any) -> Operation | None:
+    """The operation that a call, or a statement of one call, stands for."""
+    call = node.value if isinstance(node, tirx.Evaluate) else node
+    if not isinstance(call, ir.Call) or not isinstance(call.op, ir.Op):
+        return None
+    kind = Operation._by_name.get(call.op.name)
+    return kind._from_call(call) if kind else None
+
+
+def _encode(value: Any) -> ir.Expr:
+    match value:
+        case None:
+            return ir.Tuple([])
+        case str():
+            return ir.StringImm(value)
+        case tuple() | list():
+            return ir.Tuple([_encode(item) for item in value])
+        case bool():
+            return tirx.const(value, "bool")
+        case int():
+            return tirx.const(value, "int32")
+    return value
+
+
+def _decode(argument: ir.Expr, kind: Any) -> Any:
+    if isinstance(argument, ir.Tuple):
+        return tuple(argument.fields) or None
+    return kind(argument.value) if kind in (bool, int, str) else argument

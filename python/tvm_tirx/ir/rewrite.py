@@ -1,0 +1,60 @@
+"""Queries and rewrites over statements and expressions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tvm_ffi
+from tvm import IRModule, ir, sym, tirx
+
+from .build import Code, _flatten, seq
+
+
+def statements(code: Code) -> list[tirx.Stmt]:
+    """The statements of a block, in order."""
+    return list(_flatten(code))
+
+
+def collect(node: Any, kind: type | tuple[type, ...]) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, found.append), order="pre")
+    return found
+
+
+def variables(node: Any) -> set[ir.Var]:
+    """Every variable and buffer that `node` mentions."""
+    return set(collect(node, ir.Var))
+
+
+def substitute(node: Any, values: Mapping[ir.Var, ir.Expr]) -> Any:
+    return tvm_ffi.structural_map(node, (ir.Var, lambda var: values.get(var, var)))
+
+
+def map_blocks(stmt: tirx.Stmt, rewrite: Callable[[tirx.Stmt], Code]) -> tirx.Stmt:
+    """Rebuild a loop, branch or attribute with each of its own bodies rewritten."""
+    match stmt:
+        case tirx.For():
+            body = seq(rewrite(stmt.body))
+            return tirx.For(
+                stmt.loop_var, stmt.min, stmt.extent, stmt.kind, body, None, stmt.annotations
+            )
+        case tirx.While():
+            return tirx.While(stmt.condition, seq(rewrite(stmt.body)))
+        case tirx.IfThenElse():
+            otherwise = None if stmt.else_case is None else seq(rewrite(stmt.else_case))
+            return tirx.IfThenElse(stmt.condition, seq(rewrite(stmt.then_case)), otherwise)
+        case tirx.AttrStmt():
+            return tirx.AttrStmt(stmt.node, stmt.attr_key, stmt.value, seq(rewrite(stmt.body)))
+    return stmt
+
+
+def renew_definitions(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Give each copy of duplicated code variables of its own."""
+    return tirx.transform.ConvertSSA()(IRModule({"main": func}))["main"]
+
+
+def simplify(expr: ir.Expr) -> ir.Expr:
+    return sym.Analyzer().simplify(expr)
+
+
+def proves(condition: ir.Expr) -> bool:
+    return sym.Analyzer().can_prove(condition)

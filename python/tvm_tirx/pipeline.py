@@ -1,0 +1,105 @@
+"""The `tvm_tirx` pipeline: sorts a module's functions, lowers each kind and merges the results."""
+
+from collections.abc import Callable
+
+import tvm
+from tvm import IRModule, ir, tirx
+from tvm.target import Target
+from tvm.tirx import compilation_pipeline
+
+from .backend.cuda import nvrtc
+from .compiler import Compilation, compile_function
+from .stock import lower_stock
+from .target import TargetLike, architecture, resolve_target
+from .transform.host_queries import lower_host_queries
+from .transform.lower_descriptors import lower_descriptors
+
+NAME = "tvm_tirx"
+
+type Program = tirx.PrimFunc | IRModule
+type Finalizer = Callable[[], tvm.transform.Pass]
+
+
+def register() -> None:
+    tirx.register_tir_pipeline(NAME, _factory)
+    nvrtc.install()
+
+
+def lower(func: Program, target: TargetLike) -> IRModule:
+    """The module with each function that we accelerate as explicit TIRx, and the rest unchanged."""
+    mod = bind_target(func, target)
+    return IRModule(
+        {**mod.functions, **{name: done.lowered for name, done in compile_module(mod).items()}},
+        attrs=mod.attrs,
+    )
+
+
+def bind_target(func: Program, target: TargetLike) -> IRModule:
+    """What `tvm.build` does before it runs a pipeline."""
+    mod = IRModule.from_expr(func) if isinstance(func, tirx.PrimFunc) else func
+    return tirx.transform.BindTarget(_hosted(resolve_target(target)))(mod)
+
+
+def compile_module(mod: IRModule) -> dict[ir.GlobalVar, Compilation]:
+    compilations = {}
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc):
+            target = resolve_target(func.attrs["target"])
+            if len(mod.functions) == 1 and "global_symbol" not in func.attrs:
+                # A function taken out of a Relax module is private, but is built to be called.
+                func, target = func.with_attr("global_symbol", name.name_hint), _hosted(target)
+            compilations[name] = compile_function(func.with_attr("target", target))
+    return compilations
+
+
+def entry_of(compilations: dict[str, Compilation]) -> Compilation:
+    if len(compilations) == 1:
+        return next(iter(compilations.values()))
+    if "main" not in compilations:
+        raise ValueError(f"the module has no `main`; pass one of {', '.join(compilations)}")
+    return compilations["main"]
+
+
+def _hosted(target: Target) -> Target:
+    return target.with_host(target.host or Target("llvm"))
+
+
+def _factory() -> tuple[tvm.transform.Pass, Finalizer, Finalizer]:
+    def finalize_device() -> tvm.transform.Pass:
+        claim = tvm.transform.module_pass(lambda mod, _: nvrtc.claim(mod), 0, "tvm_tirx.claim")
+        return tvm.transform.Sequential([compilation_pipeline.finalize_device_passes(), claim])
+
+    run = tvm.transform.module_pass(lambda mod, _: _lower_module(mod), 0, NAME)
+    return run, compilation_pipeline.finalize_host_passes, finalize_device
+
+
+def _lower_module(mod: IRModule) -> IRModule:
+    generated, handwritten, stock = {}, {}, {}
+    for name, done in compile_module(mod).items():
+        if done.is_explicit:
+            arch = architecture(done.source.attrs["target"])
+            kind = generated if done.variants else handwritten
+            kind[name] = lower_descriptors(done.lowered, arch=arch)
+        else:
+            stock[name] = done.source
+    merged = IRModule(attrs=mod.attrs)
+    for functions, lowering in (
+        (generated, _lower_generated),
+        (handwritten, _lower_explicit),
+        (stock, lower_stock),
+    ):
+        if functions:
+            merged.update(lowering(IRModule(functions, attrs=mod.attrs)))
+    return merged
+
+
+def _lower_explicit(mod: IRModule) -> IRModule:
+    tirx_pipeline, _, _ = tirx.get_tir_pipeline("tirx")
+    return tirx.transform.Apply(lower_host_queries)(tirx_pipeline(mod))
+
+
+def _lower_generated(mod: IRModule) -> IRModule:
+    # NVRTC unrolls loops and shares subexpressions anyway, in a fraction of the time.
+    config = {"tirx.UnrollLoop": {"explicit_unroll": False}}
+    with tvm.transform.PassContext(config=config):
+        return _lower_explicit(mod)

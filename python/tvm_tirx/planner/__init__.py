@@ -1,0 +1,1 @@
+"""Chooses how a kernel computes its tiles, with no GPU."""

@@ -1,0 +1,131 @@
+"""Rank the legal plans of a workload, keeping whatever fields the user has fixed."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from ..backend.cuda import hardware
+from ..errors import ScheduleError
+from . import rules
+from .cost import ceil_div, estimate_us, machine_of
+from .plan import Plan
+from .warps import has_tensor_memory, mma_rows
+from .workload import Workload
+
+type Fields = Mapping[str, Any]
+
+_WIDTHS = range(8, 257, 8)
+_SWIZZLE_BITS = 1024
+
+
+def ranked_plans(work: Workload, fixed: Fields) -> list[Plan]:
+    """Legal plans, the fastest by the cost model first."""
+    costs: dict[Plan, float] = {}
+    refusal = None
+    for swap in _options(fixed, "swap", (False, True)):
+        turned = work.swapped if swap else work
+        for outline in _outlines(turned, fixed):
+            plan = _completed({**outline, "swap": swap}, turned, fixed)
+            if broken := rules.violation(plan, turned):
+                refusal = refusal or f"{plan} is illegal for {work.arch}: {broken}"
+            else:
+                costs[plan] = estimate_us(plan, turned)
+    if not costs:
+        raise ScheduleError(refusal)
+    return sorted(costs, key=costs.__getitem__)
+
+
+def _options[T](fixed: Fields, name: str, usual: Iterable[T]) -> list[T]:
+    return [fixed[name]] if name in fixed else list(usual)
+
+
+def _outlines(work: Workload, fixed: Fields) -> Iterator[dict[str, Any]]:
+    """The choices that the cost model weighs."""
+    sms = machine_of(work.arch).sms
+    for consumers, (cluster_m, cluster_n, cta_group) in product(
+        _consumer_arrangements(work, fixed), _clusters(work, fixed)
+    ):
+        rows = ceil_div(work.m, consumers["tile_m"] * cluster_m) * cluster_m
+        for tile_n in _options(fixed, "tile_n", _widths(work.n, cluster_n)):
+            tiles = work.batch * rows * ceil_div(work.n, tile_n * cluster_n) * cluster_n
+            # Splitting K pays only while it puts idle SMs to work.
+            splits = [1] + [s for s in (2, 3, 4, 6, 8) if sms / 3 < tiles * s <= sms or s == 8 < sms / tiles]
+            for split_k, tile_k in product(
+                _options(fixed, "split_k", splits), _options(fixed, "tile_k", _depths(work, tiles))
+            ):
+                yield consumers | {
+                    "tile_n": tile_n,
+                    "tile_k": tile_k,
+                    "cluster_m": cluster_m,
+                    "cluster_n": cluster_n,
+                    "cta_group": cta_group,
+                    "split_k": split_k,
+                }
+
+
+def _consumer_arrangements(work: Workload, fixed: Fields) -> Iterator[dict[str, Any]]:
+    on_blackwell = has_tensor_memory(work.arch)
+    for ping_pong in _options(fixed, "ping_pong", [False] if on_blackwell else [False, True]):
+        usual = [2] if ping_pong else [1] if on_blackwell and "tile_m" not in fixed else [1, 2, 3]
+        for consumers in _options(fixed, "consumers", usual):
+            rows = mma_rows(work.arch) * (1 if ping_pong else consumers)
+            heights = [rows, 2 * rows] if consumers == 2 and rows < work.m else [rows]
+            for tile_m in _options(fixed, "tile_m", heights):
+                yield {"tile_m": tile_m, "consumers": consumers, "ping_pong": ping_pong}
+
+
+def _clusters(work: Workload, fixed: Fields) -> Iterator[tuple[int, int, int]]:
+    pairs = [1, 2] if has_tensor_memory(work.arch) else [1]
+    for cta_group in _options(fixed, "cta_group", pairs):
+        for cluster_m in _options(fixed, "cluster_m", range(cta_group, 3)):
+            for cluster_n in _options(fixed, "cluster_n", [1, 2] if cluster_m == 1 else [1]):
+                yield cluster_m, cluster_n, cta_group
+
+
+def _widths(n: int, cluster_n: int) -> list[int]:
+    """Widths that every MMA has, and the narrowest one for each number of tiles."""
+    narrowest = {ceil_div(n, width * cluster_n): width for width in reversed(_WIDTHS)}
+    return sorted({*narrowest.values(), 32, 64, 128, 256})
+
+
+def _depths(work: Workload, tiles: int) -> list[int]:
+    """One swizzle span of K, or two where tiles are few and so likely small."""
+    span = _SWIZZLE_BITS // min(matrix.bits for matrix in work.a + work.b)
+    return [span, 2 * span] if work.k > span and tiles <= 4 * machine_of(work.arch).sms else [span]
+
+
+def _completed(outline: dict[str, Any], work: Workload, fixed: Fields) -> Plan:
+    """Fill in the fields that follow from the outline."""
+    machine, limits = machine_of(work.arch), hardware.limits(work.arch)
+    least = {"stages": 1, "store_stages": 1 if work.stores_by_tma else 0}
+    plan = Plan(**{**outline, **least, **fixed})
+
+    # The operand ring takes what it can use, and output slabs take what is left.
+    spare = max(0, limits.shared_bytes - rules.shared_bytes(plan, work))
+    stages, store_stages = plan.stages, plan.store_stages
+    if "stages" not in fixed:
+        stages = max(2, min(1 + spare // max(1, rules.stage_bytes(plan, work)), rules.MAX_SLOTS))
+        spare = max(0, spare - (stages - 1) * rules.stage_bytes(plan, work))
+    if "store_stages" not in fixed and store_stages:
+        store_stages = min(1 + spare // rules.store_stage_bytes(plan), 4)
+
+    rows = ceil_div(work.m, plan.tile_m * plan.cluster_m)
+    columns = ceil_div(work.n, plan.tile_n * plan.cluster_n)
+    # A wave of tiles reads least when it covers a square of the output.
+    wave_side = (machine.sms * plan.tile_m * plan.tile_n) ** 0.5
+    band_axis = fixed.get("band_axis", "m" if work.m <= work.n else "n")
+    band_unit = plan.tile_m * plan.cluster_m if band_axis == "m" else plan.tile_n * plan.cluster_n
+    ring_fits = 2 * rules.accumulator_columns(plan, work) <= limits.tensor_memory_columns
+    derived = {
+        "stages": stages,
+        "store_stages": store_stages,
+        "accumulators": 2 if ring_fits and plan.split_k == 1 else 1,
+        "scheduler": "one_shot" if plan.split_k > 1 or plan.cluster_size > 2 else "persistent",
+        "band": max(1, round(wave_side / band_unit)),
+        "band_axis": band_axis,
+        # What only one cluster reads need not stay in L2.
+        "eviction_a": "first" if columns == 1 and rows > 1 else "normal",
+        "eviction_b": "first" if rows == 1 and columns > 1 else "normal",
+    }
+    return replace(plan, **{**derived, **fixed})

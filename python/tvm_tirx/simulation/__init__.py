@@ -1,0 +1,60 @@
+"""Runs a Blackwell kernel on the CPU, in the NumSim simulator of `tirx-harness`."""
+
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from ..errors import ScheduleError
+from ..ir import collect
+from ..pipeline import Program, bind_target, compile_module, entry_of
+from ..planner.warps import has_tensor_memory
+from ..target import TargetLike, architecture
+from ..transform.lower_descriptors import lower_descriptors
+from .arguments import bind_arguments
+from .launch import for_one_launch
+from .maths import with_simulated_maths
+
+_INSTALL = "pip install --no-deps tirx-harness==0.1.2.post2 threadpoolctl"
+
+
+class ProtocolError(RuntimeError):
+    """The simulator's checkers found a race or a fault in the use of a barrier."""
+
+
+def simulate(
+    func: Program, target: TargetLike, *arguments: Any, check: bool = False, sm_count: int = 8
+) -> None:
+    """Run the kernel on NumPy arrays, in place, as a GPU with `sm_count` SMs would.
+
+    With `check`, also raise `ProtocolError` on a race or a barrier fault. The first run of each of
+    the simulator's three engines builds it with cargo, which takes minutes.
+    """
+    compilations = compile_module(bind_target(func, target))
+    done = entry_of({name.name_hint: done for name, done in compilations.items()})
+    if not done.is_explicit:
+        raise ScheduleError(f"only our kernels are simulated, and {done.fallback_reason}")
+    arch = architecture(target)
+    if not has_tensor_memory(arch):
+        raise ScheduleError(f"the simulator has no wgmma; simulate sm_100a rather than {arch}")
+    inputs, sizes = bind_arguments(done.lowered, arguments)
+    kernel = for_one_launch(done.lowered, sizes, sm_count)
+    if collect(kernel.body, tirx.ScopeIdDefStmt):  # else the output is empty
+        kernel = lower_descriptors(with_simulated_maths(kernel), simulated=True, arch=arch)
+        _run(kernel, inputs, check)
+
+
+def _run(kernel: tirx.PrimFunc, inputs: dict[str, Any], check: bool) -> None:
+    try:
+        from tirx_harness import numsim, racecheck, synccheck
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"the simulator is missing; run `{_INSTALL}`") from error
+    for checker in (synccheck, racecheck) if check else ():
+        report = checker(kernel, inputs)
+        if report.verdict != "clean":
+            raise ProtocolError(f"{checker.__name__} is not clean:\n{report.format()}")
+    arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
+    result = numsim.Engine().run(numsim.transpile(kernel), inputs, outputs=tuple(arrays))
+    for name, array in arrays.items():
+        if array.flags.writeable:
+            array[...] = result.outputs[name]

@@ -1,0 +1,49 @@
+"""Fold the launcher, which the simulator cannot run, down to the one kernel that it picks."""
+
+from collections.abc import Iterator
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..ir import Code, as_operation, constant, seq, simplify, statements, substitute
+from ..transform.host_queries import SmCount
+
+
+def for_one_launch(func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr], sms: int) -> tirx.PrimFunc:
+    """`sizes` has a constant for each symbolic size and each scalar parameter."""
+
+    def count(call: ir.Call) -> ir.Expr:
+        return constant(sms) if isinstance(as_operation(call), SmCount) else call
+
+    tensors = [param for param in func.params if param not in sizes]
+    body = tvm_ffi.structural_map(func.body, (ir.Call, count))
+    func = substitute(tirx.PrimFunc(tensors, body, attrs=func.attrs), sizes)
+    folded = tvm_ffi.structural_map(seq(_fold(func.body)), (tirx.ScopeIdDef, _with_constant_extent))
+    return func.with_body(folded)
+
+
+def _fold(block: tirx.Stmt) -> Iterator[Code]:
+    values: dict[ir.Var, ir.Expr] = {}
+    for stmt in statements(block):
+        stmt = substitute(stmt, values)
+        match stmt:
+            case tirx.Bind() if ir.is_prim_expr(stmt.value):
+                values[stmt.var] = simplify(stmt.value)
+            case tirx.IfThenElse():
+                taken = stmt.then_case if simplify(stmt.condition) else stmt.else_case
+                yield _fold(seq(taken))
+            case tirx.AssertStmt():
+                # What depends on an address is left to the simulator's own checks.
+                holds = simplify(stmt.condition)
+                if isinstance(holds, tirx.IntImm) and not holds.value:
+                    raise ValueError("".join(part.value for part in stmt.message_parts))
+            case tirx.Evaluate(value=ir.Call() as call):
+                arguments = [simplify(a) if ir.is_prim_expr(a) else a for a in call.args]
+                yield ir.Call(call.op, arguments, call.attrs, ret_ty=call.ty)
+            case _:
+                yield stmt
+
+
+def _with_constant_extent(definition: tirx.ScopeIdDef) -> tirx.ScopeIdDef:
+    arithmetic = (tirx.Mul, simplify)
+    return tvm_ffi.structural_map(definition, arithmetic)

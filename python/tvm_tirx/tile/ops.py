@@ -1,0 +1,135 @@
+"""The operations of a tile program.
+
+A tile is a two-dimensional buffer of scope `tile`. Copies move it to or from the last two
+dimensions of a tensor. Reading outside a tensor gives zero, and writing there does nothing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+
+from ..ir import Operation, as_operation, collect
+
+TILE_SCOPES = ("tile", "shared", "tmem", "fragment")
+
+
+class Load(Operation):
+    """`tile = tensor[origin...]`. `sharers` CTAs, `spacing` ranks apart, need the same tile."""
+
+    tile: tirx.Buffer
+    tensor: tirx.Buffer
+    origin: tuple[ir.Expr, ...]
+    eviction: str = "normal"
+    sharers: int = 1
+    spacing: int = 1
+
+
+class Store(Operation):
+    """`tensor[origin...] = tile` if `enabled`, rounded to the tensor's dtype."""
+
+    tile: tirx.Buffer
+    tensor: tirx.Buffer
+    origin: tuple[ir.Expr, ...]
+    transpose: bool = False
+    enabled: ir.Expr = True
+
+
+class Dot(Operation):
+    """`result = a @ b`, plus the old `result` if `accumulate`."""
+
+    result: tirx.Buffer
+    a: tirx.Buffer
+    b: tirx.Buffer
+    accumulate: ir.Expr = False
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    @property
+    def depth(self) -> int:
+        return shape(self.a)[0 if self.transpose_a else 1]
+
+
+class SumSplits(Operation):
+    """Sum `tile` over the innermost grid loop. What follows runs once, on the sum."""
+
+    tile: tirx.Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise:
+    """`tile[row, column] = value`, which the IR holds as two plain loops."""
+
+    tile: tirx.Buffer
+    row: ir.Var
+    column: ir.Var
+    value: ir.Expr
+
+    def at(self, row: ir.Expr, column: ir.Expr) -> dict[ir.Var, ir.Expr]:
+        """The substitution that picks one element."""
+        return {self.row: row.astype(self.row.ty), self.column: column.astype(self.column.ty)}
+
+    def statement(self) -> tirx.Stmt:
+        body = tirx.BufferStore(self.tile, self.value, [self.row, self.column])
+        for index, extent in reversed(list(zip(body.indices, self.tile.shape, strict=True))):
+            body = tirx.For(index, 0, extent, tirx.ForKind.SERIAL, body)
+        return body
+
+
+type TileOp = Load | Store | Dot | SumSplits | Elementwise
+
+
+def new_tile(name: str, rows: int, columns: int, dtype: str, scope: str = "tile") -> tirx.Buffer:
+    return tirx.decl_buffer((rows, columns), dtype, name, scope=scope, layout=None)
+
+
+def is_tile(value: ir.Expr) -> bool:
+    return tirx.is_buffer_var(value) and value.scope() in TILE_SCOPES
+
+
+def shape(tile: tirx.Buffer) -> tuple[int, int]:
+    rows, columns = tile.shape
+    return int(rows), int(columns)
+
+
+def as_tile_op(stmt: tirx.Stmt) -> TileOp | None:
+    if isinstance(op := as_operation(stmt), Load | Store | Dot | SumSplits):
+        return op
+    if not (isinstance(stmt, tirx.For) and isinstance(stmt.body, tirx.For)):
+        return None
+    loops, store = (stmt, stmt.body), stmt.body.body
+    if not (isinstance(store, tirx.BufferStore) and is_tile(store.buffer)):
+        return None
+    by_index = {loop.loop_var: loop for loop in loops}
+    for index, extent in zip(store.indices, store.buffer.shape, strict=True):
+        loop = by_index.pop(index, None)
+        if loop is None or not (loop.min == 0 and loop.extent == extent):
+            return None
+    row, column = store.indices
+    return Elementwise(store.buffer, row, column, store.value)
+
+
+def tile_ops(stmt: tirx.Stmt) -> Iterator[TileOp]:
+    """Every tile operation in `stmt`, in program order."""
+    return filter(None, map(as_tile_op, collect(stmt, (tirx.For, tirx.Evaluate))))
+
+
+def written_tile(op: TileOp) -> tirx.Buffer | None:
+    match op:
+        case Load() | Elementwise():
+            return op.tile
+        case Dot():
+            return op.result
+    return None
+
+
+def read_tiles(op: TileOp) -> list[tirx.Buffer]:
+    match op:
+        case Dot():
+            return [op.a, op.b]
+        case Elementwise():
+            sources = (load.source for load in collect(op.value, ir.TensorLoad))
+            return list(dict.fromkeys(filter(is_tile, sources)))
+        case Store() | SumSplits():
+            return [op.tile]
+    return []

@@ -1,0 +1,64 @@
+"""What the launcher checks of its arguments, beyond TVM's own shapes, dtypes, devices and strides."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from tvm import ir, tirx
+
+from ..ir import Code, collect, constant, simplify, variables
+from ..tile import tensors
+from ..tile.ops import Dot, Load, Store, tile_ops, written_tile
+from ..tile.tensors import MAX_EXTENT
+from .host_queries import Address
+
+
+def require(condition: ir.Expr, message: str) -> Code:
+    condition = simplify(condition)
+    if isinstance(condition, tirx.IntImm) and condition.value:
+        return None
+    return tirx.AssertStmt(condition, ir.StringImm("ValueError"), [ir.StringImm(message)])
+
+
+def argument_checks(program: tirx.PrimFunc) -> Iterator[Code]:
+    ops = list(tile_ops(program.body))
+    views = {stmt.buffer: stmt.data for stmt in collect(program.body, tirx.DeclBuffer)}
+
+    def parameter(tensor: tirx.Buffer) -> tirx.Buffer:
+        return next(p for p in program.params if p in variables(views.get(tensor, tensor)))
+
+    operands = {tile for op in ops if isinstance(op, Dot) for tile in (op.a, op.b)}
+    read = [
+        tensor
+        for op in ops
+        if written_tile(op) in operands
+        for tensor in ([op.tensor] if isinstance(op, Load) else _tensors_in(op.value))
+    ]
+    written = [op.tensor for op in ops if isinstance(op, Store)]
+    for tensor in dict.fromkeys(read + written):
+        fits = tensors.all_of([constant(extent, "int64") <= MAX_EXTENT for extent in tensor.shape])
+        yield require(fits, f"{parameter(tensor).name} has an axis longer than {MAX_EXTENT}.")
+    outputs, inputs = (dict.fromkeys(map(parameter, group)) for group in (written, read))
+    for output, operand in product(outputs, inputs):
+        yield require(
+            _apart(output, operand),
+            f"The output {output.name} overlaps the operand {operand.name}, which would be "
+            f"overwritten while it is still being read. Pass a separate output.",
+        )
+
+
+def _tensors_in(value: ir.Expr) -> list[tirx.Buffer]:
+    return [load.source for load in collect(value, ir.TensorLoad)]
+
+
+def _apart(first: tirx.Buffer, second: tirx.Buffer) -> ir.Expr:
+    (a, a_size), (b, b_size) = _address_range(first), _address_range(second)
+    empty = [extent == 0 for extent in (*first.shape, *second.shape)]
+    if first.strides or second.strides:
+        # Strided views may interleave without sharing an element, so only their starts can tell.
+        return tirx.any(a != b, *empty)
+    return tirx.any(a + a_size <= b, b + b_size <= a, *empty)
+
+
+def _address_range(tensor: tirx.Buffer) -> tuple[ir.Expr, ir.Expr]:
+    size_bytes = tensors.span(tensor) * tensor.dtype.bits // 8
+    return Address(tensor.data).call(), size_bytes

@@ -1,0 +1,146 @@
+"""Channels: rings of slots through which one role hands tiles to another.
+
+The filler acquires a slot, fills it and publishes it. The drainer waits for it, reads it and
+releases it. Each side goes round the ring in order. `lower_channels` turns these into barriers.
+"""
+
+from tvm import ir, tirx
+
+from ..ir import Code, Operation, as_operation, constant, local, ptx
+from .kernel import Kernel
+
+STAGING = "staging"  # each warp's slabs on their way to a TMA store
+INBOX = "inbox"  # partial sums from the other splits of K
+TURN = "turn"  # which ping-pong consumer may start on its tile
+WORK = "work"  # cluster launch control's answers
+
+
+class Channel(Operation):
+    """Declares a channel. `filler` and `drainer` name the agents that touch its slots.
+
+    An agent is `threads`, `tma`, `wgmma`, `tcgen05`, `peers` or `launch_control`. The warp counts
+    are those that act on each side in one CTA. `barriers` is their offset in shared memory.
+    """
+
+    name: str
+    slots: int
+    filler: str
+    drainer: str
+    fill_warps: int = 1
+    drain_warps: int = 1
+    multicast: bool = False
+    barriers: int = -1
+
+
+class Acquire(Operation):
+    channel: str
+
+
+class Publish(Operation):
+    """Hand over the slot; its asynchronous copies will bring `size_bytes` to this CTA."""
+
+    channel: str
+    size_bytes: int = 0
+
+
+class Wait(Operation):
+    channel: str
+
+
+class Release(Operation):
+    """Give back the slot last waited for, or with `previous` the one before it."""
+
+    channel: str
+    previous: bool = False
+
+
+class Skip(Operation):
+    """Pass over slots that the other ping-pong consumer drains."""
+
+    channel: str
+    count: ir.Expr
+
+
+class Receive(Operation):
+    """Wait until peers have written `size_bytes` to a slot that is used once."""
+
+    channel: str
+    slot: ir.Expr
+    size_bytes: int
+
+
+class Drain(Operation):
+    """Wait until the TMA stores have read every slab, so that the CTA may leave."""
+
+
+class ReadWork(Operation):
+    """Set `work[0]` to the item that the held slot of `WORK` grants, or else to `otherwise`."""
+
+    work: tirx.Buffer
+    otherwise: ir.Expr
+
+
+class TakeTurn(Operation):
+    pass
+
+
+class PassTurn(Operation):
+    pass
+
+
+class Rendezvous(Operation):
+    """Every thread of the CTA, or of the cluster, waits for the rest."""
+
+    cluster: bool
+
+
+class Slot(Operation):
+    """The slot that the filler, or else the drainer, holds."""
+
+    result_dtype = "int32"
+    channel: str
+    filling: bool
+
+
+class Barrier(Operation):
+    """The shared address at which an asynchronous write to `slot` reports its bytes."""
+
+    result_dtype = "uint32"
+    channel: str
+    slot: ir.Expr
+
+
+def channels_of(kernel: Kernel) -> dict[str, Channel]:
+    return {op.name: op for op in map(as_operation, kernel.device) if isinstance(op, Channel)}
+
+
+def slot_offset(kernel: Kernel, tile: tirx.Buffer, slot: ir.Expr) -> ir.Expr:
+    """Where a slot of a ring of tiles starts, in bytes or in tensor-memory columns."""
+    notes = kernel.allocations[tile].annotations
+    return slot * int(notes["step"]) + int(notes["offset"])
+
+
+def held_offset(kernel: Kernel, tile: tirx.Buffer, filling: bool) -> ir.Expr:
+    """Where the slot that the filler, or else the drainer, holds starts."""
+    return slot_offset(kernel, tile, Slot(channel_of(kernel, tile), filling).call())
+
+
+def channel_of(kernel: Kernel, tile: tirx.Buffer) -> str:
+    return str(kernel.allocations[tile].annotations["channel"])
+
+
+def address_in(rank: ir.Expr, address: ir.Expr) -> tuple[Code, ir.Expr]:
+    """Code that finds a shared address in another CTA of the cluster, and what it finds."""
+    remote = local("remote", "uint32")
+    mapping = ptx("mapa.shared::cluster.u32", remote[0], address, constant(rank, "uint32"))
+    return (tirx.AllocBuffer(remote), mapping), remote[0]
+
+
+def ring_named(kernel: Kernel, channel: str) -> tirx.Buffer:
+    """The one tile of a channel."""
+    (tile,) = (
+        tile
+        for tile, allocation in kernel.allocations.items()
+        if allocation.annotations.get("channel") == channel
+    )
+    return tile

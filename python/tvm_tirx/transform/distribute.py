@@ -1,0 +1,167 @@
+"""Distribute the grid loops over clusters, in an order that keeps operands in L2.
+
+The nest becomes one loop over work items, each a cluster's worth of tiles. A load that several
+CTAs of a cluster would repeat is marked as shared, and a pair of CTAs halves its B tiles.
+"""
+
+from dataclasses import replace
+from math import prod
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..errors import ScheduleError
+from ..ir import (
+    Operation,
+    collect,
+    constant,
+    divide,
+    proves,
+    seq,
+    simplify,
+    statements,
+    substitute,
+    variables,
+)
+from ..planner.plan import Plan
+from ..tile.ops import Dot, Load, Store, as_tile_op, new_tile, shape, tile_ops, written_tile
+from ..tile.tensors import all_of
+from .host_queries import SmCount
+from .kernel import Kernel, defined_id, plan_of, scope_id
+
+
+class Pinned(Operation):
+    """`value`, computed here and now. The compilers would sink its divisions into the K loop."""
+
+    result_dtype = "int32"
+    value: ir.Expr
+
+
+def distribute(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    plan = plan_of(func)
+    *views, body = statements(func.body)
+    loops = []
+    while isinstance(body, tirx.For) and body.kind == tirx.ForKind.PARALLEL:
+        loops.append(body)
+        body = body.body
+    split = loops.pop() if plan.split_k > 1 else None
+    *batch, m, n = loops
+
+    rank_id = scope_id("rank", plan.cluster_size, "cluster", "cta")
+    rank = defined_id(rank_id) if plan.cluster_size > 1 else constant(0)
+    if plan.cta_group == 2:
+        body = _halve_b_tiles(body, m.loop_var, rank % 2)
+    body = _share_within_cluster(body, m, n, plan)
+
+    rows = simplify(constant(tirx.ceildiv(m.extent, plan.cluster_m)))
+    columns = simplify(constant(tirx.ceildiv(n.extent, plan.cluster_n)))
+    items = simplify(prod((constant(loop.extent) for loop in batch), start=rows * columns))
+    work = tirx.Var("work", "int32")
+    indices: dict[ir.Var, ir.Expr] = {}
+    outer, within = divide(work, rows * columns) if batch else (None, work)
+    for loop in reversed(batch):
+        outer, indices[loop.loop_var] = divide(outer, loop.extent)
+    if plan.band_axis == "m":
+        row, column = _banded(within, rows, columns, plan.band)
+    else:
+        column, row = _banded(within, columns, rows, plan.band)
+    indices[m.loop_var] = row * plan.cluster_m + rank % plan.cluster_m
+    indices[n.loop_var] = column * plan.cluster_n + rank // plan.cluster_m % plan.cluster_n
+    if split is not None:
+        indices[split.loop_var] = rank // (plan.cluster_m * plan.cluster_n)
+    binds = [tirx.Bind(index, Pinned(value).call()) for index, value in indices.items()]
+
+    clusters = tirx.Var("clusters", "int32")
+    device = [
+        rank_id if plan.cluster_size > 1 else None,
+        scope_id("cta", clusters * plan.cluster_size, "kernel", "cta"),
+        tirx.For(work, 0, items, tirx.ForKind.PARALLEL, seq(binds, body)),
+    ]
+    host = [*views, tirx.Bind(clusters, _launched_clusters(items, plan))]
+    return Kernel(func, host, statements(device)).to_func()
+
+
+def _launched_clusters(items: ir.Expr, plan: Plan) -> ir.Expr:
+    if plan.scheduler != "persistent":
+        return items
+    resident, _ = divide(SmCount().call(), plan.cluster_size)
+    return tirx.min(items, resident)
+
+
+def _banded(work: ir.Expr, across: ir.Expr, along: ir.Expr, band: int) -> tuple[ir.Expr, ir.Expr]:
+    """Walk bands `band` wide, every other one backwards so that it starts on data still in L2."""
+    if proves(across <= band):
+        step, place = divide(work, tirx.max(across, 1))
+        return place, step
+    number, within = divide(work, along * band)
+    first = number * band
+    step, place = divide(within, band)
+    if not proves(across % band == 0):
+        # Two divisions by what are usually constants cost less than one by a variable.
+        narrow = divide(within, tirx.max(across % band, 1))
+        whole = first + band <= across
+        step, place = tirx.Select(whole, step, narrow[0]), tirx.Select(whole, place, narrow[1])
+    return first + place, tirx.Select(number % 2 == 0, step, along - 1 - step)
+
+
+def _share_within_cluster(body: tirx.Stmt, m: tirx.For, n: tirx.For, plan: Plan) -> tirx.Stmt:
+    clustered = [(m, plan.cluster_m), (n, plan.cluster_n)]
+    control = [loop.extent for loop in collect(body, tirx.For)]
+    control += [loop.min for loop in collect(body, tirx.For)]
+    control += [branch.condition for branch in collect(body, tirx.IfThenElse)]
+    control += [op.accumulate for op in tile_ops(body) if isinstance(op, Dot)]
+    for loop, size in clustered:
+        if size > 1 and loop.loop_var in variables(control):
+            raise ScheduleError(
+                f"the CTAs of a cluster must run in step, but a loop or branch depends on "
+                f"{loop.loop_var.name}; use a cluster of 1 on that axis"
+            )
+    # A cluster that overhangs the grid still loads, for its peers' sake, but must not store.
+    inside = [
+        loop.loop_var < loop.extent for loop, size in clustered if not proves(loop.extent % size == 0)
+    ]
+    pairs = plan.cluster_m // plan.cta_group
+
+    def mark(stmt: tirx.Evaluate) -> tirx.Stmt:
+        match op := as_tile_op(stmt):
+            case Load() if pairs > 1 and m.loop_var not in variables(op.origin):
+                return replace(op, sharers=pairs, spacing=plan.cta_group).statement()
+            case Load() if plan.cluster_n > 1 and n.loop_var not in variables(op.origin):
+                return replace(op, sharers=plan.cluster_n, spacing=plan.cluster_m).statement()
+            case Store() if inside:
+                return replace(op, enabled=all_of(inside)).statement()
+        return stmt
+
+    return tvm_ffi.structural_map(body, (tirx.Evaluate, mark))
+
+
+def _halve_b_tiles(body: tirx.Stmt, m: ir.Var, half: ir.Expr) -> tirx.Stmt:
+    """Each CTA of a pair supplies half of B's columns to their common MMA."""
+    ops = list(tile_ops(body))
+    dots = [op for op in ops if isinstance(op, Dot)]
+    column_axes = {dot.b: 0 if dot.transpose_b else 1 for dot in dots}
+    for op in ops:
+        tile = written_tile(op)
+        if tile in column_axes and (
+            not isinstance(op, Load)
+            or m in variables(op.origin)
+            or any(tile.same_as(dot.a) for dot in dots)
+        ):
+            raise ScheduleError(
+                f"cta_group=2 needs {tile.name} to be a B operand alone, loaded alike for both "
+                f"rows of tiles; use cta_group=1"
+            )
+    halves = {}
+    for tile, axis in column_axes.items():
+        rows, columns = (size // 2 if i == axis else size for i, size in enumerate(shape(tile)))
+        halves[tile] = new_tile(tile.name, rows, columns, tile.dtype)
+
+    def shift(stmt: tirx.Evaluate) -> tirx.Stmt:
+        op = as_tile_op(stmt)
+        if not (isinstance(op, Load) and op.tile in halves):
+            return stmt
+        axis, origin = column_axes[op.tile], list(op.origin)
+        origin[axis - 2] += half * shape(halves[op.tile])[axis]
+        return replace(op, origin=tuple(origin)).statement()
+
+    return substitute(tvm_ffi.structural_map(body, (tirx.Evaluate, shift)), halves)

@@ -1,0 +1,291 @@
+"""Turn channel operations into mbarriers, phases, transaction counts and fences.
+
+A channel has a full and an empty barrier for each slot. Whole warps run every operation, and one
+lane signals for its warp.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.script import tirx as T
+
+from ..ir import Code, as_operation, constant, divide, elected, is_elected, local, map_blocks, ptx, seq, statements, unrolled, when
+from ..tile.ops import is_tile
+from . import channels as ops
+from .channels import Channel
+from .kernel import Kernel
+from .plan_memory import BARRIER_BYTES
+
+_PAIR_LEADER_MASK = 0xFEFFFFFF  # bit 24 of a cluster address is the low bit of its CTA's rank
+
+
+def lower_channels(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    kernel = Kernel.of(func)
+    rings = {name: _Ring(kernel, channel) for name, channel in ops.channels_of(kernel).items()}
+
+    def expression(call: ir.Call) -> ir.Expr:
+        match op := as_operation(call):
+            case ops.Slot():
+                return rings[op.channel].cursor(op.filling).slot
+            case ops.Barrier():
+                return rings[op.channel].reported_barrier(op.slot)
+        return call
+
+    def statement(stmt: tirx.Evaluate) -> tirx.Stmt:
+        return seq(_lower(stmt, kernel, rings))
+
+    body = tvm_ffi.structural_map(
+        seq(s for s in kernel.device if not _allocates_ring(s)),
+        [(ir.Call, expression), (tirx.Evaluate, statement)],
+    )
+    return kernel.with_device(_elect_once(body)).to_func()
+
+
+def _elect_once(block: tirx.Stmt) -> Iterator[Code]:
+    """Join neighbouring statements that each elect a lane."""
+    for elects, group in groupby(statements(block), is_elected):
+        if elects:
+            yield elected(stmt.then_case for stmt in group)
+        else:
+            yield [map_blocks(stmt, _elect_once) for stmt in group]
+
+
+def _allocates_ring(stmt: tirx.Stmt) -> bool:
+    return isinstance(stmt, tirx.AllocBuffer) and is_tile(stmt.buffer)
+
+
+def _lower(stmt: tirx.Evaluate, kernel: Kernel, rings: dict[str, "_Ring"]) -> Code:
+    match op := as_operation(stmt):
+        case Channel():
+            return rings[op.name].open()
+        case ops.Acquire():
+            return rings[op.channel].acquire()
+        case ops.Publish():
+            return rings[op.channel].publish(op.size_bytes)
+        case ops.Wait():
+            return rings[op.channel].wait()
+        case ops.Release():
+            return rings[op.channel].release(op.previous)
+        case ops.Skip():
+            return rings[op.channel].draining.skip(op.count)
+        case ops.Receive():
+            full = rings[op.channel].full(op.slot)
+            return elected(_expect(full, op.size_bytes)), T.cuda.mbarrier_wait(full, 0)
+        case ops.Drain():
+            return elected(ptx("cp.async.bulk.wait_group.read", 0))
+        case ops.ReadWork():
+            return _read_work(kernel, rings[ops.WORK], op)
+        case ops.TakeTurn():
+            # Each consumer has a barrier of its own, and the first finds its turn already given.
+            ring = rings[ops.TURN]
+            phase = ring.draining.phase
+            wait = T.cuda.mbarrier_wait(ring.full(kernel.consumer), phase ^ kernel.consumer)
+            return wait, tirx.BufferStore(ring.draining.state, phase ^ 1, [1])
+        case ops.PassTurn():
+            return elected(_arrive(rings[ops.TURN].full(1 - kernel.consumer)))
+        case ops.Rendezvous():
+            return _rendezvous(kernel, op.cluster)
+    return stmt
+
+
+@dataclass(frozen=True, eq=False)
+class _Cursor:
+    """The slot that one side holds, and the parity of its laps. It starts just before slot 0."""
+
+    state: tirx.Buffer
+    slots: int
+
+    @property
+    def slot(self) -> ir.Expr:
+        return self.state[0]
+
+    @property
+    def phase(self) -> ir.Expr:
+        return self.state[1]
+
+    @property
+    def previous_slot(self) -> ir.Expr:
+        return tirx.Select(self.slot == 0, self.slots - 1, self.slot - 1)
+
+    def declare(self) -> Code:
+        return tirx.AllocBuffer(self.state), self._set(constant(self.slots - 1), constant(1))
+
+    def advance(self) -> Code:
+        wraps = self.slot == self.slots - 1
+        return self._set(tirx.Select(wraps, 0, self.slot + 1), self.phase ^ wraps.astype("int32"))
+
+    def skip(self, count: ir.Expr) -> Code:
+        laps, slot = divide(self.slot + count, self.slots)
+        return self._set(slot, self.phase ^ (laps & 1))
+
+    def _set(self, slot: ir.Expr, phase: ir.Expr) -> Code:
+        # The phase goes first: it is computed from the old slot.
+        return tirx.BufferStore(self.state, phase, [1]), tirx.BufferStore(self.state, slot, [0])
+
+
+class _Ring:
+    """The barriers and cursors of one channel."""
+
+    def __init__(self, kernel: Kernel, channel: Channel) -> None:
+        self.kernel, self.plan, self.channel = kernel, kernel.plan, channel
+        self.filling = _Cursor(local(f"{channel.name}_fill", "int32", 2), channel.slots)
+        self.draining = _Cursor(local(f"{channel.name}_drain", "int32", 2), channel.slots)
+
+    def cursor(self, filling: bool) -> _Cursor:
+        return self.filling if filling else self.draining
+
+    def full(self, slot: ir.Expr) -> ir.Expr:
+        return self.kernel.shared_address(slot * BARRIER_BYTES + self.channel.barriers)
+
+    def empty(self, slot: ir.Expr) -> ir.Expr:
+        return self.full(slot + self.channel.slots)
+
+    def reported_barrier(self, slot: ir.Expr) -> ir.Expr:
+        """A pair's MMA waits in its leader alone, so both CTAs' copies report there."""
+        if self.channel.filler == "tma" and self.plan.cta_group > 1:
+            return self.full(slot) & constant(_PAIR_LEADER_MASK, "uint32")
+        return self.full(slot)
+
+    def open(self) -> Iterator[Code]:
+        yield self.filling.declare(), self.draining.declare()
+        if self.channel.drainer == "tma":
+            return
+
+        def init(slot: ir.Expr) -> Code:
+            counts = (self.full(slot), self._publishers()), (self.empty(slot), self._releasers())
+            return [ptx("mbarrier.init.shared.b64", at, constant(n, "uint32")) for at, n in counts]
+
+        yield when(self.kernel.warp == 0, elected(unrolled(self.channel.slots, init, "slot")))
+
+    def _publishers(self) -> int:
+        from_both = self.channel.filler == "threads" and self.channel.drainer == "tcgen05"
+        return self.channel.fill_warps * (self.plan.cta_group if from_both else 1)
+
+    def _releasers(self) -> int:
+        channel, plan = self.channel, self.plan
+        if channel.filler == "launch_control":
+            return channel.drain_warps * plan.cluster_size
+        if channel.filler == "tcgen05":
+            return channel.drain_warps * plan.cta_group
+        return channel.drain_warps * (self.kernel.peers // plan.cta_group if channel.multicast else 1)
+
+    def acquire(self) -> Iterator[Code]:
+        yield self.filling.advance()
+        if self.channel.drainer == "tma":
+            yield elected(ptx("cp.async.bulk.wait_group.read", self.channel.slots - 1))
+            yield T.cuda.warp_sync()
+            return
+        # On the first lap this parity is that of the phase before the first, which passes.
+        wait = T.cuda.mbarrier_wait(self.empty(self.filling.slot), self.filling.phase ^ 1)
+        yield when(self.kernel.rank == 0, wait) if self.channel.filler == "launch_control" else wait
+        if self.channel.filler == "tcgen05":
+            yield ptx("tcgen05.fence::after_thread_sync")
+
+    def publish(self, size_bytes: int) -> Iterator[Code]:
+        kernel, full = self.kernel, self.full(self.filling.slot)
+        match self.channel.filler:
+            case "tma":
+                leads = self.plan.cta_group == 1 or kernel.rank == kernel.pair_leader
+                yield elected(when(leads, _expect(full, size_bytes * self.plan.cta_group)))
+            case "tcgen05":
+                yield self._commit(full, kernel.pair_leader, self.plan.cta_group)
+            case "threads":
+                yield ptx("fence.proxy.async.shared::cta"), T.cuda.warp_sync()
+                if self.channel.drainer != "tma":
+                    yield elected(self._arrive_at_leader(full))
+            case "launch_control":
+                answer = ops.slot_offset(kernel, ops.ring_named(kernel, ops.WORK), self.filling.slot)
+                ask = ptx(
+                    "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
+                    ".multicast::cluster::all.b128",
+                    kernel.shared_address(answer),
+                    full,
+                )
+                yield elected(_expect(full, size_bytes), when(kernel.rank == 0, ask))
+
+    def wait(self) -> Iterator[Code]:
+        yield self.draining.advance()
+        yield T.cuda.mbarrier_wait(self.full(self.draining.slot), self.draining.phase)
+        if "tcgen05" in (self.channel.filler, self.channel.drainer):
+            yield ptx("tcgen05.fence::after_thread_sync")
+
+    def release(self, previous: bool) -> Iterator[Code]:
+        kernel, channel = self.kernel, self.channel
+        if channel.drainer == "tma":
+            yield elected(ptx("cp.async.bulk.commit_group"))
+            return
+        empty = self.empty(self.draining.previous_slot if previous else self.draining.slot)
+        # Whoever multicasts into this CTA must hear that the slot is free.
+        first_peer = kernel.rank - kernel.rank % kernel.peers
+        if channel.drainer == "tcgen05" and channel.multicast:
+            yield self._commit(empty, first_peer, kernel.peers)
+        elif channel.drainer == "tcgen05":
+            yield self._commit(empty, kernel.pair_leader, self.plan.cta_group)
+        elif channel.multicast:
+            yield when(kernel.lane < kernel.peers, _arrive(empty, first_peer + kernel.lane))
+        elif channel.filler == "tcgen05":
+            yield ptx("tcgen05.fence::before_thread_sync"), T.cuda.warp_sync()
+            yield elected(self._arrive_at_leader(empty))
+        elif channel.filler == "launch_control":
+            yield ptx("fence.proxy.async.shared::cta"), T.cuda.warp_sync()
+            yield elected(_arrive(empty, constant(0) if self.plan.cluster_size > 1 else None))
+        else:
+            yield elected(_arrive(empty))
+
+    def _arrive_at_leader(self, barrier: ir.Expr) -> Code:
+        return _arrive(barrier, self.kernel.pair_leader if self.plan.cta_group > 1 else None)
+
+    def _commit(self, barrier: ir.Expr, first_rank: ir.Expr, count: int) -> Code:
+        """Arrive in `count` CTAs once the MMAs issued so far have finished."""
+        commit = f"tcgen05.commit.cta_group::{self.plan.cta_group}.mbarrier::arrive::one"
+        if count == 1:
+            return elected(ptx(f"{commit}.shared::cluster.b64", barrier))
+        ranks = constant(constant((1 << count) - 1) << first_rank, "uint16")
+        return elected(ptx(f"{commit}.shared::cluster.multicast::cluster.b64", barrier, ranks))
+
+
+def _expect(barrier: ir.Expr, size_bytes: int) -> Code:
+    return ptx("mbarrier.arrive.expect_tx.shared.b64", barrier, constant(size_bytes, "uint32"))
+
+
+def _arrive(barrier: ir.Expr, rank: ir.Expr | None = None) -> Code:
+    if rank is None:
+        return ptx("mbarrier.arrive.shared.b64", barrier)
+    mapping, remote = ops.address_in(rank, barrier)
+    return mapping, ptx("mbarrier.arrive.shared::cluster.b64", remote)
+
+
+def _read_work(kernel: Kernel, ring: _Ring, op: ops.ReadWork) -> Code:
+    answer, granted, cta = local("answer", "uint128"), local("granted", "uint32"), local("cta", "uint32")
+    offset = ops.slot_offset(kernel, ops.ring_named(kernel, ops.WORK), ring.draining.slot)
+    query = "clusterlaunchcontrol.query_cancel"
+    return (
+        map(tirx.AllocBuffer, (answer, granted, cta)),
+        ptx("ld.shared.b128", answer[0], kernel.shared_address(offset)),
+        ptx(f"{query}.is_canceled.pred.b128", granted[0], answer[0]),
+        tirx.BufferStore(op.work, op.otherwise, [0]),
+        when(
+            granted[0] != 0,
+            [
+                tirx.BufferStore(cta, constant(0, "uint32"), [0]),
+                ptx(f"{query}.get_first_ctaid::x.b32.b128", cta[0], answer[0]),
+                tirx.BufferStore(op.work, divide(cta[0], kernel.plan.cluster_size)[0], [0]),
+            ],
+        ),
+    )
+
+
+def _rendezvous(kernel: Kernel, cluster: bool) -> Iterator[Code]:
+    """Also makes new barriers visible to the copy engine and to the cluster."""
+    if kernel.has_tensor_memory:
+        yield ptx("tcgen05.fence::before_thread_sync")
+    yield ptx("fence.mbarrier_init.release.cluster")
+    if cluster:
+        yield ptx("barrier.cluster.arrive.relaxed.aligned"), ptx("barrier.cluster.wait.aligned")
+    else:
+        yield T.cuda.cta_sync()
+    if kernel.has_tensor_memory:
+        yield ptx("tcgen05.fence::after_thread_sync")

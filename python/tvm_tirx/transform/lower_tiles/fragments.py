@@ -1,0 +1,150 @@
+"""Lower a run of operations on register tiles together, one slab at a time.
+
+Only a slab's worth of each intermediate tile is then live, and stores start early.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...ir import Code, constant, local, ptx, substitute, unrolled, when
+from ...planner.warps import SLAB_ROW_BYTES, STRIP_ROWS, WARP_THREADS
+from ...tile.ops import Elementwise, Store, SumSplits, is_tile, read_tiles, shape
+from ..channels import INBOX, Barrier, Receive, address_in, ring_named, slot_offset
+from ..layouts import FragmentLayout
+from .memory import GlobalMemory, as_bits
+from .mma import TensorCores
+from .stores import Slab, store_by_tma, store_directly
+
+type FragmentOp = Elementwise | Store | SumSplits
+
+_VECTOR = 4  # partial sums travel 16 bytes a thread
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    ops: list[FragmentOp]
+    cores: TensorCores
+    memory: GlobalMemory
+
+    @property
+    def layout(self) -> FragmentLayout:
+        return FragmentLayout(self.cores.kernel, *shape(self.ops[0].tile))
+
+    @property
+    def summed(self) -> list[tirx.Buffer]:
+        return [op.tile for op in self.ops if isinstance(op, SumSplits)]
+
+    def lower(self) -> Code:
+        strips = self.layout.strips
+        if not self.summed:
+            return unrolled(strips, lambda strip: self._slabs(strip, self._compute), "strip")
+        # Every strip is sent before any is awaited, or two CTAs could wait for each other.
+        return unrolled(strips, self._send, "strip"), unrolled(strips, self._finish, "strip")
+
+    def _slabs(self, strip: ir.Expr, body: Callable[[Slab], Code]) -> Iterator[Code]:
+        bits = [op.tensor.dtype.bits for op in self.ops if isinstance(op, Store)]
+        width = SLAB_ROW_BYTES * 8 // max([16, *bits])
+        whole, rest = divmod(self.layout.columns, width)
+        yield unrolled(whole, lambda i: body(Slab(self.layout, strip, i * width, width)), "slab")
+        if rest:
+            yield body(Slab(self.layout, strip, constant(whole * width), rest))
+
+    def _fetch(self, tiles: list[tirx.Buffer], slab: Slab) -> Iterator[Code]:
+        for tile in dict.fromkeys(tiles):
+            if tile.scope() == "tmem":
+                yield self.cores.read(tile, slab.strip, slab.column, slab.width)
+
+    def _compute(self, slab: Slab) -> Iterator[Code]:
+        yield self._fetch([tile for op in self.ops for tile in read_tiles(op)], slab)
+        for op in self.ops:
+            registers = self.cores.registers[op.tile]
+            if isinstance(op, Elementwise):
+                yield self._elementwise(op, slab)
+            elif isinstance(op, SumSplits):
+                yield self._add_received(op.tile, slab)
+            elif self.cores.kernel.plan.store_stages:
+                yield store_by_tma(op, registers, slab)
+            else:
+                yield store_directly(self.memory, op, registers, slab)
+
+    def _elementwise(self, op: Elementwise, slab: Slab) -> Code:
+        registers = self.cores.registers
+
+        def compute(value: ir.Expr) -> Code:
+            def held(load: ir.TensorLoad) -> ir.Expr:
+                return registers[load.source][slab.register(value)] if is_tile(load.source) else load
+
+            result = tvm_ffi.structural_map(op.value, (ir.TensorLoad, held))
+            result = self.memory.read_all(substitute(result, op.at(*slab.position(value))))
+            return tirx.BufferStore(registers[op.tile], result, [slab.register(value)])
+
+        return unrolled(slab.values, compute)
+
+    # Split K: the splits share out the strips, and each sums its own in the order of the ranks.
+
+    def _place(self, strip: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
+        """This CTA's split, the split that finishes `strip`, and the strip's slot in that one."""
+        kernel = self.cores.kernel
+        number = self.layout.first_row(strip) // STRIP_ROWS
+        return kernel.rank // kernel.peers, number % kernel.plan.split_k, number // kernel.plan.split_k
+
+    def _inbox(self, tile: tirx.Buffer, sender: ir.Expr | int, slab: Slab, vector: ir.Expr) -> ir.Expr:
+        """An offset within a slot of the inbox: by tile, sender, vector and lane."""
+        kernel = self.cores.kernel
+        message = self.summed.index(tile) * (kernel.plan.split_k - 1) + sender
+        first = message * self.layout.strip_values + slab.column // 2 + vector * _VECTOR
+        return (first * WARP_THREADS + kernel.lane * _VECTOR) * 4
+
+    def _send(self, strip: ir.Expr) -> Code:
+        kernel = self.cores.kernel
+        split, owner, slot = self._place(strip)
+        rank = kernel.rank % kernel.peers + owner * kernel.peers
+        start = kernel.shared_address(slot_offset(kernel, ring_named(kernel, INBOX), slot))
+        find_inbox, inbox = address_in(rank, start)
+        find_barrier, barrier = address_in(rank, Barrier(INBOX, slot).call())
+        sender = split - (split > owner).astype("int32")
+
+        def send(tile: tirx.Buffer, slab: Slab, vector: ir.Expr) -> Code:
+            registers = self.cores.registers[tile]
+            return ptx(
+                "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32",
+                inbox + constant(self._inbox(tile, sender, slab, vector), "uint32"),
+                *(as_bits(registers[slab.register(vector * _VECTOR + i)]) for i in range(_VECTOR)),
+                barrier,
+            )
+
+        def send_slab(slab: Slab) -> Iterator[Code]:
+            yield self._fetch(self.summed, slab)
+            for tile in self.summed:
+                yield unrolled(slab.values // _VECTOR, partial(send, tile, slab))
+
+        return when(owner != split, [find_inbox, find_barrier, self._slabs(strip, send_slab)])
+
+    def _finish(self, strip: ir.Expr) -> Code:
+        split, owner, slot = self._place(strip)
+        messages = len(self.summed) * (self.cores.kernel.plan.split_k - 1)
+        receive = Receive(INBOX, slot, messages * STRIP_ROWS * self.layout.columns * 4)
+        return when(owner == split, [receive, self._slabs(strip, self._compute)])
+
+    def _add_received(self, tile: tirx.Buffer, slab: Slab) -> Code:
+        kernel, registers = self.cores.kernel, self.cores.registers[tile]
+        start = slot_offset(kernel, ring_named(kernel, INBOX), self._place(slab.strip)[2])
+
+        def add(sender: ir.Expr, vector: ir.Expr) -> Iterator[Code]:
+            received = local("received", tile.dtype, _VECTOR)
+            address = kernel.shared_address(start + self._inbox(tile, sender, slab, vector))
+            yield tirx.AllocBuffer(received)
+            yield ptx("ld.shared.v4.b32", *(received[i] for i in range(_VECTOR)), address)
+            for i in range(_VECTOR):
+                register = slab.register(vector * _VECTOR + i)
+                yield tirx.BufferStore(registers, registers[register] + received[i], [register])
+
+        return unrolled(
+            kernel.plan.split_k - 1,
+            lambda sender: unrolled(slab.values // _VECTOR, partial(add, sender)),
+            "sender",
+        )

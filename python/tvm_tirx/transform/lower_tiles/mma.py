@@ -1,0 +1,47 @@
+"""What differs between architectures: the MMA, where its result lives, and how that is read."""
+
+from abc import ABC, abstractmethod
+
+from tvm import ir, tirx
+
+from ...backend.cuda import hardware
+from ...ir import Code, constant
+from ...tile.ops import Dot
+from ..channels import held_offset
+from ..kernel import Kernel
+from ..layouts import SharedLayout
+
+_ADDRESS_MASK = 0x3FFFF  # a descriptor holds 18 bits of an address, in units of 16 bytes
+
+
+class TensorCores(ABC):
+    def __init__(self, kernel: Kernel, registers: dict[tirx.Buffer, tirx.Buffer]) -> None:
+        self.kernel = kernel
+        self.registers = registers  # of each tile that consumers hold or read
+
+    @abstractmethod
+    def prepare(self, device: list[tirx.Stmt]) -> Code:
+        """Add to the kernel, still made of whole tiles, what its asynchronous dots call for."""
+
+    @abstractmethod
+    def dot(self, op: Dot) -> Code:
+        """Issue the MMAs of a dot."""
+
+    @abstractmethod
+    def read(self, tile: tirx.Buffer, strip: ir.Expr, column: ir.Expr, width: int) -> Code:
+        """Bring `width` columns of a strip of a dot's result to the tile's registers."""
+
+    def depth(self, op: Dot) -> int:
+        return hardware.mma_depth(self.kernel.arch, str(op.a.dtype), str(op.b.dtype))
+
+    def matrix(self, tile: tirx.Buffer, first: ir.Expr | int, k: ir.Expr) -> ir.Expr:
+        """The descriptor of an operand, from row or column `first` and from depth `k`."""
+        layout = SharedLayout.of(self.kernel.allocations[tile])
+        assert layout.atom is not None
+        within = layout.offset(k, first) if layout.atom.mn_major else layout.offset(first, k)
+        fields = hardware.matrix_descriptor(self.kernel.arch, layout.atom, layout.panel_bytes)
+        base = (self.kernel.names["shared"] & constant(_ADDRESS_MASK, "uint32")) >> 4
+        offset = (held_offset(self.kernel, tile, filling=False) + within) // 16
+        # The address cannot carry into the upper word, so 32-bit arithmetic is enough.
+        low = base + constant(fields & 0xFFFFFFFF, "uint32") + constant(offset, "uint32")
+        return constant(fields >> 32 << 32, "uint64") | constant(low, "uint64")

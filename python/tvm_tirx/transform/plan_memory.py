@@ -1,0 +1,102 @@
+"""Place every ring of tiles and every barrier, in shared memory or in tensor memory."""
+
+from dataclasses import dataclass, field, replace
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ..backend.cuda import hardware
+from ..errors import ScheduleError
+from ..ir import Code, as_operation
+from ..planner.warps import mma_rows
+from ..tile.ops import is_tile, shape
+from .channels import STAGING, Channel, channels_of
+from .kernel import Kernel
+from .layouts import SharedLayout
+
+BARRIER_BYTES = 8
+TENSOR_MEMORY_COLUMNS = "tvm_tirx.tensor_memory_columns"
+TENSOR_MEMORY_MAILBOX = "tvm_tirx.tensor_memory_mailbox"
+_WIDEST_SWIZZLE_PERIOD = 1024
+
+
+@dataclass
+class _Arena:
+    name: str
+    unit: str
+    limit: int
+    used: int = 0
+    takers: list[str] = field(default_factory=list)
+
+    def take(self, name: str, size: int, alignment: int) -> int:
+        offset = -(-self.used // alignment) * alignment
+        self.used = offset + size
+        self.takers.append(f"{name} {size}")
+        return offset
+
+    def check(self) -> None:
+        if self.used > self.limit:
+            raise ScheduleError(
+                f"the kernel needs {self.used} {self.unit} of {self.name} and the limit is "
+                f"{self.limit} ({', '.join(self.takers)}); use smaller tiles or shorter rings"
+            )
+
+
+def plan_memory(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    kernel = Kernel.of(func)
+    limits = hardware.limits(kernel.arch)
+    shared = _Arena("shared memory", "bytes", limits.shared_bytes)
+    tensor = _Arena("tensor memory", "columns", limits.tensor_memory_columns)
+    channels = channels_of(kernel)
+
+    rings = [s for s in kernel.device if isinstance(s, tirx.AllocBuffer) and is_tile(s.buffer)]
+    placed: dict[tirx.Buffer, tirx.Stmt] = {}
+    # The strictest alignment goes first, so that none is paid for with padding.
+    for ring in sorted(rings, key=lambda ring: -_slot(kernel, ring)[1]):
+        step, alignment = _slot(kernel, ring)
+        slots = channels[str(ring.annotations["channel"])].slots
+        arena = tensor if ring.buffer.scope() == "tmem" else shared
+        offset = arena.take(ring.buffer.name, step * slots, alignment)
+        notes = {**ring.annotations, "offset": offset, "step": step}
+        placed[ring.buffer] = tirx.AllocBuffer(ring.buffer, notes)
+
+    def place(stmt: tirx.Stmt) -> Code:
+        if isinstance(stmt, tirx.AllocBuffer):
+            return placed.get(stmt.buffer, stmt)
+        channel = as_operation(stmt)
+        if not isinstance(channel, Channel) or channel.drainer == "tma":
+            return stmt
+        size = 2 * channel.slots * BARRIER_BYTES
+        return replace(channel, barriers=shared.take("barriers", size, BARRIER_BYTES))
+
+    device = [place(stmt) for stmt in kernel.device]
+    attributes = {}
+    if tensor.used:
+        attributes[TENSOR_MEMORY_COLUMNS] = max(32, 1 << (tensor.used - 1).bit_length())
+        attributes[TENSOR_MEMORY_MAILBOX] = shared.take("tensor-memory address", 4, 4)
+    shared.check()
+    tensor.check()
+    kernel = kernel.with_device(device).with_preamble(_pool(shared.used))
+    return kernel.to_func().with_attr(attributes)
+
+
+def _slot(kernel: Kernel, ring: tirx.AllocBuffer) -> tuple[int, int]:
+    """The size and the alignment of one slot."""
+    if ring.buffer.scope() == "tmem":
+        rows, columns = shape(ring.buffer)
+        return rows // mma_rows(kernel.arch) * columns, 8
+    layout = SharedLayout.of(ring)
+    # Staging holds slabs of several layouts in turn.
+    staging = ring.annotations["channel"] == STAGING
+    return layout.slot_bytes, _WIDEST_SWIZZLE_PERIOD if staging else layout.alignment_bytes
+
+
+def _pool(size_bytes: int) -> Code:
+    pool = tirx.decl_buffer(
+        (size_bytes,), "uint8", "pool", scope="shared.dyn", data_alignment=_WIDEST_SWIZZLE_PERIOD
+    )
+    return (
+        tirx.AllocBuffer(pool),
+        tirx.AttrStmt(0, "tirx.dyn_smem_bytes", tirx.const(size_bytes, "int64"), tirx.Evaluate(0)),
+        tirx.Bind(tirx.Var("shared", "uint32"), T.cuda.cvta_generic_to_shared(pool.ptr_to([0]))),
+    )

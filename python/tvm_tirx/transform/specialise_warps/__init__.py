@@ -1,0 +1,150 @@
+"""Split the kernel among roles, by the kind of each operation.
+
+Each role gets its own operations and a copy of the scalar control flow around them. A tile that
+one role writes and another reads becomes a channel.
+"""
+
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from ...ir import Code, as_operation, map_blocks, ptx, renew_definitions, statements, variables, when
+from ...planner.warps import (
+    SLAB_ROW_BYTES,
+    STRIP_ROWS,
+    WARP_THREADS,
+    WARPGROUP_WARPS,
+    divide_registers,
+    inbox_strips,
+)
+from ...tile.ops import SumSplits, as_tile_op, new_tile, shape
+from ..channels import (
+    INBOX,
+    STAGING,
+    TURN,
+    WORK,
+    Acquire,
+    Channel,
+    Drain,
+    Publish,
+    Release,
+    Rendezvous,
+    Wait,
+)
+from ..kernel import Kernel, scope_id
+from .handover import Handovers
+from .roles import Role, role_of, warps_by_role
+from .work import ping_pong_loop, work_loop
+
+_ANSWER_BYTES = 16  # of cluster launch control
+
+
+def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    kernel = Kernel.of(func)
+    plan = kernel.plan
+    *ids, loop = kernel.device
+    warps = warps_by_role(kernel)
+    warpgroups = -(-sum(warps.values()) // WARPGROUP_WARPS)
+    ids += [
+        scope_id("warp", warpgroups * WARPGROUP_WARPS, "cta", "warp"),
+        scope_id("lane", WARP_THREADS, "warp", "thread"),
+    ]
+    kernel = kernel.with_device(ids, loop)
+    handovers = Handovers(kernel)
+    body = handovers.insert(loop.body)
+
+    code = {role: _role_code(role, loop, body, handovers) for role in warps}
+    consumer, helpers = code.pop(Role.CONSUMER), _dispatch(kernel, warps, code)
+    if plan.store_stages:
+        consumer = consumer, Drain()
+    registers = divide_registers(kernel.arch, plan.consumers, warpgroups - plan.consumers)
+    if registers.consumer > registers.at_launch:
+        consumer = ptx("setmaxnreg.inc.sync.aligned.u32", registers.consumer), consumer
+        helpers = ptx("setmaxnreg.dec.sync.aligned.u32", registers.helper), helpers
+    kernel = kernel.with_device(
+        ids,
+        handovers.declarations,
+        _other_channels(kernel, sum(warps.values())),
+        Rendezvous(cluster=plan.cluster_size > 1),
+        when(kernel.warp < warps[Role.CONSUMER], consumer, helpers),
+        # No CTA may leave while a peer can still signal its barriers.
+        Rendezvous(cluster=True) if kernel.peers > 1 else None,
+    )
+    return renew_definitions(kernel.to_func())
+
+
+def _role_code(role: Role, loop: tirx.For, body: tirx.Stmt, handovers: Handovers) -> Code:
+    kernel = handovers.kernel
+    if role == Role.SCHEDULER:
+        return work_loop(kernel, loop, [Acquire(WORK), Publish(WORK, _ANSWER_BYTES)])
+    own: Code = _project(body, role, handovers)
+    if role == Role.MMA and kernel.plan.cta_group > 1:
+        own = when(kernel.rank == kernel.pair_leader, own)
+    if role == Role.CONSUMER and kernel.plan.ping_pong:
+        return ping_pong_loop(kernel, loop, own)
+    return work_loop(kernel, loop, own)
+
+
+def _project(block: tirx.Stmt, role: Role, handovers: Handovers) -> list[tirx.Stmt]:
+    """The role's operations in `block`, with the loops, branches and scalars around them."""
+    kept = []
+    for stmt in statements(block):
+        if owner := _owner(stmt, handovers):
+            kept += [stmt] if owner == role else []
+        elif isinstance(stmt, tirx.Bind):
+            kept.append(stmt)
+        else:
+            inner = map_blocks(stmt, lambda body: _project(body, role, handovers))
+            kept += [inner] if _has_work(inner) else []
+    used = variables([stmt.value if isinstance(stmt, tirx.Bind) else stmt for stmt in kept])
+    return [stmt for stmt in kept if not isinstance(stmt, tirx.Bind) or stmt.var in used]
+
+
+def _owner(stmt: tirx.Stmt, handovers: Handovers) -> Role | None:
+    if isinstance(stmt, tirx.AllocBuffer):
+        return Role.CONSUMER
+    if tile_op := as_tile_op(stmt):
+        return role_of(tile_op, handovers.kernel)
+    match op := as_operation(stmt):
+        case Acquire() | Publish():
+            return handovers.ends[op.channel][0]
+        case Wait() | Release():
+            return handovers.ends[op.channel][1]
+    return None
+
+
+def _has_work(stmt: tirx.Stmt) -> bool:
+    bodies = [stmt.then_case, stmt.else_case] if isinstance(stmt, tirx.IfThenElse) else stmt.body
+    return bool(statements(bodies))
+
+
+def _dispatch(kernel: Kernel, warps: dict[Role, int], code: dict[Role, Code]) -> Code:
+    """One chain of branches on the warp's number. Warps past the last role stay idle."""
+    chain: Code = None
+    end = sum(warps.values())
+    for role in reversed(code):
+        chain = when(kernel.warp < end, code[role], chain)
+        end -= warps[role]
+    return chain
+
+
+def _other_channels(kernel: Kernel, working_warps: int) -> Iterator[Code]:
+    """The channels that the plan calls for, beyond those of the program's own tiles."""
+    plan = kernel.plan
+
+    def ring(channel: Channel, rows: int, row_bytes: int) -> Code:
+        tile = new_tile(channel.name, rows, row_bytes, "uint8", "shared")
+        return channel, tirx.AllocBuffer(tile, {"channel": channel.name})
+
+    if plan.store_stages:
+        rows = plan.consumers * WARPGROUP_WARPS * STRIP_ROWS
+        yield ring(Channel(STAGING, plan.store_stages, "threads", "tma"), rows, SLAB_ROW_BYTES)
+    if summed := [shape(op.tile) for op in kernel.ops if isinstance(op, SumSplits)]:
+        rows, columns = summed[0]
+        channel = Channel(INBOX, inbox_strips(rows, plan.split_k), "peers", "threads")
+        yield ring(channel, len(summed) * (plan.split_k - 1) * STRIP_ROWS, columns * 4)
+    if plan.ping_pong:
+        yield Channel(TURN, 2, "threads", "threads", fill_warps=WARPGROUP_WARPS)
+    if plan.scheduler == "launch_control":
+        channel = Channel(WORK, 2, "launch_control", "threads", drain_warps=working_warps)
+        yield ring(channel, 1, _ANSWER_BYTES)

@@ -1,0 +1,70 @@
+"""How a role goes through the work items that fall to its cluster."""
+
+from tvm import tirx
+
+from ...ir import Code, as_operation, collect, divide, local, map_blocks, statements, variables, when
+from ...tile.ops import Dot
+from ..channels import WORK, PassTurn, ReadWork, Release, Skip, TakeTurn, Wait
+from ..kernel import Kernel
+
+
+def work_loop(kernel: Kernel, loop: tirx.For, body: Code) -> Code:
+    """Run `body` on each of this cluster's iterations of `loop`."""
+    first, _ = divide(kernel.names["cta"], kernel.plan.cluster_size)
+    if kernel.plan.scheduler == "one_shot":
+        return tirx.Bind(loop.loop_var, first), body
+    work = local("next_work", "int32")
+    advance: Code
+    if kernel.plan.scheduler == "persistent":
+        advance = tirx.BufferStore(work, work[0] + kernel.names["clusters"], [0])
+    else:
+        advance = Wait(WORK), ReadWork(work, otherwise=loop.extent), Release(WORK)
+    step = statements([tirx.Bind(loop.loop_var, work[0]), body, advance])
+    return (
+        tirx.AllocBuffer(work),
+        tirx.BufferStore(work, first, [0]),
+        tirx.While(work[0] < loop.extent, tirx.SeqStmt(step)),
+    )
+
+
+def ping_pong_loop(kernel: Kernel, loop: tirx.For, body: Code) -> Code:
+    """The two consumers take alternate items, and one at a time draws on the channels."""
+    owner = local("owner", "int32")
+    scalars = [stmt for stmt in statements(body) if isinstance(stmt, tirx.Bind)]
+    own = [stmt for stmt in statements(body) if not isinstance(stmt, tirx.Bind)]
+    last = max(i for i, stmt in enumerate(own) if _draws_on_channels(stmt))
+    mine = TakeTurn(), own[: last + 1], PassTurn(), own[last + 1 :]
+    item = (
+        scalars,
+        when(owner[0] == kernel.consumer, mine, _skip(own)),
+        tirx.BufferStore(owner, 1 - owner[0], [0]),
+    )
+    return tirx.AllocBuffer(owner), tirx.BufferStore(owner, 0, [0]), work_loop(kernel, loop, item)
+
+
+def _draws_on_channels(stmt: tirx.Stmt) -> bool:
+    return any(isinstance(as_operation(s), Wait | Dot) for s in collect(stmt, tirx.Evaluate))
+
+
+def _skip(block: Code) -> list[tirx.Stmt]:
+    """The control flow of `block`, passing over each slot that it would wait for."""
+    skipped: list[Code] = []
+    for stmt in statements(block):
+        op = as_operation(stmt)
+        if isinstance(op, Wait):
+            skipped.append(Skip(op.channel, 1))
+        elif op is None and _draws_on_channels(stmt):
+            skipped.append(_in_one_step(map_blocks(stmt, _skip)))
+    return statements(skipped)
+
+
+def _in_one_step(stmt: tirx.Stmt) -> Code:
+    """A loop that only skips the same slots each time need not run."""
+    if not isinstance(stmt, tirx.For) or stmt.loop_var in variables(stmt.body):
+        return stmt
+    ops = [as_operation(inner) for inner in statements(stmt.body)]
+    skips = [op for op in ops if isinstance(op, Skip)]
+    if len(skips) < len(ops):
+        return stmt
+    trips = tirx.max(stmt.extent, 0).astype("int32")
+    return [Skip(skip.channel, skip.count * trips) for skip in skips]
