@@ -1,5 +1,5 @@
-//! Lets the tests find libtvm_ffi. The library itself gets no such path: it is loaded by a process
-//! that already has libtvm_ffi, wherever that is installed.
+//! Finds libtvm_ffi for the linker and the tests. The library gets no rpath: the process that
+//! loads it already has libtvm_ffi, wherever that is installed.
 
 use std::process::Command;
 
@@ -10,5 +10,7 @@ fn main() {
         .expect("tvm-ffi-config is not on PATH; activate an environment that has apache-tvm-ffi");
     let folder = String::from_utf8_lossy(&output.stdout);
     println!("cargo::rustc-link-arg-tests=-Wl,-rpath,{}", folder.trim());
-    println!("cargo::rerun-if-changed=build.rs");
+    // tvm-ffi-sys remembers the folder of its first build, which pip may since have deleted.
+    println!("cargo::rustc-link-search=native={}", folder.trim());
+    println!("cargo::rerun-if-env-changed=PATH");
 }

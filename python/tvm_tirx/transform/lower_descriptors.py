@@ -1,76 +1,87 @@
 """Replaces the operations that carry descriptor attrs with what Rust encodes from them."""
 
+from typing import Any
+
 import tvm_ffi
 from tvm.ir import Call, Expr
-from tvm.tirx import Cast, IntImm, PrimFunc, call_packed, const
+from tvm.tirx import Cast, PrimFunc, Select, call_packed, const
 
-from tvm_tirx.backend.cuda import native
-from tvm_tirx.backend.cuda.op import (
-    ENCODE_TENSOR_MAP,
-    INSTR_DESCRIPTOR,
-    TensorMapAttrs,
-    TensorMapEncodeIm2ColAttr,
-    TensorMapOperands,
-)
+from tvm_tirx.backend.cuda import native, op
+from tvm_tirx.backend.cuda.mma_ptx import mma_ptx
 
 
 def lower_descriptors(
     func: PrimFunc, *, simulated: bool = False, arch: str | None = None
 ) -> PrimFunc:
-    """Lowers `instr_descriptor` and `encode_tensor_map`, for a GPU or for the simulator.
+    """Lowers `instr_descriptor`, `tcgen05_mma` and `encode_tensor_map`, for a GPU or the simulator.
 
     Given an `arch`, it also checks that the target has each instruction and map.
     """
 
     def lower(call: Call) -> Expr:
-        if not (INSTR_DESCRIPTOR.same_as(call.op) or ENCODE_TENSOR_MAP.same_as(call.op)):
+        if not op.carries_descriptor(call):
             return call
+        attrs, operands = call.attrs, op.operands_of(call)
         if arch is not None:
-            call.attrs.check(arch)
-        if call.op.same_as(INSTR_DESCRIPTOR):
-            return _instruction_word(call)
-        operands = TensorMapOperands.of(call)
-        # Sizes may have become constants since the call was built.
-        operands.validate(call.attrs)
-        return (_simulator_encoding if simulated else _gpu_encoding)(call.attrs, operands)
+            attrs.check(arch)
+        if op.INSTR_DESCRIPTOR.same_as(call.op):
+            return _instruction_word(attrs, operands)
+        if op.TCGEN05_MMA.same_as(call.op):
+            return mma_ptx(attrs, _instruction_word(attrs, operands), operands, simulated)
+        # Building the call again checks the sizes that have become constants since.
+        op.encode_tensor_map(attrs, **operands)
+        return (_simulator_encoding if simulated else _gpu_encoding)(attrs, operands)
 
     return func.with_body(tvm_ffi.structural_map(func.body, (Call, lower)))
 
 
-def _instruction_word(call: Call) -> Expr:
-    constants = [int(value.value) if isinstance(value, IntImm) else 0 for value in call.args]
-    word = const(call.attrs.encode(*constants), "uint32")
-    fields = native.call("instr_selector_fields", call.attrs)
-    for value, (mask, shift) in zip(call.args, fields, strict=True):
-        if not isinstance(value, IntImm):
+def _instruction_word(attrs: op.InstrAttrs, operands: dict[str, Any]) -> Expr:
+    selectors = [operands["sfa_id"], operands["sfb_id"], operands["sparsity_selector"]]
+    known = op.constants(selectors)
+    word = _uint32(attrs.encode(*(value or 0 for value in known)))
+    fields = native.call("instr_selector_fields", attrs)
+    for selector, value, (mask, shift) in zip(selectors, known, fields, strict=True):
+        if value is None and mask:
             # The mask keeps a stray value out of the neighbouring fields.
-            word |= (Cast("uint32", value) & const(mask, "uint32")) << const(shift, "uint32")
+            word |= (Cast("uint32", selector) & _uint32(mask)) << _uint32(shift)
+    for name in ("negate_a", "negate_b"):
+        (negated,) = op.constants([operands[name]])
+        if negated == 0:
+            continue
+        bit = _uint32(native.call("instr_sign_bits", attrs, name == "negate_a", name == "negate_b"))
+        word ^= bit if negated else Select(Cast("bool", operands[name]), bit, _uint32(0))
     return word
 
 
-def _options(attrs: TensorMapAttrs) -> tuple[int, ...]:
-    return attrs.interleave, attrs.swizzle, attrs.l2_promotion, attrs.oob_fill
+def _uint32(value: int) -> Expr:
+    return const(value, "uint32")
 
 
-def _gpu_encoding(attrs: TensorMapAttrs, operands: TensorMapOperands) -> Call:
-    if isinstance(attrs, TensorMapEncodeIm2ColAttr):
+def _gpu_encoding(attrs: op.TensorMapAttrs, operands: dict[str, Any]) -> Call:
+    if isinstance(attrs, op.TensorMapEncodeIm2ColAttr):
         encoder = "tvm_tirx.encode_im2col"
         copied = [*attrs.lower_corner, *attrs.upper_corner]
         copied += [attrs.channels_per_pixel, attrs.pixels_per_column]
     else:
-        encoder, copied = "tvm_tirx.encode_tiled", operands.box
-    fixed = attrs.cu_dtype, attrs.rank, *_options(attrs)
-    tensor = operands.address, *operands.dims, *operands.strides, *operands.element_strides
-    return call_packed(encoder, operands.name, operands.tensor_map, *fixed, *tensor, *copied)
+        encoder, copied = "tvm_tirx.encode_tiled", operands["box"]
+    head = operands["name"], operands["tensor_map"], attrs.cu_dtype, attrs.rank, *_options(attrs)
+    sizes = operands["dims"] + operands["strides"] + operands["element_strides"]
+    return call_packed(encoder, *head, operands["address"], *sizes, *copied)
 
 
-def _simulator_encoding(attrs: TensorMapAttrs, operands: TensorMapOperands) -> Call:
-    if isinstance(attrs, TensorMapEncodeIm2ColAttr):
-        raise NotImplementedError(
-            f"the simulator cannot encode the im2col map {operands.name!r} in host code; "
-            "make it a parameter and bind it with numsim.TensorMap"
+def _simulator_encoding(attrs: op.TensorMapAttrs, operands: dict[str, Any]) -> Call:
+    if isinstance(attrs, op.TensorMapEncodeIm2ColAttr):
+        raise RuntimeError(
+            f"The simulator cannot encode the im2col map {operands['name']!r} in host code. "
+            "Make the map a parameter, and bind it with numsim.TensorMap."
         )
-    head = operands.tensor_map, str(attrs.descriptor_dtype), attrs.rank, operands.address
-    sizes = *operands.dims, *operands.strides, *operands.box, *operands.element_strides
-    forced = () if attrs.force_cu_dtype == -1 else (attrs.force_cu_dtype,)
+    dtype = str(attrs.descriptor_dtype)
+    head = operands["tensor_map"], dtype, attrs.rank, operands["address"]
+    sizes = operands["dims"] + operands["strides"] + operands["box"] + operands["element_strides"]
+    # fp4 has two layouts in shared memory, so the simulator is told which.
+    forced = [attrs.cu_dtype] if attrs.force_cu_dtype != -1 or dtype == "float4_e2m1fn" else []
     return call_packed("runtime.cuTensorMapEncodeTiled", *head, *sizes, *_options(attrs), *forced)
+
+
+def _options(attrs: op.TensorMapAttrs) -> tuple[int, ...]:
+    return attrs.interleave, attrs.swizzle, attrs.l2_promotion, attrs.oob_fill

@@ -160,7 +160,8 @@ impl InstrFields {
 
 impl BlockScaledFields {
     pub fn describe(&self) -> Result<Instruction, Violation> {
-        instruction!(self, scale: Some(parse_scale(&self.sfa_dtype, &self.sfb_dtype)?), saturate: false)
+        let scale = parse_scale(&self.sfa_dtype, &self.sfb_dtype)?;
+        instruction!(self, scale: Some(scale), saturate: false)
     }
 }
 

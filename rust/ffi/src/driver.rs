@@ -44,11 +44,10 @@ macro_rules! driver_api {
         impl Api {
             fn load(library: *mut c_void) -> Result<Self> {
                 Ok(Self { $($name: {
+                    type Signature = unsafe extern "C" fn($($argument),*) -> Status;
                     let address = symbol(library, stringify!($name))?;
                     // SAFETY: the signature is that of `cuda.h`.
-                    unsafe {
-                        std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($argument),*) -> Status>(address)
-                    }
+                    unsafe { std::mem::transmute::<*mut c_void, Signature>(address) }
                 },)* })
             }
         }
@@ -195,7 +194,7 @@ impl Driver {
             return Err(Failure::Rule(Violation {
                 seen: format!("{map:?}, {tensor:?}"),
                 rule: format!("{name} refused this map"),
-                remedy: "check that the address is device memory, and that this GPU has the data type and swizzle".into(),
+                remedy: "check that this GPU has the memory, the type and the swizzle".into(),
             }));
         }
         self.check(name, status)?;

@@ -4,7 +4,7 @@
 //! `register_runtime` needs only tvm-ffi, and `register_compiler` needs TVM's compiler as well.
 
 pub mod attrs;
-mod boundary;
+pub mod boundary;
 mod driver;
 mod queries;
 mod reflection;

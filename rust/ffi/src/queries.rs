@@ -67,13 +67,24 @@ fn register_instructions() -> tvm_ffi::Result<()> {
         Ok(instruction(args)?.check_a_in_tensor_memory()?)
     })?;
     define("instr_encode", |args| {
-        let instruction = instruction(args)?;
-        let selectors = Selectors {
-            sfa_id: args.take()?,
-            sfb_id: args.take()?,
-            sparsity: args.take()?,
+        Ok(instruction(args)?.encode(selectors(args)?)?)
+    })?;
+    define("instr_scaling", |args| {
+        let (kind, block_size) = instruction(args)?.scaling(args.take()?, selectors(args)?)?;
+        Ok(Array::<Any>::new(vec![
+            String::from(kind.name()).into(),
+            block_size.into(),
+        ]))
+    })?;
+    // The bits that flip when A, B or both change sign.
+    define("instr_sign_bits", |args| {
+        let plain = instruction(args)?;
+        let negated = Instruction {
+            neg_a: plain.neg_a ^ args.take::<bool>()?,
+            neg_b: plain.neg_b ^ args.take::<bool>()?,
+            ..plain
         };
-        Ok(instruction.encode(selectors)?)
+        Ok(plain.encode(Selectors::default())? ^ negated.encode(Selectors::default())?)
     })?;
     define("instr_decode", |args| {
         let word = args.take::<i64>()?;
@@ -199,6 +210,14 @@ fn instruction(args: &mut Arguments) -> Result<Instruction> {
             None => convert::<TCGen05InstrDescriptorAttrs>(view)?.describe()?,
         },
     )
+}
+
+fn selectors(args: &mut Arguments) -> Result<Selectors> {
+    Ok(Selectors {
+        sfa_id: args.take()?,
+        sfb_id: args.take()?,
+        sparsity: args.take()?,
+    })
 }
 
 fn tensor_map(args: &mut Arguments) -> Result<TensorMap> {

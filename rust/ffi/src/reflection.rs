@@ -129,7 +129,8 @@ macro_rules! reflected_attrs {
         impl From<$name> for Attrs {
             fn from(attrs: $name) -> Self {
                 // SAFETY: the object is `repr(C)` and begins with its base.
-                Self { data: unsafe { ObjectArc::from_raw(ObjectArc::into_raw(attrs.data).cast()) } }
+                let data = unsafe { ObjectArc::from_raw(ObjectArc::into_raw(attrs.data).cast()) };
+                Self { data }
             }
         }
 
@@ -143,11 +144,12 @@ macro_rules! reflected_attrs {
             }
 
             fn register_fields(type_index: i32) -> tvm_ffi::Result<()> {
+                use $crate::reflection::register_field;
                 $(
                     let offset = std::mem::offset_of!($object, fields.$field);
                     let default = None::<$type>$(.or(Some($default)))?;
                     // SAFETY: the offset and the type are those of this field.
-                    unsafe { $crate::reflection::register_field(type_index, stringify!($field), offset, default)? };
+                    unsafe { register_field(type_index, stringify!($field), offset, default)? };
                 )*
                 Ok(())
             }

@@ -50,13 +50,16 @@ impl Kind {
             .into_iter()
             .find(|kind| kind.operand_code(a).is_some() && kind.operand_code(b).is_some());
         // The word could mix float16 with bfloat16, but nothing says that the hardware can.
-        family.filter(|&kind| kind != Self::F16 || a == b).ok_or_else(|| {
-            violation!(
-                "a_dtype = {a}, b_dtype = {b}",
-                "no MMA multiplies this pair",
-                "use float16, bfloat16 or tf32 for both, two 8-bit integers, or two floats of 8 bits or fewer"
-            )
-        })
+        family
+            .filter(|&kind| kind != Self::F16 || a == b)
+            .ok_or_else(|| {
+                violation!(
+                    "a_dtype = {a}, b_dtype = {b}",
+                    "no MMA multiplies this pair",
+                    "use float16, bfloat16 or tf32 for both, two 8-bit integers, \
+                 or two floats of 8 bits or fewer"
+                )
+            })
     }
 
     /// The types of A and B, each with its code in the instruction descriptor.

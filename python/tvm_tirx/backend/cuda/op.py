@@ -3,13 +3,13 @@
 The attrs are defined in Rust, which also gives them their keywords and defaults.
 """
 
-import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import tvm_ffi
 from tvm.ir import Attrs, Call, Expr, Op, StringImm, register_op_attr
-from tvm.tirx import IntImm, const
+from tvm.tirx import IntImm, convert
 from tvm.tirx.expr import CallEffectKind
 
 from tvm_tirx.backend.cuda import native
@@ -102,7 +102,7 @@ class TensorMapEncodeIm2ColAttr(_TensorMapMethods, Attrs):
     """The fixed part of an im2col tensor map. The corners list W first.
 
     Fields: those of the tiled map, then `lower_corner, upper_corner, channels_per_pixel,
-    pixels_per_column`.
+    pixels_per_column`. Pass all but the first two by keyword.
     """
 
     def validate(
@@ -130,21 +130,93 @@ def decode_instr_descriptor(word: int, kind: str, n_cta_groups: int = 1) -> Deco
 
 def _register_op(name: str, effect: Expr) -> Op:
     register_op_attr(f"tvm_tirx.{name}", "TCallEffectKind", effect.value)
+    register_op_attr(f"tvm_tirx.{name}", "TScriptPrinterName", f"tvm_tirx.{name}")
     return Op.get(f"tvm_tirx.{name}")
 
 
 INSTR_DESCRIPTOR = _register_op("instr_descriptor", CallEffectKind.Pure)
+TCGEN05_MMA = _register_op("tcgen05_mma", CallEffectKind.Opaque)
 ENCODE_TENSOR_MAP = _register_op("encode_tensor_map", CallEffectKind.Opaque)
+
+_SELECTORS = ("sfa_id", "sfb_id", "sparsity_selector")
+_SIGNS = ("negate_a", "negate_b")
 
 
 def instr_descriptor(
-    attrs: InstrAttrs, sfa_id: Operand = 0, sfb_id: Operand = 0, sparsity_selector: Operand = 0
+    attrs: InstrAttrs,
+    sfa_id: Operand = 0,
+    sfb_id: Operand = 0,
+    sparsity_selector: Operand = 0,
+    negate_a: Operand = False,
+    negate_b: Operand = False,
 ) -> Call:
-    """The uint32 descriptor of a `tcgen05.mma`. The selectors may be run-time values."""
-    if not isinstance(attrs, _InstructionMethods):
-        raise TypeError(f"attrs must describe a tcgen05 instruction, not be {attrs!r}")
-    selectors = [_expression(value) for value in (sfa_id, sfb_id, sparsity_selector)]
-    return Call(INSTR_DESCRIPTOR, selectors, attrs=attrs, ret_ty="uint32")
+    """The uint32 descriptor of a `tcgen05.mma`. Every operand may be a run-time value.
+
+    `negate_a` and `negate_b` flip the signs that the attrs give.
+    """
+    _require_type(attrs, _InstructionMethods, "a tcgen05 instruction")
+    operands = _expressions([sfa_id, sfb_id, sparsity_selector, negate_a, negate_b])
+    return Call(INSTR_DESCRIPTOR, operands, attrs=attrs, ret_ty="uint32")
+
+
+def tcgen05_mma(
+    attrs: InstrAttrs,
+    d: Operand,
+    a: Operand,
+    b: Expr,
+    accumulate: Operand,
+    *,
+    negate_a: Operand = False,
+    negate_b: Operand = False,
+    sfa: Operand | None = None,
+    sfb: Operand | None = None,
+    sfa_id: Operand = 0,
+    sfb_id: Operand = 0,
+    block_size: int | None = None,
+    metadata: Operand | None = None,
+    sparsity_selector: Operand = 0,
+) -> Call:
+    """One `tcgen05.mma`: `d = a @ b`, plus the old `d` if `accumulate`.
+
+    `b` is a 64-bit matrix descriptor, and so is `a` unless it is a 32-bit tensor-memory address.
+    `d`, the scales `sfa` and `sfb`, and a sparse A's `metadata` are tensor-memory addresses.
+    `block_size` is that of `.block16` or `.block32`, by default the larger that the types allow.
+    """
+    _require_type(attrs, _InstructionMethods, "a tcgen05 instruction")
+    names = _mma_operand_names(attrs)
+    optional = {"sfa": sfa, "sfb": sfb, "metadata": metadata}
+    for name, value in optional.items():
+        if (value is None) == (name in names):
+            verdict = "needs this address; pass it" if value is None else "reads none; leave it out"
+            raise DescriptorError(f"{name} = {value}: this {attrs.kind} MMA {verdict}")
+    selectors = _expressions([sfa_id, sfb_id, sparsity_selector])
+    known = [value or 0 for value in constants(selectors)]
+    attrs.encode(*known)
+    if "block_size" in names or block_size is not None:
+        _, block_size = native.call("instr_scaling", attrs, block_size, *known)
+    if not is_matrix_descriptor(b):
+        raise DescriptorError(f"b = {b}: B is in shared memory; pass its uint64 matrix descriptor")
+    if not is_matrix_descriptor(a):
+        native.call("instr_check_a_in_tensor_memory", attrs)
+    values = {"d": d, "a": a, "b": b, "accumulate": accumulate, "block_size": block_size}
+    values |= optional | dict(
+        zip(_SELECTORS + _SIGNS, [*selectors, negate_a, negate_b], strict=True)
+    )
+    operands = _expressions([values[name] for name in names])
+    return Call(TCGEN05_MMA, operands, attrs=attrs, ret_ty="void")
+
+
+def _mma_operand_names(attrs: InstrAttrs) -> tuple[str, ...]:
+    names: tuple[str, ...] = ("d", "a", "b", "accumulate", *_SIGNS, *_SELECTORS)
+    if isinstance(attrs, TCGen05InstrDescriptorBlockScaledAttrs):
+        names += ("sfa", "sfb", "block_size")
+    return (*names, "metadata") if attrs.is_sparse else names
+
+
+def is_matrix_descriptor(operand: Operand) -> bool:
+    """Whether an MMA operand is in shared memory. A tensor-memory address has only 32 bits."""
+    (value,) = _expressions([operand])
+    return value.ty.dtype.bits == 64
 
 
 def encode_tensor_map(
@@ -160,66 +232,74 @@ def encode_tensor_map(
     """Fills `tensor_map`, a `T.tvm_stack_alloca("tensormap", 1)`, on the host.
 
     Sizes go innermost first. `strides` are in bytes and start at dimension 1. An im2col map takes
-    an empty `box`. `name` is what errors call the tensor.
+    an empty `box`. `name` is what errors call the tensor. Constant sizes are checked now, and the
+    rest at each launch.
     """
-    if not isinstance(attrs, _TensorMapMethods):
-        raise TypeError(f"attrs must describe a tensor map, not be {attrs!r}")
-    groups = [[_expression(size) for size in g] for g in (dims, strides, box, element_strides)]
-    operands = TensorMapOperands(tensor_map, address, *groups, name=name)
-    operands.validate(attrs)
+    _require_type(attrs, _TensorMapMethods, "a tensor map")
+    groups = [_expressions(group) for group in (dims, strides, box, element_strides)]
+    try:
+        _validate_constants(attrs, *map(constants, groups))
+    except DescriptorError as error:
+        raise DescriptorError(f"tensor {name}: {error}" if name else str(error)) from None
     sizes = [size for group in groups for size in group]
-    arguments = [tensor_map, address, *sizes, StringImm(name)]
-    return Call(ENCODE_TENSOR_MAP, arguments, attrs=attrs, ret_ty="int32")
+    operands = [tensor_map, address, *sizes, StringImm(name)]
+    return Call(ENCODE_TENSOR_MAP, operands, attrs=attrs, ret_ty="int32")
 
 
-class TensorMapOperands(NamedTuple):
-    """The arguments of an `encode_tensor_map` call, in their groups."""
-
-    tensor_map: Expr
-    address: Expr
-    dims: list[Expr]
-    strides: list[Expr]
-    box: list[Expr]
-    element_strides: list[Expr]
-    name: str
-
-    @classmethod
-    def of(cls, call: Call) -> "TensorMapOperands":
-        tensor_map, address, *sizes, name = call.args
-        rank = call.attrs.rank
-        groups = (
-            sizes[:rank],
-            sizes[rank : 2 * rank - 1],
-            sizes[2 * rank - 1 : -rank],
-            sizes[-rank:],
+def _validate_constants(
+    attrs: TensorMapAttrs, dims: Sizes, strides: Sizes, box: Sizes, element_strides: Sizes
+) -> None:
+    # An empty tensor is no error: it gets a blank map, which no kernel uses.
+    dims = [dim or None for dim in dims]
+    if isinstance(attrs, TensorMapEncodeTiledAttr):
+        attrs.validate(
+            address=None, dims=dims, strides=strides, box=box, element_strides=element_strides
         )
-        return cls(tensor_map, address, *groups, name=name.value)
-
-    def validate(self, attrs: TensorMapAttrs) -> None:
-        """Checks the sizes that are constants. A launch checks the rest."""
-        # An empty tensor is no error: it gets a blank map, which no kernel uses.
-        dims = [dim or None for dim in _constants(self.dims)]
-        sizes = {"strides": self.strides, "element_strides": self.element_strides}
-        if isinstance(attrs, TensorMapEncodeTiledAttr):
-            sizes["box"] = self.box
-        try:
-            if self.box and "box" not in sizes:
-                raise DescriptorError(
-                    f"box = {self.box}: an im2col map's attrs say what it copies; pass box=()"
-                )
-            known = {field: _constants(values) for field, values in sizes.items()}
-            attrs.validate(address=None, dims=dims, **known)
-        except DescriptorError as error:
-            prefix = f"tensor {self.name}: " if self.name else ""
-            raise DescriptorError(f"{prefix}{error}") from None
+    elif box:
+        raise DescriptorError(f"box = {box}: an im2col map's attrs say what it copies; pass ()")
+    else:
+        attrs.validate(address=None, dims=dims, strides=strides, element_strides=element_strides)
 
 
-def _expression(value: Operand) -> Expr:
-    if isinstance(value, Expr):
-        return value
-    value = operator.index(value)
-    return const(value, "int32" if abs(value) < 2**31 else "int64")
+def carries_descriptor(call: Call) -> bool:
+    """Whether a call is one of the three operations above."""
+    return isinstance(call.attrs, _InstructionMethods | _TensorMapMethods) and any(
+        op.same_as(call.op) for op in (INSTR_DESCRIPTOR, TCGEN05_MMA, ENCODE_TENSOR_MAP)
+    )
 
 
-def _constants(values: Sequence[Expr]) -> list[int | None]:
+def operands_of(call: Call) -> dict[str, Any]:
+    """The keyword arguments, after the attrs, that would build one of these calls again."""
+    if INSTR_DESCRIPTOR.same_as(call.op):
+        return dict(zip(_SELECTORS + _SIGNS, call.args, strict=True))
+    if TCGEN05_MMA.same_as(call.op):
+        operands = dict(zip(_mma_operand_names(call.attrs), call.args, strict=True))
+        if "block_size" in operands:
+            operands["block_size"] = int(operands["block_size"].value)
+        return operands
+    tensor_map, address, *sizes, name = call.args
+    rank = call.attrs.rank
+    return {
+        "tensor_map": tensor_map,
+        "address": address,
+        "dims": sizes[:rank],
+        "strides": sizes[rank : 2 * rank - 1],
+        "box": sizes[2 * rank - 1 : -rank],
+        "element_strides": sizes[-rank:],
+        "name": str(name.value),
+    }
+
+
+def constants(values: Sequence[Expr]) -> list[int | None]:
+    """The value of each expression that is a constant, and `None` for the others."""
     return [int(value.value) if isinstance(value, IntImm) else None for value in values]
+
+
+def _expressions(values: Sequence[Any]) -> list[Expr]:
+    # NumPy's integers are not `int`s, and TVM would make floats of them.
+    return [convert(int(value) if isinstance(value, np.integer) else value) for value in values]
+
+
+def _require_type(attrs: Attrs, kind: type, subject: str) -> None:
+    if not isinstance(attrs, kind):
+        raise TypeError(f"attrs must describe {subject}, and {attrs!r} does not")

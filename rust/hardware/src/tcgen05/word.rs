@@ -67,11 +67,48 @@ impl Selectors {
 impl Instruction {
     /// The values that `sfa_id` and `sfb_id` may take.
     pub fn scale_ids(&self) -> Result<&'static [i64]> {
-        Ok(match (self.validate()?, self.k == EXTENDED_DEPTH) {
+        Ok(self.scale_ids_under(self.validate()?))
+    }
+
+    fn scale_ids_under(&self, kind: Kind) -> &'static [i64] {
+        match (kind, self.k == EXTENDED_DEPTH) {
             (Kind::Mxf8f6f4, _) | (Kind::Mxf4, true) => &[0, 1, 2, 3],
             (Kind::Mxf4, false) | (Kind::Mxf4nvf4, true) => &[0, 2],
             _ => &[0],
-        })
+        }
+    }
+
+    /// The kind and the `.blockN` size to write in the instruction, by default the largest size.
+    ///
+    /// One word serves fp4 with e8m0 scales at both sizes, but the smaller has fewer scale ids.
+    pub fn scaling(&self, block_size: Option<i64>, selectors: Selectors) -> Result<(Kind, i64)> {
+        let choices: &[(Kind, i64)] = match self.validate()? {
+            Kind::Mxf8f6f4 => &[(Kind::Mxf8f6f4, 32)],
+            Kind::Mxf4 => &[(Kind::Mxf4, 32), (Kind::Mxf4nvf4, 16)],
+            Kind::Mxf4nvf4 => &[(Kind::Mxf4nvf4, 16)],
+            kind => {
+                return Err(violation!(
+                    "kind = {kind}",
+                    "this kind has no block scales",
+                    "use the block-scaled attrs"
+                ));
+            }
+        };
+        let size = block_size.unwrap_or(choices[0].1);
+        let &(kind, _) = choices
+            .iter()
+            .find(|choice| choice.1 == size)
+            .ok_or_else(|| {
+                let sizes = either(&choices.iter().map(|choice| choice.1).collect::<Vec<_>>());
+                violation!(
+                    "block_size = {size}",
+                    "these operands and scales have no such block",
+                    "use {sizes}"
+                )
+            })?;
+        selector("sfa_id", selectors.sfa_id, kind, self.scale_ids_under(kind))?;
+        selector("sfb_id", selectors.sfb_id, kind, self.scale_ids_under(kind))?;
+        Ok((kind, size))
     }
 
     /// The values that the sparsity selector may take.
@@ -84,22 +121,12 @@ impl Instruction {
 
     pub fn encode(&self, selectors: Selectors) -> Result<u32> {
         let kind = self.validate()?;
-        let selector = |field: &str, value: i64, allowed: &[i64]| {
-            if allowed.contains(&value) {
-                return Ok(value as u32);
-            }
-            let allowed = either(allowed);
-            Err(violation!(
-                "{field} = {value}",
-                "this {kind} MMA has no such selector",
-                "use {allowed}"
-            ))
-        };
-        let sfa_id = selector("sfa_id", selectors.sfa_id, self.scale_ids()?)?;
-        let sfb_id = selector("sfb_id", selectors.sfb_id, self.scale_ids()?)?;
+        let sfa_id = selector("sfa_id", selectors.sfa_id, kind, self.scale_ids_under(kind))?;
+        let sfb_id = selector("sfb_id", selectors.sfb_id, kind, self.scale_ids_under(kind))?;
         let sparsity = selector(
             "sparsity_selector",
             selectors.sparsity,
+            kind,
             self.sparsity_selectors()?,
         )?;
         let code = |table: &[(Format, u32)], format| {
@@ -192,4 +219,16 @@ impl Instruction {
         );
         Ok((instruction, selectors))
     }
+}
+
+fn selector(field: &str, value: i64, kind: Kind, allowed: &[i64]) -> Result<u32> {
+    if allowed.contains(&value) {
+        return Ok(value as u32);
+    }
+    let allowed = either(allowed);
+    Err(violation!(
+        "{field} = {value}",
+        "this {kind} MMA has no such selector",
+        "use {allowed}"
+    ))
 }

@@ -1,0 +1,125 @@
+"""Exported host code, calling the run-time functions with a fake driver and no compiler."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tvm
+from tvm.script import tirx as T
+
+from tvm_tirx import TensorMapEncodeIm2ColAttr, TensorMapEncodeTiledAttr
+from tvm_tirx.backend.cuda import native
+from tvm_tirx.transform.lower_descriptors import lower_descriptors
+
+TILED = TensorMapEncodeTiledAttr("bfloat16", 2, swizzle=3, l2_promotion=2, oob_fill=1)
+IM2COL = TensorMapEncodeIm2ColAttr(
+    "float16",
+    4,
+    swizzle=2,
+    lower_corner=[-1, -2],
+    upper_corner=[-3, -4],
+    channels_per_pixel=32,
+    pixels_per_column=128,
+)
+
+
+@T.prim_func
+def tiled(out: T.handle, address: T.handle, rows: T.int64):
+    T.tvm_tirx.encode_tensor_map(TILED, out, address, (100, rows), (256,), (64, 8), (1, 2), "X")
+
+
+@T.prim_func
+def im2col(out: T.handle, address: T.handle, batch: T.int32):
+    T.tvm_tirx.encode_tensor_map(
+        IM2COL, out, address, (32, 10, 20, batch), (64, 640, 12800), (), (1, 2, 3, 1)
+    )
+
+
+PRELUDE = """
+import ctypes, sys
+sys.modules["torch"] = None  # tvm-ffi would import it, and it would meet the fake driver
+import tvm_ffi
+tvm_ffi.load_module({native!r}).register_runtime()
+ctypes.CDLL({tvm_runtime!r})  # exported code finds packed functions through this
+library = tvm_ffi.load_module({exported!r})
+assert "tvm" not in sys.modules
+sm_count = tvm_ffi.get_global_func("tvm_tirx.sm_count")
+
+def encode(name, address, size):
+    out = ctypes.create_string_buffer(b"U" * 128, 128)
+    try:
+        library[name](ctypes.c_void_p(ctypes.addressof(out)), ctypes.c_void_p(address), size)
+    except Exception as error:
+        print(error)
+    return int.from_bytes(out.raw, "little")
+
+ONES = 2**1024 - 1
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runtime")
+    source = Path(__file__).with_name("fake_driver.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
+    module = tvm.IRModule({"tiled": lower_descriptors(tiled), "im2col": lower_descriptors(im2col)})
+    exported = str(folder / "exported.so")
+    tvm.compile(module, "llvm", tir_pipeline="tirx").export_library(exported)
+    tvm_runtime = str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime.so")
+    prelude = PRELUDE.format(
+        native=str(native.LIBRARY_PATH), tvm_runtime=tvm_runtime, exported=exported
+    )
+
+    def run(program, major=9, **variables):
+        variables |= {"LD_LIBRARY_PATH": str(folder), "FAKE_COMPUTE_MAJOR": str(major)}
+        command = [sys.executable, "-u", "-c", prelude + program]
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    return run
+
+
+def test_the_driver_gets_each_argument_in_its_place(run):
+    assert run("assert encode('tiled', 4096, 7) == encode('im2col', 4096, 5) == ONES") == [
+        "tiled 9 100 7 256 64 8 1 2 0 3 2 1",
+        "im2col 6 32 10 20 5 64 640 12800 -1 -2 -3 -4 32 128 1 2 3 1 0 2 0 0",
+    ]
+
+
+def test_a_broken_rule_names_the_tensor_and_never_reaches_the_driver(run):
+    assert run("encode('tiled', 4100, 7); encode('tiled', 4096, 2**32 + 1)") == [
+        "tensor X: address = 0x1004: TMA needs a multiple of 16 bytes; "
+        "copy the tensor to an aligned allocation",
+        "tensor X: dims[1] = 4294967297: a dimension has 1 to 2^32 elements; reshape the tensor",
+    ]
+
+
+def test_an_empty_tensor_gets_a_blank_map(run):
+    assert run("assert encode('tiled', None, 0) == encode('im2col', 4100, 0) == 0") == []
+
+
+def test_small_tensors_lose_the_faulty_bit_on_blackwell(run):
+    run(
+        "assert encode('tiled', 4096, 512) == ONES - 2**85\n"
+        "assert encode('tiled', 4096, 513) == ONES",
+        major=10,
+    )
+
+
+def test_a_thread_without_a_context_borrows_one(run):
+    lines = run("assert encode('tiled', 4096, 7) == ONES", FAKE_NO_CONTEXT="1")
+    assert [line.split()[0] for line in lines] == ["retain", "tiled", "release"]
+
+
+def test_sms_are_counted_once(run):
+    program = """
+assert sm_count(0) == sm_count(0) == 132
+try:
+    sm_count(-1)
+except RuntimeError as error:
+    print(error)
+"""
+    assert run(program) == ["count SMs", "cuDeviceGet failed with FAKE_ERROR (101)"]
