@@ -228,6 +228,17 @@ def half_maths():
     return computed([random(70, "float16")], compute, lambda x: np.sinh(x) * np.log1p(abs(x)), 2e-3)
 
 
+def infinities(dtype):
+    def compute(x):
+        low, nan = (tirx.const(value, dtype) for value in (-math.inf, math.nan))
+        return te.compute(x.shape, lambda i: tirx.Select(i < 3, low, tirx.Select(i > 6, nan, x[i])))
+
+    def expect(x):
+        return np.array([-np.inf] * 3 + [*wide(x[3:7])] + [np.nan] * 3).astype(dtype)
+
+    return computed([random(10, dtype)], compute, expect)
+
+
 def every_code(dtype):
     codes = np.arange(2 ** bits_of(dtype), dtype=np.uint8).view(dtype)
     return computed([codes], lambda x: topi.cast(x, "float32"), lambda x: x.astype("float32"))
@@ -452,6 +463,7 @@ NARROW_FLOATS = [
 CASES = {
     "fp32": lambda: matmul(45, 67, 29, "float32"),
     "int8": lambda: matmul(33, 70, 100, "int8", "int32"),
+    "fp64": lambda: matmul(9, 17, 20, "float64", "float64", "m"),
     "fp16": lambda: matmul(128, 128, 128, "float16"),
     "bf16_sum": lambda: matmul(33, 17, 511, "bfloat16", "bfloat16"),
     "fp16_sum_symbolic": lambda: matmul(5, 17, 9001, "float16", "float16", "mnk"),
@@ -473,6 +485,8 @@ CASES = {
     "column_sums": lambda: reduction((1001, 7), 0, "float32"),
     "total": lambda: reduction((31, 33), None, "int32"),
     "half_maths": half_maths,
+    "fp16_infinities": lambda: infinities("float16"),
+    "bf16_infinities": lambda: infinities("bfloat16"),
     **{f"from_{dtype}": lambda dtype=dtype: every_code(dtype) for dtype in NARROW_FLOATS},
     **{f"to_{dtype}": lambda dtype=dtype: rounding_to(dtype) for dtype in NARROW_FLOATS},
     "from_float8_e8m0fnu": lambda: every_code("float8_e8m0fnu"),

@@ -67,7 +67,7 @@ def test_an_unknown_arch_is_named():
 def test_no_arch_and_no_gpu():
     assert device_target() is None
     for target in ("cuda", {"kind": "cuda"}, Target("cuda")):
-        with pytest.raises(ValueError, match="names no arch.*sm_90a"):
+        with pytest.raises(ValueError, match=r"names no arch.*sm_90a"):
             resolve_target(target)
 
 

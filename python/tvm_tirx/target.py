@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import tvm
 from tvm.target import Target
 
-TargetLike: TypeAlias = Target | Mapping[str, Any] | str
+type TargetLike = Target | Mapping[str, Any] | str
 
 _ARCH = re.compile(r"(?:(?:sm|compute)[_-]?)?(\d{1,2})\.?(\d)([af]?)", re.IGNORECASE)
 # wgmma and tcgen05 exist only in the `a` forms of these, which run on the same chips.

@@ -17,7 +17,7 @@ _BIAS = 127
 
 def is_narrow(dtype: str) -> bool:
     """Whether it is a scalar type that we convert ourselves."""
-    if dtype.startswith(("float8", "float6", "float4")):
+    if dtype.startswith(("float8_", "float6_", "float4_")):
         return tvm.DataType(dtype).lanes == 1
     return dtype in ("int4", "uint4")
 

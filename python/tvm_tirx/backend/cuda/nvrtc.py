@@ -34,7 +34,11 @@ _OPTIONS = (
 _PRELUDE = """\
 typedef struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; } CUtensorMap;
 #define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fffffff)
 """
+
+# TVM prints these two constants in bfloat16 as if they were digits.
+_MISPRINTS = {"inff/*": "INFINITY/*", "nanf/*": "NAN/*"}
 
 # TVM includes libcu++ for these few names, and parsing it takes two thirds of a compile.
 _LIBCUXX_LINES = re.compile(
@@ -86,6 +90,8 @@ def compile_cuda(source: str) -> Binary:
         raise ValueError(
             'This CUDA source names no arch. Build it with pipeline="tvm_tirx", which marks it.'
         )
+    for misprint, meaning in _MISPRINTS.items():
+        source = source.replace(misprint, meaning)
     options = [f"--gpu-architecture={marker[1]}", *_OPTIONS, *_include_options()]
     return _run_nvrtc(_PRELUDE + _without_libcuxx(source), options)
 
