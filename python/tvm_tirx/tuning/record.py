@@ -1,0 +1,134 @@
+"""A JSON file of winning plans, keyed by a program's structure and the arch."""
+
+import dataclasses
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+from tvm import IRModule, tirx
+
+from tvm_tirx.planner.plan import PLAN_ATTRIBUTE, Plan
+from tvm_tirx.target import TargetLike, architecture
+
+_FORMAT = "tvm_tirx tuning record"
+_VERSION = 1
+# These say where a function goes and what it is called, not what it computes.
+_NOT_STRUCTURE = ("global_symbol", "target", "tirx.is_entry_func")
+
+
+class RecordError(ValueError):
+    """A file is not a tuning record that this release can read or write. It is left as it is."""
+
+
+class TuningRecord:
+    """The record at a path. Any number of processes may read it and add to it at once."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self._read()
+
+    def lookup(self, func: tirx.PrimFunc, target: TargetLike) -> Plan | None:
+        entry = self._read().get(_key(func, target))
+        return None if entry is None else Plan(**entry["plan"])
+
+    def apply(self, program: tirx.PrimFunc | IRModule, target: TargetLike) -> Any:
+        """The function or module with its recorded plans. A function with none is unchanged."""
+        if not self.path.exists():
+            raise RecordError(f"There is no record at {self.path}. Check the path, or tune first.")
+        if isinstance(program, tirx.PrimFunc):
+            plan = self.lookup(program, target)
+            return program if plan is None else program.with_attr(PLAN_ATTRIBUTE, plan)
+        planned = program.clone()
+        for name, func in program.functions_items():
+            if isinstance(func, tirx.PrimFunc):
+                planned[name] = self.apply(func, target)
+        return planned
+
+    def store(self, func: tirx.PrimFunc, target: TargetLike, plan: Plan, **notes: Any) -> None:
+        """Adds or replaces the function's entry. `notes` are kept beside it, for people."""
+        entry = {"tensors": _describe(func), **notes, "plan": dataclasses.asdict(plan)}
+        self.check_writable()
+        with _locked(self.path.parent):
+            entries = {**self._read(), _key(func, target): entry}
+            document = {"format": _FORMAT, "version": _VERSION, "entries": entries}
+            _replace(self.path, json.dumps(document, indent=2) + "\n")
+
+    def check_writable(self) -> None:
+        """Raises now what `store` would raise later."""
+        self._read()
+        folder = self.path.parent
+        if not folder.is_dir():
+            raise RecordError(f"Cannot write {self.path}: create the folder {folder} first.")
+        if not all(os.access(path, os.W_OK) for path in (folder, self.path) if path.exists()):
+            raise RecordError(f"Cannot write {self.path}: it is read-only. Name another path.")
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            document = json.loads(self.path.read_bytes())
+        except FileNotFoundError:
+            return {}
+        except OSError as error:
+            raise self._refusal(f"cannot be read ({error.strerror})") from None
+        except ValueError as error:
+            raise self._refusal(f"is damaged, or is not JSON ({error})") from None
+        if not isinstance(document, dict) or document.get("format") != _FORMAT:
+            raise self._refusal("is not a tuning record")
+        if (version := document.get("version")) != _VERSION:
+            raise self._refusal(f"has version {version!r}, and this release reads {_VERSION}")
+        return self._checked(document.get("entries"))
+
+    def _checked(self, entries: Any) -> dict[str, Any]:
+        if not isinstance(entries, dict):
+            raise self._refusal("is damaged: it has no table of entries")
+        for key, entry in entries.items():
+            try:
+                Plan(**entry["plan"])
+            except (KeyError, TypeError, ValueError) as error:
+                raise self._refusal(f"is damaged: {key} holds no plan ({error})") from None
+        return entries
+
+    def _refusal(self, fault: str) -> RecordError:
+        return RecordError(f"{self.path} {fault}. It is unchanged; move it, or name another path.")
+
+
+def _key(func: tirx.PrimFunc, target: TargetLike) -> str:
+    for name in _NOT_STRUCTURE:
+        func = func.without_attr(name)
+    digest = tvm_ffi.structural_hash(func, map_free_vars=True)
+    return f"{architecture(target)}/{digest % 2**64:016x}"
+
+
+def _describe(func: tirx.PrimFunc) -> str:
+    tensors = filter(tirx.is_buffer_var, func.params)
+    return ", ".join(f"{t.name}: {t.dtype}[{', '.join(map(str, t.shape))}]" for t in tensors)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks the folder, since the file itself is replaced and a lock file would be litter."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _replace(path: Path, text: str) -> None:
+    """Readers, and a crash, see either the old file or the new one."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w") as file:
+            if path.exists():
+                draft.chmod(path.stat().st_mode)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
