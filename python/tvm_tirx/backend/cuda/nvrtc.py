@@ -28,6 +28,7 @@ _OPTIONS = (
     "--minimal",
     "--no-cache",  # The driver's cache would start CUDA in this process and lose ptxas's report.
     "--ptxas-options=--verbose",
+    "--split-compile=0",  # The kernels of one module compile on threads of their own.
 )
 
 # What TVM's source expects of <cuda.h> and <math.h>, which NVRTC lacks.
