@@ -1,5 +1,7 @@
 """Compiles plain TVMScript into TMA and tensor-core kernels for Hopper and Blackwell."""
 
+# ruff: noqa: E402
+
 
 def _autoload() -> None:
     """TVM's `tvm.backends` hook. Importing this package registers everything, so it is empty.
@@ -8,20 +10,23 @@ def _autoload() -> None:
     """
 
 
-from tvm_tirx.backend.cuda import script as _script  # noqa: E402, F401
-from tvm_tirx import pipeline, tile  # noqa: E402
-from tvm_tirx.backend.cuda.op import (  # noqa: E402
+from tvm_tirx import pipeline, tile
+from tvm_tirx.backend.cuda import mma
+from tvm_tirx.backend.cuda.hardware import SmemLayoutAtom
+from tvm_tirx.backend.cuda.op import (
     TCGen05InstrDescriptorAttrs,
     TCGen05InstrDescriptorBlockScaledAttrs,
     TensorMapEncodeIm2ColAttr,
     TensorMapEncodeTiledAttr,
+    decode_instr_descriptor,
 )
-from tvm_tirx.errors import DescriptorError, ScheduleError  # noqa: E402
-from tvm_tirx.compiler import candidate_plans  # noqa: E402
-from tvm_tirx.explain import explain  # noqa: E402
-from tvm_tirx.pipeline import lower  # noqa: E402
-from tvm_tirx.planner.plan import Plan  # noqa: E402
-from tvm_tirx.simulation import ProtocolError, simulate  # noqa: E402
+from tvm_tirx.compiler import candidate_plans
+from tvm_tirx.errors import DescriptorError, ScheduleError
+from tvm_tirx.pipeline import lower
+from tvm_tirx.planner.plan import Plan
+from tvm_tirx.report import explain
+from tvm_tirx.simulation import ProtocolError, simulate
+from tvm_tirx.tuning import RecordError, TuningRecord, tune
 
 pipeline.register()
 
@@ -29,14 +34,20 @@ __all__ = [
     "DescriptorError",
     "Plan",
     "ProtocolError",
+    "RecordError",
     "ScheduleError",
+    "SmemLayoutAtom",
     "TCGen05InstrDescriptorAttrs",
     "TCGen05InstrDescriptorBlockScaledAttrs",
     "TensorMapEncodeIm2ColAttr",
     "TensorMapEncodeTiledAttr",
+    "TuningRecord",
     "candidate_plans",
+    "decode_instr_descriptor",
     "explain",
     "lower",
+    "mma",
     "simulate",
     "tile",
+    "tune",
 ]

@@ -13,6 +13,7 @@ from .stock import lower_stock
 from .target import TargetLike, architecture, resolve_target
 from .transform.host_queries import lower_host_queries
 from .transform.lower_descriptors import lower_descriptors
+from .transform.parameters import match_stride_types
 
 NAME = "tvm_tirx"
 
@@ -48,7 +49,9 @@ def compile_module(mod: IRModule) -> dict[ir.GlobalVar, Compilation]:
             if len(mod.functions) == 1 and "global_symbol" not in func.attrs:
                 # A function taken out of a Relax module is private, but is built to be called.
                 func, target = func.with_attr("global_symbol", name.name_hint), _hosted(target)
-            compilations[name] = compile_function(func.with_attr("target", target))
+            compilations[name] = compile_function(
+                match_stride_types(func).with_attr("target", target)
+            )
     return compilations
 
 
@@ -101,5 +104,5 @@ def _lower_explicit(mod: IRModule) -> IRModule:
 def _lower_generated(mod: IRModule) -> IRModule:
     # NVRTC unrolls loops and shares subexpressions anyway, in a fraction of the time.
     config = {"tirx.UnrollLoop": {"explicit_unroll": False}}
-    with tvm.transform.PassContext(config=config):
+    with tvm.transform.PassContext(config=config, disabled_pass=["tirx.CommonSubexprElim"]):
         return _lower_explicit(mod)

@@ -1,6 +1,18 @@
 """Small tools for building, reading and rewriting TIRx."""
 
-from .build import Code, constant, divide, elected, is_elected, local, ptx, seq, serial, unrolled, when
+from .build import (
+    Code,
+    constant,
+    divide,
+    elected,
+    is_elected,
+    local,
+    ptx,
+    seq,
+    serial,
+    unrolled,
+    when,
+)
 from .operation import Operation, as_operation
 from .rewrite import (
     collect,

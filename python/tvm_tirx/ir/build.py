@@ -61,8 +61,8 @@ def constant(value: ir.Expr | int, dtype: str = "int32") -> ir.Expr:
 
 def divide(value: ir.Expr, divisor: ir.Expr | int) -> tuple[ir.Expr, ir.Expr]:
     """Quotient and remainder of non-negative int32s, without the sign fix-ups of `//` and `%`."""
-    value, divisor = constant(value, "uint32"), constant(divisor, "uint32")
-    return constant(tirx.truncdiv(value, divisor)), constant(tirx.truncmod(value, divisor))
+    value, divisor = constant(value), constant(divisor)
+    return tirx.truncdiv(value, divisor), tirx.truncmod(value, divisor)
 
 
 def _loop(

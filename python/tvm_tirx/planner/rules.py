@@ -97,7 +97,9 @@ def _shape(plan: Plan, work: Workload) -> Iterator[str]:
         )
     for a in work.a:
         for b in work.b:
-            depth, refusal = mma_verdict(work.arch, work.results[0], a, b, plan.tile_n, plan.cta_group)
+            depth, refusal = mma_verdict(
+                work.arch, work.results[0], a, b, plan.tile_n, plan.cta_group
+            )
             if refusal:
                 yield f"tile_n={plan.tile_n} is not an MMA's width: {refusal}"
             if plan.tile_k % depth:

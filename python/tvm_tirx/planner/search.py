@@ -50,7 +50,9 @@ def _outlines(work: Workload, fixed: Fields) -> Iterator[dict[str, Any]]:
         for tile_n in _options(fixed, "tile_n", _widths(work.n, cluster_n)):
             tiles = work.batch * rows * ceil_div(work.n, tile_n * cluster_n) * cluster_n
             # Splitting K pays only while it puts idle SMs to work.
-            splits = [1] + [s for s in (2, 3, 4, 6, 8) if sms / 3 < tiles * s <= sms or s == 8 < sms / tiles]
+            splits = [1] + [
+                s for s in (2, 3, 4, 6, 8) if sms / 3 < tiles * s <= sms or s == 8 < sms / tiles
+            ]
             for split_k, tile_k in product(
                 _options(fixed, "split_k", splits), _options(fixed, "tile_k", _depths(work, tiles))
             ):

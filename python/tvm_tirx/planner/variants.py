@@ -69,7 +69,9 @@ def plan_tile_program(program: tirx.PrimFunc, arch: str) -> list[Variant]:
     fixed = requested_fields(program)
     for name, value in given.items():
         if fixed.setdefault(name, value) != value:
-            raise ScheduleError(f"the tile program has {name}={value}, but its plan says {fixed[name]}")
+            raise ScheduleError(
+                f"the tile program has {name}={value}, but its plan says {fixed[name]}"
+            )
     # Only the author knows whether neighbouring tiles run in step and share operands.
     fixed.setdefault("cluster_m", fixed.get("cta_group", 1))
     fixed.setdefault("cluster_n", 1)
@@ -85,7 +87,9 @@ def plan_tile_program(program: tirx.PrimFunc, arch: str) -> list[Variant]:
         b=tuple({dot.b: Matrix(str(dot.b.dtype), not dot.transpose_b) for dot in dots}.values()),
         results=tuple({dot.result: str(dot.result.dtype) for dot in dots}.values()),
         outputs=tuple(Matrix(str(op.tensor.dtype), op.transpose) for op in stores),
-        loads_by_tma=all(isinstance(op, Load) for op in ops if written_tile(op) in {d.b for d in dots}),
+        loads_by_tma=all(
+            isinstance(op, Load) for op in ops if written_tile(op) in {d.b for d in dots}
+        ),
         stores_by_tma=all(_may_stage(op.tensor) for op in stores),
     )
     plan = ranked_plans(work, fixed)[0]

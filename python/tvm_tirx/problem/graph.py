@@ -38,6 +38,36 @@ class Access:
 
 
 @dataclass(frozen=True, eq=False)
+class Scale:
+    """A factor of one operand that is constant over each `block` steps of K.
+
+    `value` is an expression of `index`, which is `k // block` as int64, of the batch variables and
+    of the operand's own M or N variable. It has the dtype that it is stored in, if it is one load.
+    `tiled` is set where that load reads the 128 x 4 tiled layout: its `offset` and batch strides
+    say where each matrix of tiles starts.
+    """
+
+    value: Expr
+    index: Var
+    block: int
+    tiled: Access | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Sparsity:
+    """Operand `side`, "a" or "b", stores two of every four steps of K, along `kept` instead of K.
+
+    Its value `r` stands at `k = r // 2 * 4 + p`, where `p` is bits `2 * (r % 4)` and up of byte
+    `r // 4` of `positions`. That is a uint8 access along `position_bytes` and the operand's rows.
+    """
+
+    side: str
+    kept: Axis
+    positions: Access
+    position_bytes: Axis
+
+
+@dataclass(frozen=True, eq=False)
 class Contraction:
     """`result = sum over k of a[batch, m, k] * b[batch, n, k]`, in the dtype of `result`."""
 
@@ -45,6 +75,9 @@ class Contraction:
     b: Access
     k: Axis
     result: Var
+    a_scale: Scale | None = None
+    b_scale: Scale | None = None
+    sparsity: Sparsity | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -111,7 +111,9 @@ def _check_flow(ops: list[TileOp]) -> None:
         tile = written_tile(op)
         held = tile is not None and tile not in operands and not isinstance(op, Load)
         if held and shape(tile) != shape(dots[0].result):
-            _refuse(f"{tile.name} must have the shape of the dots' results, {shape(dots[0].result)}")
+            _refuse(
+                f"{tile.name} must have the shape of the dots' results, {shape(dots[0].result)}"
+            )
         written.add(tile)
 
 

@@ -38,7 +38,9 @@ def build_launcher(func: tirx.PrimFunc) -> tirx.PrimFunc:
     one_cta_an_sm = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, seq(device))
     body = seq(
         (stmt for stmt in kernel.host if isinstance(stmt, tirx.Bind)),
-        when(kernel.names["clusters"] > 0, [encode, replace(kernel, device=[one_cta_an_sm]).region()]),
+        when(
+            kernel.names["clusters"] > 0, [encode, replace(kernel, device=[one_cta_an_sm]).region()]
+        ),
     )
     launched = func.with_body(body)
     if kernel.plan.dependent_launch:
@@ -46,9 +48,7 @@ def build_launcher(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return launched
 
 
-def join_variants(
-    checks: Code, variants: Sequence[tuple[ir.Expr, tirx.PrimFunc]]
-) -> tirx.PrimFunc:
+def join_variants(checks: Code, variants: Sequence[tuple[ir.Expr, tirx.PrimFunc]]) -> tirx.PrimFunc:
     """One function that checks its arguments, then launches the first variant whose guard holds."""
     choice: Code = None
     for guard, func in reversed(variants):

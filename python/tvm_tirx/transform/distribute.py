@@ -118,7 +118,9 @@ def _share_within_cluster(body: tirx.Stmt, m: tirx.For, n: tirx.For, plan: Plan)
             )
     # A cluster that overhangs the grid still loads, for its peers' sake, but must not store.
     inside = [
-        loop.loop_var < loop.extent for loop, size in clustered if not proves(loop.extent % size == 0)
+        loop.loop_var < loop.extent
+        for loop, size in clustered
+        if not proves(loop.extent % size == 0)
     ]
     pairs = plan.cluster_m // plan.cta_group
 

@@ -105,7 +105,7 @@ class Kernel:
     @property
     def pair_leader(self) -> ir.Expr:
         """The rank of the CTA that issues this one's MMAs."""
-        return self.rank - self.rank % self.plan.cta_group
+        return self.rank // self.plan.cta_group * self.plan.cta_group
 
     @property
     def peers(self) -> int:

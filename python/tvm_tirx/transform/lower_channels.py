@@ -12,7 +12,21 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
-from ..ir import Code, as_operation, constant, divide, elected, is_elected, local, map_blocks, ptx, seq, statements, unrolled, when
+from ..ir import (
+    Code,
+    as_operation,
+    constant,
+    divide,
+    elected,
+    is_elected,
+    local,
+    map_blocks,
+    ptx,
+    seq,
+    statements,
+    unrolled,
+    when,
+)
 from ..tile.ops import is_tile
 from . import channels as ops
 from .channels import Channel
@@ -170,7 +184,9 @@ class _Ring:
             return channel.drain_warps * plan.cluster_size
         if channel.filler == "tcgen05":
             return channel.drain_warps * plan.cta_group
-        return channel.drain_warps * (self.kernel.peers // plan.cta_group if channel.multicast else 1)
+        return channel.drain_warps * (
+            self.kernel.peers // plan.cta_group if channel.multicast else 1
+        )
 
     def acquire(self) -> Iterator[Code]:
         yield self.filling.advance()
@@ -197,7 +213,9 @@ class _Ring:
                 if self.channel.drainer != "tma":
                     yield elected(self._arrive_at_leader(full))
             case "launch_control":
-                answer = ops.slot_offset(kernel, ops.ring_named(kernel, ops.WORK), self.filling.slot)
+                answer = ops.slot_offset(
+                    kernel, ops.ring_named(kernel, ops.WORK), self.filling.slot
+                )
                 ask = ptx(
                     "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
                     ".multicast::cluster::all.b128",
@@ -219,7 +237,7 @@ class _Ring:
             return
         empty = self.empty(self.draining.previous_slot if previous else self.draining.slot)
         # Whoever multicasts into this CTA must hear that the slot is free.
-        first_peer = kernel.rank - kernel.rank % kernel.peers
+        first_peer = kernel.rank // kernel.peers * kernel.peers
         if channel.drainer == "tcgen05" and channel.multicast:
             yield self._commit(empty, first_peer, kernel.peers)
         elif channel.drainer == "tcgen05":
@@ -259,7 +277,11 @@ def _arrive(barrier: ir.Expr, rank: ir.Expr | None = None) -> Code:
 
 
 def _read_work(kernel: Kernel, ring: _Ring, op: ops.ReadWork) -> Code:
-    answer, granted, cta = local("answer", "uint128"), local("granted", "uint32"), local("cta", "uint32")
+    answer, granted, cta = (
+        local("answer", "uint128"),
+        local("granted", "uint32"),
+        local("cta", "uint32"),
+    )
     offset = ops.slot_offset(kernel, ops.ring_named(kernel, ops.WORK), ring.draining.slot)
     query = "clusterlaunchcontrol.query_cancel"
     return (

@@ -74,7 +74,11 @@ def _bind(stmt: tirx.Bind) -> Code:
     if not isinstance(pinned, Pinned):
         return stmt
     held = local(stmt.var.name, "int32")
-    return tirx.AllocBuffer(held), ptx("mov.b32", held[0], pinned.value), tirx.Bind(stmt.var, held[0])
+    return (
+        tirx.AllocBuffer(held),
+        ptx("mov.b32", held[0], pinned.value),
+        tirx.Bind(stmt.var, held[0]),
+    )
 
 
 def _kept_rolled(stmt: tirx.Stmt) -> tirx.Stmt:

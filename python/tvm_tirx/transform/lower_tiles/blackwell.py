@@ -48,7 +48,11 @@ class Blackwell(TensorCores):
 
     def dot(self, op: Dot) -> Code:
         rows, columns = shape(op.result)
-        block_rows, depth, ctas = mma_rows(self.kernel.arch), self.depth(op), self.kernel.plan.cta_group
+        block_rows, depth, ctas = (
+            mma_rows(self.kernel.arch),
+            self.depth(op),
+            self.kernel.plan.cta_group,
+        )
         attrs = TCGen05InstrDescriptorAttrs(
             d_dtype=str(op.result.dtype),
             a_dtype=str(op.a.dtype),
@@ -78,7 +82,9 @@ class Blackwell(TensorCores):
 
         return elected(unrolled(op.depth // depth, step_of, "step"))
 
-    def read(self, tile: tirx.Buffer, strip: ir.Expr, column: ir.Expr, width: int) -> Iterator[Code]:
+    def read(
+        self, tile: tirx.Buffer, strip: ir.Expr, column: ir.Expr, width: int
+    ) -> Iterator[Code]:
         layout = FragmentLayout(self.kernel, *shape(tile))
         start = layout.block(strip // layout.strips_per_block) * layout.columns
         start += layout.row_in_block(strip) << _LANE_SHIFT

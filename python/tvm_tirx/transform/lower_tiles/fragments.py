@@ -76,7 +76,9 @@ class Run:
 
         def compute(value: ir.Expr) -> Code:
             def held(load: ir.TensorLoad) -> ir.Expr:
-                return registers[load.source][slab.register(value)] if is_tile(load.source) else load
+                return (
+                    registers[load.source][slab.register(value)] if is_tile(load.source) else load
+                )
 
             result = tvm_ffi.structural_map(op.value, (ir.TensorLoad, held))
             result = self.memory.read_all(substitute(result, op.at(*slab.position(value))))
@@ -90,9 +92,15 @@ class Run:
         """This CTA's split, the split that finishes `strip`, and the strip's slot in that one."""
         kernel = self.cores.kernel
         number = self.layout.first_row(strip) // STRIP_ROWS
-        return kernel.rank // kernel.peers, number % kernel.plan.split_k, number // kernel.plan.split_k
+        return (
+            kernel.rank // kernel.peers,
+            number % kernel.plan.split_k,
+            number // kernel.plan.split_k,
+        )
 
-    def _inbox(self, tile: tirx.Buffer, sender: ir.Expr | int, slab: Slab, vector: ir.Expr) -> ir.Expr:
+    def _inbox(
+        self, tile: tirx.Buffer, sender: ir.Expr | int, slab: Slab, vector: ir.Expr
+    ) -> ir.Expr:
         """An offset within a slot of the inbox: by tile, sender, vector and lane."""
         kernel = self.cores.kernel
         message = self.summed.index(tile) * (kernel.plan.split_k - 1) + sender
@@ -106,12 +114,12 @@ class Run:
         start = kernel.shared_address(slot_offset(kernel, ring_named(kernel, INBOX), slot))
         find_inbox, inbox = address_in(rank, start)
         find_barrier, barrier = address_in(rank, Barrier(INBOX, slot).call())
-        sender = split - (split > owner).astype("int32")
+        sender = tirx.Select(split > owner, tirx.max(split, 1) - 1, split)
 
         def send(tile: tirx.Buffer, slab: Slab, vector: ir.Expr) -> Code:
             registers = self.cores.registers[tile]
             return ptx(
-                "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32",
+                "st_async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32",
                 inbox + constant(self._inbox(tile, sender, slab, vector), "uint32"),
                 *(as_bits(registers[slab.register(vector * _VECTOR + i)]) for i in range(_VECTOR)),
                 barrier,

@@ -31,7 +31,9 @@ class GlobalMemory:
         def read(load: ir.TensorLoad) -> ir.Expr:
             if is_tile(load.source) or load.source.scope() != "global":
                 return load
-            element = self._flat_view(load.source)[tensors.element_offset(load.source, load.indices)]
+            element = self._flat_view(load.source)[
+                tensors.element_offset(load.source, load.indices)
+            ]
             zero = tirx.const(0, load.source.dtype)
             return tirx.if_then_else(_inside(load.source, load.indices), element, zero)
 
@@ -52,12 +54,8 @@ class GlobalMemory:
 
 
 def _inside(tensor: tirx.Buffer, indices: Sequence[ir.Expr]) -> ir.Expr:
-    # One unsigned comparison also catches a negative index.
-    bounds = []
-    for index, extent in zip(indices, tensor.shape, strict=True):
-        unsigned = "uint32" if index.ty == extent.ty == ir.PrimType("int32") else "uint64"
-        bounds.append(constant(index, unsigned) < constant(extent, unsigned))
-    return tensors.all_of(bounds)
+    bounds = zip(indices, tensor.shape, strict=True)
+    return tensors.all_of([tirx.all(index >= 0, index < extent) for index, extent in bounds])
 
 
 def as_bits(value: ir.Expr) -> ir.Expr:

@@ -52,7 +52,9 @@ def load_by_tma(kernel: Kernel, load: Load) -> Code:
     if load.sharers > 1:
         name += ".multicast::cluster"
         ranks = sum(1 << (i * load.spacing) for i in range(load.sharers))
-        operands.append(constant(constant(ranks) << (kernel.rank - sharer * load.spacing), "uint16"))
+        reach = load.sharers * load.spacing
+        first = kernel.rank // reach * reach + kernel.rank % load.spacing
+        operands.append(constant(constant(ranks) << first, "uint16"))
     if kernel.plan.cta_group > 1:
         name += ".cta_group::2"
     if load.eviction != "normal":

@@ -61,7 +61,9 @@ def store_by_tma(op: Store, registers: tirx.Buffer, slab: Slab) -> Code:
     # Any other width is left plain, where the pitch itself spreads the rows over the banks.
     atom = hardware.choose_atom("uint8", row_bytes, False) if row_bytes in (32, 64, 128) else None
     staged = SharedLayout(rows, columns, dtype.bits, atom)
-    start = held_offset(kernel, ring_named(kernel, STAGING), filling=True) + kernel.warp * SLAB_BYTES
+    start = (
+        held_offset(kernel, ring_named(kernel, STAGING), filling=True) + kernel.warp * SLAB_BYTES
+    )
 
     def address(row: ir.Expr, column: ir.Expr) -> ir.Expr:
         return kernel.shared_address(start + staged.swizzled_offset(*_oriented(op, row, column)))
@@ -80,7 +82,9 @@ def store_by_tma(op: Store, registers: tirx.Buffer, slab: Slab) -> Code:
     )
 
 
-def _stage_matrices(op: Store, registers: tirx.Buffer, slab: Slab, address: Address) -> Iterator[Code]:
+def _stage_matrices(
+    op: Store, registers: tirx.Buffer, slab: Slab, address: Address
+) -> Iterator[Code]:
     """16-bit values go as 8 x 8 matrices, four at a time; each lane addresses one of their rows."""
     lane = slab.layout.kernel.lane
 

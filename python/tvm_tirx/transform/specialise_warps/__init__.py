@@ -8,7 +8,16 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
-from ...ir import Code, as_operation, map_blocks, ptx, renew_definitions, statements, variables, when
+from ...ir import (
+    Code,
+    as_operation,
+    map_blocks,
+    ptx,
+    renew_definitions,
+    statements,
+    variables,
+    when,
+)
 from ...planner.warps import (
     SLAB_ROW_BYTES,
     STRIP_ROWS,

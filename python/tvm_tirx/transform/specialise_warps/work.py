@@ -2,7 +2,17 @@
 
 from tvm import tirx
 
-from ...ir import Code, as_operation, collect, divide, local, map_blocks, statements, variables, when
+from ...ir import (
+    Code,
+    as_operation,
+    collect,
+    divide,
+    local,
+    map_blocks,
+    statements,
+    variables,
+    when,
+)
 from ...tile.ops import Dot
 from ..channels import WORK, PassTurn, ReadWork, Release, Skip, TakeTurn, Wait
 from ..kernel import Kernel

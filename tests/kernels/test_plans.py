@@ -1,0 +1,78 @@
+"""Every option of a plan leaves the result as it is."""
+
+import numpy as np
+import pytest
+from machines import GPU, SIMULATOR, check_matmul, on_each_machine, poison
+from plans import PLAIN, draw_legal_plan
+from programs import arguments, matmul
+
+PAIR = {"cta_group": 2, "cluster_m": 2}
+OPTIONS = {
+    "width_24": {"tile_n": 24},
+    "width_40_swapped": {"tile_n": 40, "swap": True},
+    "width_56_multicast_b": {"tile_n": 56, "cluster_m": 2},
+    "width_72_multicast_a": {"tile_n": 72, "cluster_n": 2},
+    "two_consumers": {"tile_m": 256, "consumers": 2, "tile_k": 32},
+    "three_consumers": {"tile_m": 384, "consumers": 3, "stages": 2},
+    "ping_pong": {"consumers": 2, "ping_pong": True, "tile_n": 32},
+    "cluster_of_four": {"cluster_m": 2, "cluster_n": 2, "scheduler": "persistent"},
+    "order_and_hints": {"band": 2, "band_axis": "n", "eviction_a": "last", "eviction_b": "first"},
+    "bare_launch": {"prefetch_descriptors": False, "dependent_launch": False, "store_stages": 0},
+    "split_k": {"split_k": 3, "tile_n": 72},
+    "split_k_multicast_swapped": {"split_k": 2, "cluster_n": 2, "swap": True},
+}
+BLACKWELL_OPTIONS = {
+    "launch_control": {"scheduler": "launch_control"},
+    "launch_control_pairs": PAIR | {"scheduler": "launch_control", "accumulators": 3},
+    "pairs_multicast": {"cta_group": 2, "cluster_m": 4, "stages": 1, "accumulators": 1},
+    "pairs_split_k": PAIR | {"split_k": 2, "tile_n": 48},
+}
+
+
+def shape_for(machine):
+    """Ragged, with several tiles to an SM."""
+    return (392, 200, 264) if machine is SIMULATOR else (3208, 2120, 456)
+
+
+@on_each_machine
+@pytest.mark.parametrize("name", [*OPTIONS, *BLACKWELL_OPTIONS])
+def test_option(machine, name):
+    if name in BLACKWELL_OPTIONS and machine.arch == "sm_90a":
+        pytest.skip("Hopper lacks it")
+    plan = PLAIN | (OPTIONS | BLACKWELL_OPTIONS)[name]
+    check_matmul(machine, shape_for(machine), plan, check=True)
+
+
+def check_random_plan(machine, seed):
+    form = {
+        "trans_a": seed % 2 == 1,
+        "trans_b": seed % 4 < 2,
+        "out_dtype": ["bfloat16", "float16", "float32"][seed % 3],
+    }
+    shape = shape_for(machine)
+    plan = draw_legal_plan(matmul(*shape, **form), machine.arch, seed)
+    check_matmul(machine, shape, plan, check=True, **form)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_legal_plans_in_the_simulator(seed):
+    check_random_plan(SIMULATOR, seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(60))
+def test_random_legal_plans_on_the_gpu(seed):
+    check_random_plan(GPU, seed)
+
+
+@pytest.mark.gpu
+def test_split_k_repeats_bit_for_bit():
+    func = matmul(200, 264, 4096, out_dtype="float32")
+    kernel = GPU.build(func.with_attr("tvm_tirx.plan", PLAIN | {"split_k": 8}))
+    inputs = [arguments(func, seed=seed) for seed in (0, 1)]
+    first = {}
+    for run in range(40):
+        args = inputs[run % 2]
+        poison(args[2])
+        GPU.call(kernel, args)
+        assert np.array_equal(args[2], first.setdefault(run % 2, args[2].copy()))

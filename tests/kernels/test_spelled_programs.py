@@ -1,0 +1,63 @@
+"""Each way of spelling a product, with its epilogue, becomes one right kernel."""
+
+import numpy as np
+import pytest
+from machines import GPU, SIMULATOR, poison
+from programs import SPELLINGS, arguments
+
+import tvm_tirx
+
+# These programs round their intermediate values to 16 bits, and the reference does not.
+TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2}
+READ_THEIR_OUTPUT = {"added_to_the_output", "alpha_and_beta"}
+# One of each kind of epilogue and view. The recogniser's tests show the rest to be like these.
+SIMULATED = [
+    "alpha_and_beta",
+    "relax_broadcast_batches",
+    "relax_linear_and_gelu",
+    "row_scale_and_causal_mask",
+    "slices_at_an_offset",
+    "swiglu",
+    "symbolic_sizes_and_stride",
+    "topi_dense_with_bias_and_residual",
+    "two_outputs",
+    "two_products_in_one_loop",
+]
+
+
+def check_spelling(machine, name, dtype):
+    func = SPELLINGS[name].build(dtype)
+    assert tvm_tirx.explain(func, machine.arch).fallback_reason is None
+    args = arguments(func)
+    expected = SPELLINGS[name].expected(args)
+    outputs = args[-len(expected) :]
+    for output, wanted in zip(outputs, expected, strict=True):
+        if name not in READ_THEIR_OUTPUT:
+            # Whatever the program leaves alone must keep its value.
+            untouched = output.astype(np.float64) == wanted
+            kept = output[untouched]
+            poison(output)
+            output[untouched] = kept
+    machine.run(func, args)
+    for output, wanted in zip(outputs, expected, strict=True):
+        tolerance = TOLERANCES[dtype]
+        np.testing.assert_allclose(output.astype(np.float64), wanted, tolerance, tolerance)
+
+
+@pytest.mark.parametrize("name", SIMULATED)
+def test_in_the_simulator(name):
+    check_spelling(SIMULATOR, name, "float16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_on_the_gpu(name, dtype):
+    check_spelling(GPU, name, dtype)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_assembles_for_hopper(name):
+    report = tvm_tirx.explain(SPELLINGS[name].build("bfloat16"), "sm_90a")
+    assert "wgmma.mma_async" in report.ptx
+    assert report.cubin.startswith(b"\x7fELF")

@@ -1,0 +1,92 @@
+"""The two places where a kernel can run, behind one interface, and how results are judged."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tvm
+from programs import SIZES, arguments, matmul
+
+import tvm_tirx
+from tvm_tirx.target import architecture, device_target
+
+
+class Simulator:
+    arch = "sm_100a"
+
+    def run(self, func, args, check=False):
+        tvm_tirx.simulate(func, self.arch, *args, check=check, sm_count=4)
+
+
+class Gpu:
+    @property
+    def arch(self):
+        return architecture(device_target())
+
+    def build(self, func):
+        return tvm.tirx.build(func, device_target(), pipeline="tvm_tirx")["main"]
+
+    def run(self, func, args, check=False):
+        self.call(self.build(func), args)
+
+    def call(self, kernel, args):
+        """Copy each array's whole allocation there and back, so that stray writes show."""
+        import torch
+
+        copies, passed = [], []
+        for arg in args:
+            if not isinstance(arg, np.ndarray):
+                passed.append(arg)
+                continue
+            memory = allocation_of(arg).reshape(-1).view(np.uint8)
+            there = torch.from_numpy(memory).cuda()
+            strides = [stride // arg.itemsize for stride in arg.strides]
+            offset = (arg.ctypes.data - memory.ctypes.data) // arg.itemsize
+            dtype = getattr(torch, str(arg.dtype))
+            if arg.size:
+                passed.append(there.view(dtype).as_strided(arg.shape, strides, offset))
+            else:
+                passed.append(torch.empty(arg.shape, dtype=dtype, device="cuda"))
+            copies.append((memory, there))
+        kernel(*passed)
+        for memory, there in copies:
+            memory[...] = there.cpu().numpy()
+
+
+SIMULATOR, GPU = Simulator(), Gpu()
+ON_GPU = pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)
+on_each_machine = pytest.mark.parametrize("machine", [pytest.param(SIMULATOR, id="sim"), ON_GPU])
+
+
+def allocation_of(array):
+    owner = array
+    while getattr(array, "base", None) is not None:
+        array = array.base
+        owner = array if isinstance(array, np.ndarray) else owner
+    return owner
+
+
+def poison(array):
+    array[...] = 111 if "int" in str(array.dtype) else np.nan
+
+
+def assert_rounded(actual, exact, depth):
+    """Allow the output's own rounding, and fp32's on a sum of `depth` products below 1."""
+    half_ulp = float(ml_dtypes.finfo(actual.dtype).eps) / 2
+    np.testing.assert_allclose(
+        actual.astype(np.float64), exact, rtol=half_ulp, atol=depth * 2.0**-21, equal_nan=False
+    )
+
+
+def product_of(a, b, trans_a=False, trans_b=True, **_):
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    return (a.swapaxes(-1, -2) if trans_a else a) @ (b.swapaxes(-1, -2) if trans_b else b)
+
+
+def check_matmul(machine, shape, plan=None, sizes=SIZES, check=False, **form):
+    """Run `matmul(*shape, **form)` as one of our kernels and compare every element."""
+    func = matmul(*shape, **form).with_attr("tvm_tirx.plan", plan or {})
+    a, b, c = args = arguments(func, sizes)
+    poison(c)
+    exact = product_of(a, b, **form)
+    machine.run(func, args, check)
+    assert_rounded(c, exact, depth=sizes.get(shape[2], shape[2]))
