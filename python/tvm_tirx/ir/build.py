@@ -45,6 +45,14 @@ def serial(extent: ir.Expr | int, body: Callable[[ir.Expr], Code], name: str) ->
     return _loop(extent, body, name, tirx.ForKind.SERIAL)
 
 
+def kept_rolled(stmt: tirx.Stmt) -> tirx.Stmt:
+    """Unrolling a loop that waits gains nothing, and a cold kernel must fetch every copy."""
+    if not (isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.SERIAL):
+        return stmt
+    notes = {"disable_unroll": True}
+    return tirx.For(stmt.loop_var, stmt.min, stmt.extent, stmt.kind, stmt.body, None, notes)
+
+
 def local(name: str, dtype: str, size: int = 1) -> tirx.Buffer:
     """An array in registers, still to be declared with `AllocBuffer`."""
     return tirx.decl_buffer((size,), dtype, name, scope="local")

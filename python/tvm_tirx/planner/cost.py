@@ -1,62 +1,134 @@
-"""An estimate of a plan's running time, from waves, traffic and shared memory."""
+"""An estimate of a plan's running time, from its waves, its traffic and its shared memory.
 
-from dataclasses import dataclass
+The workload here is already turned the way the plan computes it.
+"""
 
+from math import gcd, log2
+
+from .machines import Machine
 from .plan import Plan
-from .warps import has_tensor_memory
-from .workload import Workload
-
-
-@dataclass(frozen=True)
-class Machine:
-    sms: int
-    l2_bytes: float
-    macs: float
-
-
-HOPPER = Machine(132, 50e6, 2048 * 1.6e3)
-BLACKWELL = Machine(148, 126e6, 4096 * 1.6e3)
-
-
-def machine_of(arch: str) -> Machine:
-    return BLACKWELL if has_tensor_memory(arch) else HOPPER
+from .warps import SLAB_ROW_BYTES, STRIP_ROWS, WARPGROUP_WARPS, has_tensor_memory, mma_rows
+from .workload import LINE_BYTES, Matrix, Workload
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def estimate_us(plan: Plan, work: Workload) -> float:
-    machine = machine_of(work.arch)
-    clusters = (
-        work.batch
-        * ceil_div(work.m, plan.tile_m * plan.cluster_m)
-        * ceil_div(work.n, plan.tile_n * plan.cluster_n)
+def cluster_grid(plan: Plan, work: Workload) -> tuple[int, int]:
+    """The rows and columns of clusters that cover one output matrix."""
+    rows = ceil_div(work.m, plan.tile_m * plan.cluster_m)
+    return rows, ceil_div(work.n, plan.tile_n * plan.cluster_n)
+
+
+def estimate_us(plan: Plan, work: Workload, machine: Machine) -> float:
+    """Leaves out the cost of a launch, which every plan pays."""
+    rows, columns = cluster_grid(plan, work)
+    clusters, resident = work.batch * rows * columns, machine.resident_clusters(plan.cluster_size)
+    waves = ceil_div(clusters, resident)
+    busy_sms = clusters * plan.cluster_size / waves
+    steps = ceil_div(work.k, plan.tile_k * plan.split_k)
+
+    loop = steps * _step(plan, work, machine, busy_sms)
+    epilogue, exposed = _epilogue(plan, work, machine)
+    if plan.scheduler == "one_shot":
+        tile = loop + epilogue + machine.latency + machine.exchange * (plan.split_k > 1)
+    elif plan.ping_pong or plan.accumulators > 1:
+        tile = _together(machine, loop, epilogue)
+    else:
+        tile = loop + exposed
+    last = loop + epilogue + machine.exchange * (plan.split_k > 1)
+    readers = rows if work.m <= work.n else columns
+    reads = _dram_reads(plan, work, machine, waves) / machine.dram_bytes
+    reads *= 1 + machine.shared_miss * log2(min(readers, 4))
+    running = _together(machine, (waves - 1) * tile + loop, reads)
+    filling = _received_bytes(plan, work) / machine.load_bytes + _mma(plan, work, machine)
+    return filling + running + last - loop + machine.cluster * log2(plan.cluster_size)
+
+
+def _together(machine: Machine, *times: float) -> float:
+    """Things that overlap take a little longer than the longest of them."""
+    return sum(time**machine.overlap for time in times) ** (1 / machine.overlap)
+
+
+def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float) -> float:
+    """One stage of the K loop, when the pipeline is full and L2 has the data."""
+    a_rows, b_rows = min(plan.tile_m, work.m), min(plan.tile_n, work.n)
+    a_bytes = a_rows * sum(_cost_bytes(a, plan.tile_m, plan, machine) for a in work.a)
+    b_bytes = b_rows * sum(_cost_bytes(b, plan.tile_n, plan, machine) for b in work.b)
+    fetched = a_bytes / plan.cluster_n + b_bytes / plan.cluster_m
+    copies = sum(_panels(a, plan.tile_m, plan) for a in work.a)
+    copies += sum(_panels(b, plan.tile_n // plan.cta_group, plan) for b in work.b)
+    mma = _mma(plan, work, machine)
+    # Each block of rows reads all of B's tile again.
+    blocks = plan.tile_m // mma_rows(work.arch)
+    b_tile = plan.tile_n * work.b_bits / plan.cta_group
+    read = (plan.tile_m * work.a_bits + blocks * b_tile) * plan.tile_k / 8
+    return _together(
+        machine,
+        mma,
+        (read + _received_bytes(plan, work)) / machine.shared_bytes,
+        (a_bytes + b_bytes / plan.cta_group) / machine.load_bytes,
+        fetched * busy_sms / machine.l2_load_bytes,
+        (machine.latency + mma) / max(plan.stages - 1, 0.5),
+        machine.step + copies * machine.copy,
     )
-    waves = ceil_div(
-        clusters,
-        machine.sms // plan.cluster_size if plan.cluster_size <= 2 else 120 // plan.cluster_size,
-    )
-    depth = ceil_div(work.k, plan.tile_k * plan.split_k) * plan.tile_k
-    mma = plan.tile_m * max(plan.tile_n, 64) * depth / machine.macs
-    fetched = (
-        (plan.tile_m * work.a_bits / plan.cluster_n + plan.tile_n * work.b_bits / plan.cluster_m)
-        * depth
-        / 8
-    )
-    received = (plan.tile_m * work.a_bits + plan.tile_n * work.b_bits / plan.cta_group) * depth / 8
-    dram = work.batch * (work.m * work.a_bits + work.n * work.b_bits) * work.k / 8 / 2.8e6
-    hidden = plan.ping_pong or plan.accumulators > 1
-    epilogue = plan.tile_m * plan.tile_n / 32768 * 1.5 * (2 if work.outputs[0].transposed else 1)
-    busy = (
-        waves
-        * (mma**4 + (fetched / 45e3) ** 4 + (received / 90e3) ** 4) ** 0.25
-        * (1 + 0.5 / plan.stages**2)
-    )
-    return (
-        3
-        + (busy**4 + dram**4) ** 0.25
-        + epilogue * (1 if hidden else waves)
-        + 0.7 * (plan.split_k > 1)
-        + 0.3 * (plan.cluster_size > 1)
-    )
+
+
+def _mma(plan: Plan, work: Workload, machine: Machine) -> float:
+    bits = max(work.a[0].bits, work.b[0].bits)
+    macs = plan.tile_m * plan.tile_n * plan.tile_k * len(work.results) * bits / 16
+    if plan.split_k == 1:
+        macs *= work.k / (ceil_div(work.k, plan.tile_k) * plan.tile_k)
+    return macs / machine.macs * (machine.lone_consumer if plan.cooperating_consumers == 1 else 1)
+
+
+def _received_bytes(plan: Plan, work: Workload) -> float:
+    rows = plan.tile_m * work.a_bits + plan.tile_n * work.b_bits / plan.cta_group
+    return rows * plan.tile_k / 8
+
+
+def _row_bytes(matrix: Matrix, width: int, plan: Plan) -> int:
+    """The contiguous extent of an operand's tile."""
+    return (width if matrix.transposed else plan.tile_k) * matrix.bits // 8
+
+
+def _panels(matrix: Matrix, width: int, plan: Plan) -> float:
+    row = _row_bytes(matrix, width, plan)
+    return row / gcd(row, LINE_BYTES)
+
+
+def _cost_bytes(matrix: Matrix, width: int, plan: Plan, machine: Machine) -> float:
+    """One row of an operand, counted by the lines of L2 that its pieces touch."""
+    span = gcd(_row_bytes(matrix, width, plan), LINE_BYTES)
+    lines = 1 + max(0, span - matrix.alignment_bytes) / LINE_BYTES
+    extra = lines * LINE_BYTES / span - 1
+    return plan.tile_k * matrix.bits / 8 * (1 + machine.split_line * extra)
+
+
+def _epilogue(plan: Plan, work: Workload, machine: Machine) -> tuple[float, float]:
+    """The time to store a tile, and the part of it that the consumers must wait through."""
+    warps = plan.cooperating_consumers * WARPGROUP_WARPS
+    strips = plan.tile_m // STRIP_ROWS / warps / min(plan.split_k, 2)
+    slabs = size = 0.0
+    for output in work.outputs:
+        slabs += strips * ceil_div(plan.tile_n * output.bits // 8, SLAB_ROW_BYTES)
+        row = (STRIP_ROWS if output.transposed else plan.tile_n) * output.bits // 8
+        misaligned = gcd(row, output.alignment_bytes, 32) < 32
+        awkward = output.transposed + misaligned + 4 * (plan.store_stages == 0)
+        real = min(plan.tile_m, work.m) * min(plan.tile_n, work.n) * output.bits / 8
+        size += real * (1 + (machine.transposed_store - 1) * awkward)
+    staging, draining = slabs * machine.slab, size / machine.store_bytes
+    if has_tensor_memory(work.arch) or plan.store_stages == 0:
+        return staging + draining, staging + draining
+    return staging + draining, staging + draining * max(0, 1 - plan.store_stages / slabs)
+
+
+def _dram_reads(plan: Plan, work: Workload, machine: Machine, waves: int) -> float:
+    """Each operand comes once, unless the waves that share it are too far apart for L2."""
+    a, b = work.m * work.a_bits * work.k / 8, work.n * work.b_bits * work.k / 8
+    once = work.batch * (a + b)
+    if min(a, b) < machine.l2_bytes / 2:
+        return once
+    wave_side = (machine.sms * plan.tile_m * plan.tile_n) ** 0.5
+    return max(once, waves * wave_side * (work.a_bits + work.b_bits) * work.k / 8)

@@ -24,7 +24,8 @@ from .workload import Matrix, Workload
 
 MAX_SLOTS = 16  # of one ring; more hides no more latency
 _BOOKKEEPING_BYTES = 1024  # barriers, mailboxes and the padding between rings
-_SPARE_REGISTERS = 24  # for addresses, cursors and the epilogue
+_SPARE_REGISTERS = 32  # for addresses, cursors and the epilogue
+_WGMMA_SPARE_REGISTERS = 26
 
 
 def violation(plan: Plan, work: Workload) -> str | None:
@@ -125,7 +126,7 @@ def _resources(plan: Plan, work: Workload) -> Iterator[str]:
         if need > registers.consumer:
             yield f"a consumer's thread needs {need} registers, and the limit is {registers.consumer}"
         # ptxas wants any one instruction to fit in the registers that the kernel starts with.
-        if (need := plan.tile_n // 2 + _SPARE_REGISTERS + 2) > registers.at_launch:
+        if (need := plan.tile_n // 2 + _WGMMA_SPARE_REGISTERS) > registers.at_launch:
             yield f"one wgmma needs {need} registers, and the limit is {registers.at_launch}"
     if (need := shared_bytes(plan, work)) > limits.shared_bytes:
         yield f"the kernel needs {need} bytes of shared memory, and the limit is {limits.shared_bytes}"

@@ -8,7 +8,8 @@ from typing import Any
 from ..backend.cuda import hardware
 from ..errors import ScheduleError
 from . import rules
-from .cost import ceil_div, estimate_us, machine_of
+from .cost import ceil_div, cluster_grid, estimate_us
+from .machines import machine_of
 from .plan import Plan
 from .warps import has_tensor_memory, mma_rows
 from .workload import Workload
@@ -30,7 +31,7 @@ def ranked_plans(work: Workload, fixed: Fields) -> list[Plan]:
             if broken := rules.violation(plan, turned):
                 refusal = refusal or f"{plan} is illegal for {work.arch}: {broken}"
             else:
-                costs[plan] = estimate_us(plan, turned)
+                costs[plan] = estimate_us(plan, turned, machine_of(work.arch))
     if not costs:
         raise ScheduleError(refusal)
     return sorted(costs, key=costs.__getitem__)
@@ -72,7 +73,7 @@ def _consumer_arrangements(work: Workload, fixed: Fields) -> Iterator[dict[str, 
         usual = [2] if ping_pong else [1] if on_blackwell and "tile_m" not in fixed else [1, 2, 3]
         for consumers in _options(fixed, "consumers", usual):
             rows = mma_rows(work.arch) * (1 if ping_pong else consumers)
-            heights = [rows, 2 * rows] if consumers == 2 and rows < work.m else [rows]
+            heights = [rows, 2 * rows] if consumers < 3 and rows < work.m else [rows]
             for tile_m in _options(fixed, "tile_m", heights):
                 yield {"tile_m": tile_m, "consumers": consumers, "ping_pong": ping_pong}
 
@@ -112,22 +113,27 @@ def _completed(outline: dict[str, Any], work: Workload, fixed: Fields) -> Plan:
     if "store_stages" not in fixed and store_stages:
         store_stages = min(1 + spare // rules.store_stage_bytes(plan), 4)
 
-    rows = ceil_div(work.m, plan.tile_m * plan.cluster_m)
-    columns = ceil_div(work.n, plan.tile_n * plan.cluster_n)
-    # A wave of tiles reads least when it covers a square of the output.
-    wave_side = (machine.sms * plan.tile_m * plan.tile_n) ** 0.5
-    band_axis = fixed.get("band_axis", "m" if work.m <= work.n else "n")
-    band_unit = plan.tile_m * plan.cluster_m if band_axis == "m" else plan.tile_n * plan.cluster_n
     ring_fits = 2 * rules.accumulator_columns(plan, work) <= limits.tensor_memory_columns
-    derived = {
+    derived = _locality(plan, work, fixed) | {
         "stages": stages,
         "store_stages": store_stages,
         "accumulators": 2 if ring_fits and plan.split_k == 1 else 1,
-        "scheduler": "one_shot" if plan.split_k > 1 or plan.cluster_size > 2 else "persistent",
-        "band": max(1, round(wave_side / band_unit)),
-        "band_axis": band_axis,
-        # What only one cluster reads need not stay in L2.
-        "eviction_a": "first" if columns == 1 and rows > 1 else "normal",
-        "eviction_b": "first" if rows == 1 and columns > 1 else "normal",
+        "scheduler": "one_shot" if plan.cluster_size > 2 or plan.split_k > 1 else "persistent",
     }
     return replace(plan, **{**derived, **fixed})
+
+
+def _locality(plan: Plan, work: Workload, fixed: Fields) -> dict[str, Any]:
+    """Bands lie across the shorter axis, and the operand of the longer one streams past."""
+    rows, columns = cluster_grid(plan, work)
+    band_axis = fixed.get("band_axis", "m" if work.m <= work.n else "n")
+    if band_axis == "m":
+        across, unit, streamed = rows, plan.tile_m * plan.cluster_m, "eviction_b"
+    else:
+        across, unit, streamed = columns, plan.tile_n * plan.cluster_n, "eviction_a"
+    # A wave of tiles reads least when it covers a square of the output.
+    wave_side = (machine_of(work.arch).sms * plan.tile_m * plan.tile_n) ** 0.5
+    bands = max(1, round(across * unit / wave_side))
+    # Under a single band, all that read a tile of it do so at once, and L2 need not keep it.
+    eviction = "first" if bands == 1 else "normal"
+    return {"band": ceil_div(across, bands), "band_axis": band_axis, streamed: eviction}

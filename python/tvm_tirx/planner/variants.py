@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd, prod
 
 from tvm import ir, tirx
 
@@ -16,7 +16,7 @@ from ..tile.tensors import View, Views
 from .plan import PLAN_ATTRIBUTE, Plan, requested_fields
 from .rules import mma_verdict
 from .search import ranked_plans
-from .workload import Matrix, Workload
+from .workload import LINE_BYTES, Matrix, Workload
 
 ALLOW_TF32 = "tvm_tirx.allow_tf32"
 
@@ -108,7 +108,7 @@ def workload_of(problem: Problem, arch: str) -> tuple[Workload, ir.Expr]:
         conditions += tensors.tma_conditions(view.tensor, written=True).values()
 
     def operand(view: View) -> Matrix:
-        return Matrix(str(view.tensor.dtype), view.axes[-1] in (problem.m, problem.n))
+        return _matrix(view.tensor, view.axes[-1] in (problem.m, problem.n))
 
     for contraction, (a, b) in views.operands.items():
         _check_format(problem, arch, str(contraction.result.ty.dtype), operand(a), operand(b))
@@ -121,7 +121,7 @@ def workload_of(problem: Problem, arch: str) -> tuple[Workload, ir.Expr]:
         a=tuple(operand(view) for view in views.inputs if problem.m in view.axes),
         b=tuple(operand(view) for view in views.inputs if problem.n in view.axes),
         results=tuple(str(c.result.ty.dtype) for c in problem.contractions),
-        outputs=tuple(Matrix(str(v.tensor.dtype), v.axes[-1] is problem.m) for v in views.outputs),
+        outputs=tuple(_matrix(v.tensor, v.axes[-1] is problem.m) for v in views.outputs),
         stores_by_tma=stores_by_tma,
     )
     return work, simplify(tensors.all_of(conditions))
@@ -141,6 +141,12 @@ def _check_format(problem: Problem, arch: str, result: str, a: Matrix, b: Matrix
     _, refusal = mma_verdict(arch, result, a, b, columns=128, ctas=1)
     if refusal:
         raise Unsupported(f"{arch} has no MMA for these operands: {refusal}")
+
+
+def _matrix(tensor: tirx.Buffer, transposed: bool) -> Matrix:
+    pitch = tensors.strides(tensor)[-2]
+    pitch_bytes = pitch.value * tensor.dtype.bits // 8 if isinstance(pitch, tirx.IntImm) else 0
+    return Matrix(str(tensor.dtype), transposed, gcd(pitch_bytes, LINE_BYTES))
 
 
 def _may_stage(output: tirx.Buffer) -> bool:

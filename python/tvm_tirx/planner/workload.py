@@ -6,13 +6,19 @@ from typing import Self
 
 import tvm_ffi
 
+LINE_BYTES = 128
+
 
 @dataclass(frozen=True)
 class Matrix:
-    """`transposed` means that an operand's K, or an output's N, is not the contiguous axis."""
+    """`transposed` means that an operand's K, or an output's N, is not the contiguous axis.
+
+    Each row starts on a multiple of `alignment_bytes`, which matters up to one line of L2.
+    """
 
     dtype: str
     transposed: bool
+    alignment_bytes: int = LINE_BYTES
 
     @cached_property
     def bits(self) -> int:

@@ -1,7 +1,7 @@
 """Write a problem as a tile program, under a plan."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
@@ -59,7 +59,10 @@ class _Writer:
     def _k_loop(self, contractions: list[Contraction]) -> Code:
         """Contractions of one depth share a loop, and load a common operand once."""
         plan = self.plan
-        steps = _count(contractions[0].k.extent, plan.tile_k * plan.split_k)
+        extent = contractions[0].k.extent
+        steps = _count(extent, plan.tile_k * plan.split_k)
+        known = isinstance(extent, tirx.IntImm) and plan.split_k == 1
+        rest = extent.value % plan.tile_k if known else 0
 
         def step(k: ir.Expr) -> Iterator[Code]:
             tiles: dict[View, tirx.Buffer] = {}
@@ -72,7 +75,8 @@ class _Writer:
                         tiles[view], load = self._load(view, depth, eviction)
                         yield tirx.AllocBuffer(tiles[view]), load
                 transposes = a.axes[-1] is self.rows, b.axes[-1] is not self.columns
-                dots.append(Dot(self.results[contraction], tiles[a], tiles[b], k > 0, *transposes))
+                dot = Dot(self.results[contraction], tiles[a], tiles[b], k > 0, *transposes)
+                dots.append(replace(dot, short=k == steps - 1, short_depth=rest) if rest else dot)
             yield dots
 
         return serial(steps, step, "k")

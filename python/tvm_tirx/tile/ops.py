@@ -36,7 +36,10 @@ class Store(Operation):
 
 
 class Dot(Operation):
-    """`result = a @ b`, plus the old `result` if `accumulate`."""
+    """`result = a @ b`, plus the old `result` if `accumulate`.
+
+    When `short` holds, the operands are known to be zero from `short_depth` on.
+    """
 
     result: tirx.Buffer
     a: tirx.Buffer
@@ -44,6 +47,8 @@ class Dot(Operation):
     accumulate: ir.Expr = False
     transpose_a: bool = False
     transpose_b: bool = False
+    short: ir.Expr = False
+    short_depth: int = 0
 
     @property
     def depth(self) -> int:

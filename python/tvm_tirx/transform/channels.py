@@ -70,7 +70,9 @@ class Receive(Operation):
 
 
 class Drain(Operation):
-    """Wait until the TMA stores have read every slab, so that the CTA may leave."""
+    """The filler waits until every slot is back, after which the CTA may leave."""
+
+    channel: str
 
 
 class ReadWork(Operation):

@@ -22,7 +22,9 @@ from ..ir import (
     local,
     map_blocks,
     ptx,
+    kept_rolled,
     seq,
+    serial,
     statements,
     unrolled,
     when,
@@ -89,7 +91,7 @@ def _lower(stmt: tirx.Evaluate, kernel: Kernel, rings: dict[str, "_Ring"]) -> Co
             full = rings[op.channel].full(op.slot)
             return elected(_expect(full, op.size_bytes)), T.cuda.mbarrier_wait(full, 0)
         case ops.Drain():
-            return elected(ptx("cp.async.bulk.wait_group.read", 0))
+            return rings[op.channel].drain()
         case ops.ReadWork():
             return _read_work(kernel, rings[ops.WORK], op)
         case ops.TakeTurn():
@@ -199,6 +201,11 @@ class _Ring:
         yield when(self.kernel.rank == 0, wait) if self.channel.filler == "launch_control" else wait
         if self.channel.filler == "tcgen05":
             yield ptx("tcgen05.fence::after_thread_sync")
+
+    def drain(self) -> Code:
+        if self.channel.drainer == "tma":
+            return elected(ptx("cp.async.bulk.wait_group.read", 0))
+        return kept_rolled(serial(self.channel.slots, lambda _: self.acquire(), "slot"))
 
     def publish(self, size_bytes: int) -> Iterator[Code]:
         kernel, full = self.kernel, self.full(self.filling.slot)

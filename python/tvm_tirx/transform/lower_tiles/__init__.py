@@ -4,7 +4,17 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
-from ...ir import Code, as_operation, local, map_blocks, ptx, renew_definitions, seq, statements
+from ...ir import (
+    Code,
+    as_operation,
+    kept_rolled,
+    local,
+    map_blocks,
+    ptx,
+    renew_definitions,
+    seq,
+    statements,
+)
 from ...tile.ops import Dot, Elementwise, Load, Store, SumSplits, as_tile_op, shape
 from ..distribute import Pinned
 from ..kernel import Kernel
@@ -64,7 +74,7 @@ def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterat
             case _ if isinstance(stmt, tirx.Bind):
                 yield _bind(stmt)
             case _:
-                yield _kept_rolled(map_blocks(stmt, lambda body: _lower(body, cores, memory)))
+                yield kept_rolled(map_blocks(stmt, lambda body: _lower(body, cores, memory)))
     if run:
         yield Run(run, cores, memory).lower()
 
@@ -79,11 +89,3 @@ def _bind(stmt: tirx.Bind) -> Code:
         ptx("mov.b32", held[0], pinned.value),
         tirx.Bind(stmt.var, held[0]),
     )
-
-
-def _kept_rolled(stmt: tirx.Stmt) -> tirx.Stmt:
-    """Unrolling a loop over tiles gains nothing, and a cold kernel must fetch every copy."""
-    if not (isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.SERIAL):
-        return stmt
-    rolled = {"disable_unroll": True}
-    return tirx.For(stmt.loop_var, stmt.min, stmt.extent, stmt.kind, stmt.body, None, rolled)

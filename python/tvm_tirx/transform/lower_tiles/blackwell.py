@@ -1,6 +1,7 @@
 """tcgen05: one warp issues the MMAs of a CTA or of a pair, into tensor memory."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
@@ -46,7 +47,7 @@ class Blackwell(TensorCores):
             when(first_warp, free),
         )
 
-    def dot(self, op: Dot) -> Code:
+    def issue(self, op: Dot, steps: int) -> Code:
         rows, columns = shape(op.result)
         block_rows, depth, ctas = (
             mma_rows(self.kernel.arch),
@@ -77,10 +78,10 @@ class Blackwell(TensorCores):
                 T.ptx.pred(tirx.any(op.accumulate, step > 0)),
             )
 
-        def step_of(step: ir.Expr) -> Code:
-            return unrolled(rows // block_rows, lambda block: mma(step, block), "block")
-
-        return elected(unrolled(op.depth // depth, step_of, "step"))
+        blocks = rows // block_rows
+        return elected(
+            unrolled(steps, lambda k: unrolled(blocks, partial(mma, k), "block"), "step")
+        )
 
     def read(
         self, tile: tirx.Buffer, strip: ir.Expr, column: ir.Expr, width: int

@@ -1,6 +1,7 @@
 """wgmma: consumers issue their own MMAs, into their own registers."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
@@ -34,7 +35,7 @@ class Hopper(TensorCores):
     def prepare(self, device: list[tirx.Stmt]) -> Code:
         return self._await_dots(seq(device))
 
-    def dot(self, op: Dot) -> Code:
+    def issue(self, op: Dot, steps: int) -> Code:
         layout = FragmentLayout(self.kernel, *shape(op.result))
         depth, a, b, d = self.depth(op), str(op.a.dtype), str(op.b.dtype), str(op.result.dtype)
         majors = op.transpose_a, not op.transpose_b
@@ -56,11 +57,8 @@ class Hopper(TensorCores):
                 *transposes,
             )
 
-        return unrolled(
-            op.depth // depth,
-            lambda step: unrolled(layout.blocks, lambda block: mma(step, block), "block"),
-            "step",
-        )
+        group = unrolled(steps, lambda k: unrolled(layout.blocks, partial(mma, k), "block"), "step")
+        return ptx("wgmma.fence.sync.aligned"), group, ptx("wgmma.commit_group.sync.aligned")
 
     def read(self, tile: tirx.Buffer, strip: ir.Expr, column: ir.Expr, width: int) -> Code:
         return None
@@ -77,7 +75,7 @@ class Hopper(TensorCores):
                 yield owed
                 owed = []
             if isinstance(op, Dot):
-                yield _as_group([stmt])
+                yield stmt
                 owed = [self._finish([op])]
             elif isinstance(stmt, tirx.For) and _only_feeds_dots(stmt.body):
                 loop, owed = self._overlap_iterations(stmt)
@@ -93,8 +91,8 @@ class Hopper(TensorCores):
         releases = [op for op in map(as_operation, body) if isinstance(op, Release)]
         overlapped = (
             [stmt for stmt in body if not isinstance(as_operation(stmt), Dot | Release)],
-            _as_group(dots),
-            ptx("wgmma.wait_group.sync.aligned", 1),
+            dots,
+            ptx("wgmma.wait_group.sync.aligned", len(dots)),
             when(loop.loop_var > loop.min, [Release(op.channel, previous=True) for op in releases]),
         )
         finish = self._finish([op for op in tile_ops(loop) if isinstance(op, Dot)])
@@ -104,10 +102,6 @@ class Hopper(TensorCores):
         yield ptx("wgmma.wait_group.sync.aligned", 0)
         for result in dict.fromkeys(dot.result for dot in dots):
             yield _settle(self.registers[result])
-
-
-def _as_group(dots: list[tirx.Stmt]) -> Code:
-    return ptx("wgmma.fence.sync.aligned"), dots, ptx("wgmma.commit_group.sync.aligned")
 
 
 def _only_feeds_dots(block: tirx.Stmt) -> bool:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from tvm import ir, tirx
 
 from ...backend.cuda import hardware
-from ...ir import Code, constant
+from ...ir import Code, constant, when
 from ...tile.ops import Dot
 from ..channels import held_offset
 from ..kernel import Kernel
@@ -24,8 +24,8 @@ class TensorCores(ABC):
         """Add to the kernel, still made of whole tiles, what its asynchronous dots call for."""
 
     @abstractmethod
-    def dot(self, op: Dot) -> Code:
-        """Issue the MMAs of a dot."""
+    def issue(self, op: Dot, steps: int) -> Code:
+        """The MMAs of a dot's first `steps` steps along K."""
 
     @abstractmethod
     def read(self, tile: tirx.Buffer, strip: ir.Expr, column: ir.Expr, width: int) -> Code:
@@ -33,6 +33,14 @@ class TensorCores(ABC):
 
     def depth(self, op: Dot) -> int:
         return hardware.mma_depth(self.kernel.arch, str(op.a.dtype), str(op.b.dtype))
+
+    def dot(self, op: Dot) -> Code:
+        """Issue the MMAs of a dot, but for the steps along K that have nothing in them."""
+        depth = self.depth(op)
+        every, needed = op.depth // depth, -(-op.short_depth // depth)
+        if needed in (0, every):
+            return self.issue(op, every)
+        return when(op.short, self.issue(op, needed), self.issue(op, every))
 
     def matrix(self, tile: tirx.Buffer, first: ir.Expr | int, k: ir.Expr) -> ir.Expr:
         """The descriptor of an operand, from row or column `first` and from depth `k`."""

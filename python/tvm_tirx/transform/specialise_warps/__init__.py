@@ -62,10 +62,10 @@ def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
     handovers = Handovers(kernel)
     body = handovers.insert(loop.body)
 
-    code = {role: _role_code(role, loop, body, handovers) for role in warps}
+    code: dict[Role, Code] = {
+        role: [_role_code(role, loop, body, handovers), _drains(role, handovers)] for role in warps
+    }
     consumer, helpers = code.pop(Role.CONSUMER), _dispatch(kernel, warps, code)
-    if plan.store_stages:
-        consumer = consumer, Drain()
     registers = divide_registers(kernel.arch, plan.consumers, warpgroups - plan.consumers)
     if registers.consumer > registers.at_launch:
         consumer = ptx("setmaxnreg.inc.sync.aligned.u32", registers.consumer), consumer
@@ -76,8 +76,8 @@ def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
         _other_channels(kernel, sum(warps.values())),
         Rendezvous(cluster=plan.cluster_size > 1),
         when(kernel.warp < warps[Role.CONSUMER], consumer, helpers),
-        # No CTA may leave while a peer can still signal its barriers.
-        Rendezvous(cluster=True) if kernel.peers > 1 else None,
+        # A pair frees its tensor memory together, and its leader hears from both until then.
+        Rendezvous(cluster=True) if kernel.has_tensor_memory and plan.cluster_size > 1 else None,
     )
     return renew_definitions(kernel.to_func())
 
@@ -92,6 +92,15 @@ def _role_code(role: Role, loop: tirx.For, body: tirx.Stmt, handovers: Handovers
     if role == Role.CONSUMER and kernel.plan.ping_pong:
         return ping_pong_loop(kernel, loop, own)
     return work_loop(kernel, loop, own)
+
+
+def _drains(role: Role, handovers: Handovers) -> Iterator[Code]:
+    """No CTA may leave while TMA reads its slabs, or while a peer may yet signal its barriers."""
+    kernel = handovers.kernel
+    if role == Role.CONSUMER and kernel.plan.store_stages:
+        yield Drain(STAGING)
+    if role in (Role.PRODUCER, Role.COPIER) and kernel.peers > 1:
+        yield [Drain(name) for name, (filler, _) in handovers.ends.items() if filler == role]
 
 
 def _project(block: tirx.Stmt, role: Role, handovers: Handovers) -> list[tirx.Stmt]:
