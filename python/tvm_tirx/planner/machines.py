@@ -1,0 +1,78 @@
+"""What the cost model believes about each kind of GPU. Times are in microseconds.
+
+Hopper's figures are a fit to timings of many plans, with a cold L2. Blackwell's are not measured:
+they are Hopper's, scaled by the ratios of the two data sheets.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+from .warps import has_tensor_memory
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    sm_groups: tuple[int, ...]  # a cluster must fit in one; chips vary, and this is an unlucky one
+    l2_bytes: float
+    # Rates, in a microsecond.
+    macs: float  # of one SM, on 16-bit operands
+    shared_bytes: float  # through one SM's shared memory
+    load_bytes: float  # from L2 into one SM
+    store_bytes: float  # from one SM's consumers to their output
+    l2_load_bytes: float  # from L2 into all SMs
+    dram_bytes: float
+    # Delays.
+    latency: float  # from a stage's release to its refill
+    step: float  # the least that one stage of the K loop takes
+    copy: float  # to issue one TMA copy
+    slab: float  # to stage and store one slab
+    cluster: float  # to launch and join a cluster, for each doubling of its size
+    exchange: float  # to pass partial sums between splits
+    # Penalties, as factors.
+    split_line: float  # for a row that straddles two lines of L2
+    lone_consumer: float  # no other consumer fills the gaps between its MMAs
+    transposed_store: float
+    overlap: float  # the power of the norm that combines times which overlap: high means well
+
+    @property
+    def sms(self) -> int:
+        return sum(self.sm_groups)
+
+    @cache  # noqa: B019  There are two machines, and they live for ever.
+    def resident_clusters(self, size: int) -> int:
+        return sum(group // size for group in self.sm_groups)
+
+
+HOPPER = Machine(
+    sm_groups=(18, 18, 18, 18, 18, 16, 16, 10),
+    l2_bytes=30e6,
+    macs=3.73e6,
+    shared_bytes=393e3,
+    load_bytes=259e3,
+    store_bytes=58.2e3,
+    l2_load_bytes=20.4e6,
+    dram_bytes=3.81e6,
+    latency=0.446,
+    step=0.0655,
+    copy=0.016,
+    slab=0.187,
+    cluster=0.439,
+    exchange=0.632,
+    split_line=1.46,
+    lone_consumer=1.03,
+    transposed_store=1.67,
+    overlap=3.26,
+)
+BLACKWELL = replace(
+    HOPPER,
+    sm_groups=(20, 20, 20, 18, 18, 18, 18, 16),
+    l2_bytes=2.5 * HOPPER.l2_bytes,
+    macs=2 * HOPPER.macs,
+    l2_load_bytes=1.5 * HOPPER.l2_load_bytes,
+    dram_bytes=1.7 * HOPPER.dram_bytes,
+    lone_consumer=1,
+)
+
+
+def machine_of(arch: str) -> Machine:
+    return BLACKWELL if has_tensor_memory(arch) else HOPPER
