@@ -13,6 +13,7 @@ from .stock import lower_stock
 from .target import TargetLike, architecture, resolve_target
 from .transform.host_queries import lower_host_queries
 from .transform.lower_descriptors import lower_descriptors
+from .transform.packed_arguments import accept_packed_arguments
 from .transform.parameters import match_stride_types
 
 NAME = "tvm_tirx"
@@ -93,7 +94,7 @@ def _lower_module(mod: IRModule) -> IRModule:
     ):
         if functions:
             merged.update(lowering(IRModule(functions, attrs=mod.attrs)))
-    return merged
+    return tirx.transform.Apply(accept_packed_arguments)(merged)
 
 
 def _lower_explicit(mod: IRModule) -> IRModule:
