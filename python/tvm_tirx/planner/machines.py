@@ -30,6 +30,7 @@ class Machine:
     exchange: float  # to pass partial sums between splits
     # Penalties, as factors.
     split_line: float  # for a row that straddles two lines of L2
+    shared_miss: float  # for DRAM's data when several clusters wait for it
     lone_consumer: float  # no other consumer fills the gaps between its MMAs
     transposed_store: float
     overlap: float  # the power of the norm that combines times which overlap: high means well
@@ -59,6 +60,7 @@ HOPPER = Machine(
     cluster=0.439,
     exchange=0.632,
     split_line=1.46,
+    shared_miss=0.1,
     lone_consumer=1.03,
     transposed_store=1.67,
     overlap=3.26,
