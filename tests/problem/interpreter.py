@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from format_programs import tiled_offset
 from tvm import ir, tirx
 
 from tvm_tirx.problem import recognise
@@ -29,6 +30,7 @@ INTRINSICS = {
     "prim.if_then_else": np.where,
     "tirx.erf": np.vectorize(math.erf),
     "tirx.exp": np.exp,
+    "tirx.exp2": np.exp2,
     "tirx.sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "tirx.tanh": np.tanh,
 }
@@ -45,14 +47,55 @@ def run(func, args):
     }
     for contraction in problem.contractions:
         assert problem.n not in contraction.a.strides and problem.m not in contraction.b.strides
-        a, b = (view(x, (*space, contraction.k), env) for x in (contraction.a, contraction.b))
-        total = np.einsum("...k,...k->...", a.astype(np.float64), b.astype(np.float64))
+        a, b = (operand(problem, contraction, side, env) for side in "ab")
+        total = np.einsum("...k,...k->...", a, b)
         env[contraction.result] = total.astype(str(contraction.result.ty))
     values = [evaluate(output.value, env) for output in problem.outputs]
     for output, value in zip(problem.outputs, values, strict=True):
         assert output.value.ty == str(output.target.buffer.dtype)
         view(output.target, space, env)[...] = value
     return problem
+
+
+def operand(problem, contraction, side, env):
+    """The dense, scaled values of one side in float64, along the batches, M, N and K."""
+    space = (*problem.batch, problem.m, problem.n)
+    rows, others = (problem.m, problem.n) if side == "a" else (problem.n, problem.m)
+    access, scale = getattr(contraction, side), getattr(contraction, f"{side}_scale")
+    k = np.arange(evaluate(contraction.k.extent, env))
+    if (sparsity := contraction.sparsity) and sparsity.side == side:
+        assert others not in sparsity.positions.strides
+        values = decompress(access, sparsity, space, env)
+        assert values.shape[-1] == len(k)
+    else:
+        values = view(access, (*space, contraction.k), env).astype(np.float64)
+    if scale is None:
+        return values
+    assert isinstance(scale.value, ir.TensorLoad) or scale.value.ty == "float32"
+    env = env | {axis.var: env[axis.var][..., None] for axis in space}
+    env[scale.index] = k // scale.block
+    del env[others.var]
+    factors = evaluate(scale.value, env).astype(np.float64)
+    if scale.tiled:
+        assert not (read_tiles(scale, rows, env) != factors).any()
+    return values * factors
+
+
+def decompress(access, sparsity, space, env):
+    values = view(access, (*space, sparsity.kept), env).astype(np.float64)
+    codes = view(sparsity.positions, (*space, sparsity.position_bytes), env)
+    dense = np.zeros((*values.shape[:-1], 2 * values.shape[-1]))
+    for r in range(values.shape[-1]):
+        position = (codes[..., r // 4, None] >> (r % 4 * 2)) & 3
+        dense[..., r // 2 * 4 : r // 2 * 4 + 4] += values[..., r, None] * (position == np.arange(4))
+    return dense
+
+
+def read_tiles(scale, rows, env):
+    steps = (env[axis.var] * evaluate(x, env) for axis, x in scale.tiled.strides.items())
+    start, s = evaluate(scale.tiled.offset, env) + sum(steps), env[scale.index]
+    offset = start + tiled_offset(env[rows.var], s, s.max(initial=0) + 1)
+    return env[scale.tiled.buffer].ravel()[offset].astype(np.float64)
 
 
 def bind(func, args):

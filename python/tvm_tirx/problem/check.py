@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.bits import bit_pairs_in, byte_of
 from tvm_tirx.problem.memory import Write
+from tvm_tirx.problem.product import factorise
 from tvm_tirx.problem.space import Space, affine
 from tvm_tirx.problem.tensor import overlaps
 from tvm_tirx.problem.value import IF_THEN_ELSE, Apply, Load, Sum, Unknown, Value, nodes
@@ -32,8 +34,9 @@ def check_independence(space: Space) -> None:
         strides = affine(target)[1]
         if len(strides) < len(space.loops) or overlaps(strides):
             raise Unsupported(f"the strides of {target.tensor} do not keep its elements apart")
-    for load in space.accesses()[len(targets) :]:
-        if load.tensor in targets:
+    scales = [scale for total in space.sums() for scale in factorise(total).block_scales]
+    for load in (*space.accesses()[len(targets) :], *(x for s in scales for x in nodes(s))):
+        if isinstance(load, Load) and load.tensor in targets:
             raise Unsupported(f"{load.tensor} is both an output and an operand of a contraction")
     for node in (node for _, value in space.outputs for node in nodes(value)):
         if isinstance(node, Load) and _differ(node, targets.get(node.tensor, node)):
@@ -47,16 +50,20 @@ def _differ(load: Load, target: Load) -> bool:
 
 def _check_loads(value: Value) -> None:
     unconditional = set(nodes(value, _always_evaluated))
-    for load in nodes(value):
-        if not isinstance(load, Load):
-            continue
-        if not load.tensor.is_parameter:
-            raise Unsupported(f"the temporary {load.tensor} is read before it is written")
-        # The kernel may load it whether or not the condition holds.
-        if load not in unconditional and not load.tensor.contains(load.indices):
-            raise Unsupported(f"only a condition keeps an access to {load.tensor} in bounds")
-        if load.tensor.is_left_by(load.indices):
-            raise Unsupported(f"{load.tensor} is read out of bounds")
+    for node in nodes(value):
+        if isinstance(node, Load):
+            for load in (node, *map(byte_of, bit_pairs_in(node))):
+                _check_load(load, is_conditional=node not in unconditional)
+
+
+def _check_load(load: Load, is_conditional: bool) -> None:
+    if not load.tensor.is_parameter:
+        raise Unsupported(f"the temporary {load.tensor} is read before it is written")
+    # The kernel may load it whether or not the condition holds.
+    if is_conditional and not load.tensor.contains(load.indices):
+        raise Unsupported(f"only a condition keeps an access to {load.tensor} in bounds")
+    if load.tensor.is_left_by(load.indices):
+        raise Unsupported(f"{load.tensor} is read out of bounds")
 
 
 def _always_evaluated(node: Value) -> tuple[Value, ...]:

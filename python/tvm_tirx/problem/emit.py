@@ -2,24 +2,32 @@
 
 import functools
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
 
-from tvm_tirx.problem.graph import Access, Axis, Contraction, Output, Problem
-from tvm_tirx.problem.index import Atom, Division, Index, Loop, Symbol
-from tvm_tirx.problem.product import factorise
-from tvm_tirx.problem.roles import Dot, Roles
-from tvm_tirx.problem.space import Space, affine
-from tvm_tirx.problem.value import Apply, Integer, Load, Scalar, Sum, Value, cast, nodes
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.dot import Dot
+from tvm_tirx.problem.graph import Access, Axis, Contraction, Output, Problem, Scale, Sparsity
+from tvm_tirx.problem.index import Atom, BitPair, Division, Index, Loop, Symbol
+from tvm_tirx.problem.product import factorise, outside_products
+from tvm_tirx.problem.roles import Roles
+from tvm_tirx.problem.scales import BlockScale
+from tvm_tirx.problem.space import Space, Strides, affine
+from tvm_tirx.problem.tensor import Tensor
+from tvm_tirx.problem.value import Apply, Integer, Load, Scalar, Sum, Value, cast, nodes, substitute
 
 
 def emit(func: tirx.PrimFunc, space: Space, roles: Roles) -> Problem:
     emitter = _Emitter()
     batch = tuple(emitter.axis(loop, f"b{i}") for i, loop in enumerate(roles.batch))
     m, n = emitter.axis(roles.m, "i"), emitter.axis(roles.n, "j")
-    results = {total: emitter.result(dot, total.dtype) for total, dot in roles.dots.items()}
+    results = {
+        total: emitter.result(dot, roles.scales[total], total.dtype)
+        for total, dot in roles.dots.items()
+    }
     outputs = tuple(
         Output(emitter.access(target), emitter.value(_with_results(value, results)))
         for target, value in space.outputs
@@ -30,7 +38,7 @@ def emit(func: tirx.PrimFunc, space: Space, roles: Roles) -> Problem:
 def _with_results(root: Value, results: dict[Sum, Value]) -> Value:
     """Put each sum's result in its place, times the scales that were inside it."""
     done: dict[Value, Value] = {}
-    for node in nodes(root):
+    for node in nodes(root, outside_products):
         if isinstance(node, Sum):
             done[node] = results[node]
             for scale in factorise(node).scales:
@@ -48,7 +56,9 @@ class _Emitter:
 
     def __init__(self) -> None:
         self.axes: dict[Loop, Axis] = {}
-        self.k_axes: dict[Index, Axis] = {}
+        self.summed: dict[str, dict[Index, Loop]] = defaultdict(dict)
+        self.scales: dict[object, Scale] = {}
+        self.sparsities: dict[object, Sparsity] = {}
         self.accesses: dict[object, Access] = {}
         self.contractions: dict[object, Contraction] = {}
 
@@ -59,24 +69,19 @@ class _Emitter:
         self.axes[loop] = Axis(Var(name, "int64"), extent)
         return self.axes[loop]
 
-    def result(self, dot: Dot, dtype: str) -> Value:
-        if dot.k.extent not in self.k_axes:
-            self.k_axes[dot.k.extent] = self.axis(dot.k, f"r{len(self.k_axes) or ''}")
-        self.axes[dot.k] = self.k_axes[dot.k.extent]
-        key = (self.access(dot.a), self.access(dot.b), self.axes[dot.k])
+    def result(self, dot: Dot, scales: Iterable[BlockScale | None], dtype: str) -> Value:
+        k = self._summed_axis(dot.k, "r")
+        sparsity = self._sparsity(dot)
+        a_scale, b_scale = (self._scale(scale) if scale else None for scale in scales)
+        a, b = self.access(dot.a), self.access(dot.b)
+        key = (a, b, k, dtype, a_scale, b_scale, sparsity)
         if key not in self.contractions:
             result = Var(f"sum{len(self.contractions) or ''}", dtype)
-            self.contractions[key] = Contraction(*key, result)
+            self.contractions[key] = Contraction(a, b, k, result, a_scale, b_scale, sparsity)
         return Scalar(dtype, self.contractions[key].result)
 
     def access(self, load: Load) -> Access:
-        offset, by_loop = affine(load)
-        strides = {self.axes[loop]: stride for loop, stride in by_loop.items()}
-        key = (load.tensor, offset, frozenset(strides.items()))
-        if key not in self.accesses:
-            emitted = {axis: self.index(stride) for axis, stride in strides.items()}
-            self.accesses[key] = Access(load.tensor.buffer, self.index(offset), emitted)
-        return self.accesses[key]
+        return self._strided(load.tensor, *affine(load))
 
     def value(self, root: Value) -> Expr:
         """The expression, with a `Let` for each computation that is used more than once."""
@@ -102,11 +107,46 @@ class _Emitter:
         ]
         return functools.reduce(operator.add, terms, tirx.const(0, "int64"))
 
+    def _summed_axis(self, loop: Loop, name: str) -> Axis:
+        known = self.summed[name]
+        if loop.extent not in known:
+            self.axis(loop, f"{name}{len(known) or ''}")
+        self.axes[loop] = self.axes[known.setdefault(loop.extent, loop)]
+        return self.axes[loop]
+
+    def _strided(self, tensor: Tensor, offset: Index, by_loop: Strides) -> Access:
+        strides = {self.axes[loop]: stride for loop, stride in by_loop.items()}
+        key = (tensor, offset, frozenset(strides.items()))
+        if key not in self.accesses:
+            emitted = {axis: self.index(stride) for axis, stride in strides.items()}
+            self.accesses[key] = Access(tensor.buffer, self.index(offset), emitted)
+        return self.accesses[key]
+
+    def _scale(self, scale: BlockScale) -> Scale:
+        index = self._summed_axis(scale.index, "s").var
+        shared = Index.of(self.summed["s"][scale.index.extent])
+        tiled = self._strided(*scale.tiles) if scale.tiles else None
+        key = (substitute(scale.value, {scale.index: shared}), scale.block, index, tiled)
+        return self.scales.setdefault(
+            key, Scale(self.value(scale.value), index, scale.block, tiled)
+        )
+
+    def _sparsity(self, dot: Dot) -> Sparsity | None:
+        if dot.positions is None:
+            return None
+        side = "a" if dot.a is dot.positions.sparse else "b"
+        kept = self._summed_axis(dot.positions.kept, "kept")
+        position_bytes = self._summed_axis(dot.positions.byte, "byte")
+        key = (side, kept, self.access(dot.positions.load), position_bytes)
+        return self.sparsities.setdefault(key, Sparsity(*key))
+
     def _atom(self, atom: Atom) -> Expr:
         if isinstance(atom, Loop):
             return self.axes[atom].var
         if isinstance(atom, Symbol):
             return atom.var.astype("int64")
+        if isinstance(atom, BitPair):
+            raise Unsupported(f"an index outside a 2:4 product depends on data in {atom.tensor}")
         assert isinstance(atom, Division)
         divide = tirx.FloorMod if atom.is_remainder else tirx.FloorDiv
         return divide(self.index(atom.dividend), self.index(atom.divisor))

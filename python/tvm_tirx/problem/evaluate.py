@@ -8,12 +8,14 @@ from tvm.ir import Expr, Var
 from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 
 from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.bits import as_bit_pair
 from tvm_tirx.problem.index import Index, Symbol
 from tvm_tirx.problem.memory import Memory
 from tvm_tirx.problem.tensor import Indices, Tensor, compact_strides
 from tvm_tirx.problem.value import (
     FALSE,
     TRUE,
+    Apply,
     Integer,
     Load,
     Operator,
@@ -21,6 +23,7 @@ from tvm_tirx.problem.value import (
     Value,
     apply,
     nodes,
+    rewrite,
 )
 
 INDEX_DTYPES = ("int32", "int64")
@@ -56,7 +59,7 @@ class Evaluator:
         if buffer not in self.tensors:
             raise Unsupported("an access is to something other than a declared buffer")
         tensor = self.tensors[buffer]
-        place = tuple(self.index(index, memory, f"an index of {tensor}") for index in indices)
+        place = tuple(self._subscript(index, memory, tensor) for index in indices)
         if buffer not in self.views:
             return tensor, place
         rest, digits = self.views[buffer].address(place) - tensor.offset, []
@@ -66,12 +69,7 @@ class Evaluator:
         return tensor, tuple(digits)
 
     def index(self, expr: Expr, memory: Memory, what: str) -> Index:
-        value = self.value(expr, memory)
-        if isinstance(value, Integer):
-            return value.index
-        if any(isinstance(node, Load) for node in nodes(value)):
-            raise Unsupported(f"{what} depends on data")
-        raise Unsupported(f"{what} is not plain int32 or int64 arithmetic, or overflows its type")
+        return _as_index(self.value(expr, memory), what)
 
     def value(self, expr: Expr, memory: Memory) -> Value:
         if isinstance(expr, ir.Call) and not _is_mathematical(expr):
@@ -99,6 +97,10 @@ class Evaluator:
         operands = tuple(self.value(argument, memory) for argument in arguments)
         return _integer(dtype, operator, operands) or apply(dtype, operator, operands)
 
+    def _subscript(self, expr: Expr, memory: Memory, tensor: Tensor) -> Index:
+        value = rewrite(self.value(expr, memory), _with_bit_pairs)
+        return _as_index(value, f"an index of {tensor}")
+
     def _describe(self, buffer: tirx.Buffer, memory: Memory) -> Tensor:
         def fixed(expr: Expr) -> Index:
             return self.index(expr, memory, f"a size or stride of `{buffer.name}`")
@@ -111,6 +113,23 @@ class Evaluator:
         if len(strides) != len(shape) or any(size.loops for size in shape):
             raise Unsupported(f"`{buffer.name}` does not have a fixed size and stride on each axis")
         return Tensor(buffer, str(buffer.dtype), shape, strides, fixed(buffer.elem_offset), False)
+
+
+def _as_index(value: Value, what: str) -> Index:
+    if isinstance(value, Integer):
+        return value.index
+    if any(isinstance(node, Load) for node in nodes(value)):
+        raise Unsupported(f"{what} depends on data")
+    raise Unsupported(f"{what} is not plain int32 or int64 arithmetic, or overflows its type")
+
+
+def _with_bit_pairs(node: Value) -> Value:
+    """Let two bits of a byte take part in index arithmetic."""
+    if not isinstance(node, Apply):
+        return node
+    if node.dtype in INDEX_DTYPES and (pair := as_bit_pair(node)):
+        return Integer(node.dtype, Index.of(pair))
+    return _integer(node.dtype, node.operator, node.operands) or node
 
 
 def _symbols(func: tirx.PrimFunc) -> dict[Var, Value]:
@@ -189,8 +208,18 @@ def _arithmetic(operator: Operator, indices: list[Index]) -> Index | None:
             return divmod(a, b)[operator is tirx.FloorMod]
         case (tirx.Div | tirx.Mod, [a, b]) if _is_divisor(b) and a.is_nonnegative:
             return divmod(a, b)[operator is tirx.Mod]
+        case (tirx.LShift, [a, Index(constant=int(count))]) if 0 <= count < 31:
+            return a * 2**count
+        case (tirx.RShift, [a, Index(constant=int(count))]) if 0 <= count < 31:
+            return divmod(a, Index.of(2**count))[0]
+        case (tirx.BitwiseAnd, [a, Index(constant=int(mask))]) if _is_low_mask(mask):
+            return divmod(a, Index.of(mask + 1))[1]
     return None
 
 
+def _is_low_mask(mask: int) -> bool:
+    return 0 <= mask < 2**31 and mask & (mask + 1) == 0
+
+
 def _is_divisor(index: Index) -> bool:
-    return index != 0 and not index.loops and index.is_nonnegative
+    return index != 0 and not index.loops and not index.bit_pairs and index.is_nonnegative

@@ -1,6 +1,7 @@
 """What a function computes, free of its loop order, its names and its spelling."""
 
 import re
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -52,6 +53,10 @@ class Scale:
     block: int
     tiled: Access | None = None
 
+    def __str__(self) -> str:
+        tiles = f", in tiles from {self.tiled}" if self.tiled else ""
+        return f"{_text(self.value)} for block {self.index.name} of {self.block} steps{tiles}"
+
 
 @dataclass(frozen=True, eq=False)
 class Sparsity:
@@ -66,6 +71,9 @@ class Sparsity:
     positions: Access
     position_bytes: Axis
 
+    def __str__(self) -> str:
+        return f"{self.kept}, at the positions in {self.positions} for {self.position_bytes}"
+
 
 @dataclass(frozen=True, eq=False)
 class Contraction:
@@ -78,6 +86,16 @@ class Contraction:
     a_scale: Scale | None = None
     b_scale: Scale | None = None
     sparsity: Sparsity | None = None
+
+    def __str__(self) -> str:
+        lines = [f"{self.result.name}: {self.result.ty} = sum over {self.k} of {self.a} * {self.b}"]
+        for operand, scale in ((self.a, self.a_scale), (self.b, self.b_scale)):
+            if scale:
+                lines.append(f"  {operand.buffer.name} is scaled by {scale}")
+        if self.sparsity:
+            sparse = self.a if self.sparsity.side == "a" else self.b
+            lines.append(f"  {sparse.buffer.name} is 2:4 sparse and keeps {self.sparsity}")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,10 +124,7 @@ class Problem:
 
     def __str__(self) -> str:
         space = ", ".join(map(str, (*self.batch, self.m, self.n)))
-        sums = [
-            f"  {c.result.name}: {c.result.ty} = sum over {c.k} of {c.a} * {c.b}"
-            for c in self.contractions
-        ]
+        sums = [textwrap.indent(str(contraction), "  ") for contraction in self.contractions]
         stores = [f"  {output.target} = {_text(output.value)}" for output in self.outputs]
         return "\n".join([f"for {space}:", *sums, *stores])
 

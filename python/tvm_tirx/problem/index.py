@@ -13,11 +13,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from tvm.ir import Var
 
 from tvm_tirx.errors import Unsupported
 from tvm_tirx.problem.interned import Interned
+
+if TYPE_CHECKING:
+    from tvm_tirx.problem.tensor import Tensor
 
 MAX_INDEX_WEIGHT = 200
 
@@ -52,6 +56,15 @@ class Division(Atom, metaclass=Interned):
     dividend: Index
     divisor: Index
     is_remainder: bool
+
+
+@dataclass(frozen=True, eq=False)
+class BitPair(Atom, metaclass=Interned):
+    """Bits `2 * number` and `2 * number + 1` of the byte that the call finds in an element."""
+
+    tensor: Tensor
+    indices: tuple[Index, ...]
+    number: Index
 
 
 Monomial = tuple[Atom, ...]
@@ -117,20 +130,24 @@ class Index:
         return frozenset().union(*map(_loops_in, self.atoms))
 
     @cached_property
+    def bit_pairs(self) -> frozenset[BitPair]:
+        return frozenset().union(*map(_bit_pairs_in, self.atoms))
+
+    @cached_property
     def weight(self) -> int:
         """How many atoms it takes to write this out."""
         atoms = [atom for atoms in self.terms for atom in atoms]
         return len(atoms) + sum(a.dividend.weight for a in atoms if isinstance(a, Division))
 
-    def substitute(self, values: Mapping[Loop, Index]) -> Index:
-        if self.loops.isdisjoint(values):
+    def substitute(self, values: Substitution) -> Index:
+        if self.loops.isdisjoint(values) and self.bit_pairs.isdisjoint(values):
             return self
-        return self._with({atom: _substitute(atom, values) for atom in self.atoms})
+        return self.with_atoms({atom: _substitute(atom, values) for atom in self.atoms})
 
     def without_remainders(self) -> Index:
         """Spell `x % d` as `x - x // d * d`, so that the digits of a reshape cancel."""
         remainders = [a for a in self.atoms if isinstance(a, Division) and a.is_remainder]
-        return self._with({atom: _remainder_as_difference(atom) for atom in remainders})
+        return self.with_atoms({atom: _remainder_as_difference(atom) for atom in remainders})
 
     def affine(self) -> tuple[Index, dict[Loop, Index]] | None:
         """The offset and each loop's stride, if this is `offset + sum(loop * stride)`."""
@@ -173,7 +190,8 @@ class Index:
         """Whether this provably lies in `[0, limit)`."""
         return self.is_nonnegative and (limit - self - 1).is_nonnegative
 
-    def _with(self, values: Mapping[Atom, Index]) -> Index:
+    def with_atoms(self, values: Mapping[Atom, Index]) -> Index:
+        """Replace atoms of the terms, but none inside them."""
         if not values:
             return self
         terms = (
@@ -207,11 +225,22 @@ class Index:
 ZERO = Index.of(0)
 ONE = Index.of(1)
 
+# The values of some loops or bit pairs.
+Substitution = Mapping[Any, Index]
+
 
 def _loops_in(atom: Atom) -> frozenset[Loop]:
     if isinstance(atom, Division):
         return atom.dividend.loops
+    if isinstance(atom, BitPair):
+        return atom.number.loops.union(*(index.loops for index in atom.indices))
     return frozenset([atom] if isinstance(atom, Loop) else [])
+
+
+def _bit_pairs_in(atom: Atom) -> frozenset[BitPair]:
+    if isinstance(atom, Division):
+        return atom.dividend.bit_pairs
+    return frozenset([atom] if isinstance(atom, BitPair) else [])
 
 
 def _is_nonnegative(atom: Atom) -> bool:
@@ -223,6 +252,8 @@ def _is_nonnegative(atom: Atom) -> bool:
 def _bound(atom: Atom, upper: bool) -> Index | None:
     if isinstance(atom, Loop):
         return atom.extent - 1 if upper else ZERO
+    if isinstance(atom, BitPair) and _loops_in(atom):
+        return Index.of(3) if upper else ZERO
     if not isinstance(atom, Division) or not atom.dividend.loops:
         return Index.of(atom)
     if atom.is_remainder:
@@ -231,10 +262,15 @@ def _bound(atom: Atom, upper: bool) -> Index | None:
     return None if extreme is None else divmod(extreme, atom.divisor)[0]
 
 
-def _substitute(atom: Atom, values: Mapping[Loop, Index]) -> Index:
+def _substitute(atom: Atom, values: Substitution) -> Index:
+    if atom in values:
+        return values[atom]
     if isinstance(atom, Division):
         return divmod(atom.dividend.substitute(values), atom.divisor)[atom.is_remainder]
-    return values[atom] if isinstance(atom, Loop) and atom in values else Index.of(atom)
+    if isinstance(atom, BitPair):
+        indices = tuple(index.substitute(values) for index in atom.indices)
+        return Index.of(BitPair(atom.tensor, indices, atom.number.substitute(values)))
+    return Index.of(atom)
 
 
 def _remainder_as_difference(atom: Division) -> Index:

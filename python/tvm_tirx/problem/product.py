@@ -1,51 +1,138 @@
-"""The factors of a sum's term: which are operands, and which move out of the sum."""
+"""The factors of a sum's term: which are operands, which scale blocks, and which move out."""
 
+import math
 from dataclasses import dataclass
 
 from tvm import DataType, tirx
 
 from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.bits import bit_pairs_in
+from tvm_tirx.problem.divisions import simplified
+from tvm_tirx.problem.index import ONE, Loop
 from tvm_tirx.problem.value import SUM_DTYPES, WIDE_FLOATS, Apply, Load, Sum, Value, nodes
 
 MAX_FACTORS = 16
+# An int32 sum of this many products of 8-bit integers cannot wrap around.
+MAX_INTEGER_BLOCK = 2**15
+
+_NESTED = "an operand of a contraction is itself the result of a sum"
 
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """A term as two operands, and the scales that are constant over the sum."""
+    """A sum `over` some loops of two operands times other factors.
 
+    The `scales` are constant over the sum. The `block_scales` are not, but must prove to be
+    constant over blocks of it.
+    """
+
+    over: tuple[Loop, ...]
     operands: tuple[Load, Load]
     scales: tuple[Value, ...]
+    block_scales: tuple[Value, ...]
 
 
 def factorise(total: Sum) -> Product:
-    operands: list[Load] = []
-    scales: list[Value] = []
-    pending = [total.term]
+    over, factors = _flatten(total)
+    scales = [factor for factor in factors if factor.loops.isdisjoint(over)]
+    varying = [factor for factor in factors if factor not in scales]
+    operands = [x for x in varying if isinstance(x, Load) and _follows_each_step(x, over)]
+    block_scales = [factor for factor in varying if factor not in operands]
+    for factor in block_scales:
+        _check_block_scale(factor, over, total.dtype)
+    if len(operands) != 2:
+        count = f"a sum needs two factors that vary along it, and has {len(operands)}"
+        raise Unsupported(count if over == total.over else _NESTED)
+    return Product(over, (operands[0], operands[1]), tuple(scales), tuple(block_scales))
+
+
+def outside_products(node: Value) -> tuple[Value, ...]:
+    """The children of a node that the epilogue computes."""
+    return factorise(node).scales if isinstance(node, Sum) else node.children
+
+
+def _flatten(total: Sum) -> tuple[tuple[Loop, ...], list[Value]]:
+    """The loops and factors of a sum, with those of a sum over one block that it has as factor."""
+    factors = _factors(total.term, total.over, total.dtype)
+    blocks = [x for x in factors if _as_sum(x) and not x.loops.isdisjoint(total.over)]
+    if not blocks:
+        _check_operand_dtypes(factors, total)
+        return total.over, factors
+    inner = _as_sum(blocks[0])
+    if inner is None or len(blocks) > 1 or total.dtype != "float32":
+        raise Unsupported(_NESTED)
+    factors.remove(blocks[0])
+    loops, within = _flatten(inner)
+    over = (*total.over, *loops)
+    if inner.dtype == "int32":
+        _check_integer_block(loops, within, [x for x in factors if not x.loops.isdisjoint(over)])
+    # What was constant within a block is still in one piece.
+    return over, [part for x in (*within, *factors) for part in _factors(x, over, total.dtype)]
+
+
+def _factors(term: Value, over: tuple[Loop, ...], sum_dtype: str) -> list[Value]:
+    """A term taken apart at its multiplications and exact casts, as far as it varies."""
+    factors: list[Value] = []
+    pending = [term]
     while pending:
-        if len(operands) + len(scales) + len(pending) > MAX_FACTORS:
+        if len(factors) + len(pending) > MAX_FACTORS:
             raise Unsupported(f"a product has more than {MAX_FACTORS} factors")
         factor = pending.pop()
         match factor:
-            case _ if factor.loops.isdisjoint(total.over):
-                scales.append(factor)
-            case Load():
-                operands.append(_checked_operand(factor, total.dtype))
-            case Apply(operator=tirx.Mul) if SUM_DTYPES.get(factor.dtype) == total.dtype:
+            case _ if factor.loops.isdisjoint(over):
+                factors.append(factor)
+            case Apply(operator=tirx.Mul) if SUM_DTYPES.get(factor.dtype) == sum_dtype:
                 pending += reversed(factor.operands)
             case Apply(operator=tirx.Cast, operands=(x,)) if _is_exact(x.dtype, factor.dtype):
                 pending.append(x)
             case _:
-                raise Unsupported(_why_not_an_operand(factor))
-    if len(operands) != 2:
-        raise Unsupported(f"a sum needs two factors that vary along it, and has {len(operands)}")
-    return Product((operands[0], operands[1]), tuple(scales))
+                factors.append(factor)
+    return factors
 
 
-def _checked_operand(load: Load, sum_dtype: str) -> Load:
-    if load.dtype in ("int8", "uint8") if sum_dtype == "int32" else "float" in load.dtype:
-        return load
-    raise Unsupported(f"the {load.dtype} operand {load.tensor} is summed in {sum_dtype}")
+def _as_sum(factor: Value) -> Sum | None:
+    """The sum that a factor is, but for a rounding that a sum carried in float32 may leave out."""
+    match factor:
+        case Apply(operator=tirx.Cast, operands=(Sum() as inner,)):
+            allowed = WIDE_FLOATS if inner.dtype == "float32" else {"float32"}
+            return inner if factor.dtype in allowed else None
+    return factor if isinstance(factor, Sum) else None
+
+
+def _check_integer_block(loops: tuple[Loop, ...], within: list[Value], scales: list[Value]) -> None:
+    if len(within) != 2 or not scales:
+        raise Unsupported("an int32 sum inside a float32 one must be of two operands, and scaled")
+    steps = math.prod((loop.extent for loop in loops), start=ONE).constant
+    if steps is None or steps > MAX_INTEGER_BLOCK:
+        raise Unsupported(f"the int32 sum of a block may have more than {MAX_INTEGER_BLOCK} terms")
+
+
+def _follows_each_step(factor: Value, loops: tuple[Loop, ...]) -> bool:
+    """Whether a factor is a load that moves with every loop, and not only with a quotient of it."""
+    if not isinstance(factor, Load):
+        return False
+    atoms = {atom for index in factor.indices for atom in simplified(index).atoms}
+    return atoms.issuperset(loops) or bool(bit_pairs_in(factor))
+
+
+def _check_operand_dtypes(factors: list[Value], total: Sum) -> None:
+    for load in factors:
+        if isinstance(load, Load) and _follows_each_step(load, total.over):
+            is_byte = load.dtype in ("int8", "uint8")
+            if not (is_byte if total.dtype == "int32" else "float" in load.dtype):
+                operand = f"the {load.dtype} operand {load.tensor}"
+                raise Unsupported(f"{operand} is summed in {total.dtype}")
+
+
+def _check_block_scale(factor: Value, over: tuple[Loop, ...], sum_dtype: str) -> None:
+    """Refuse what is rather an operand that is computed, or no float factor at all."""
+    graph = nodes(factor)
+    if any(isinstance(node, Sum) for node in graph):
+        raise Unsupported(_NESTED)
+    if any(_follows_each_step(node, over) for node in graph):
+        raise Unsupported(_why_not_an_operand(factor))
+    if sum_dtype != "float32":
+        raise Unsupported(f"a scale varies along a sum in {sum_dtype}, not float32")
 
 
 def _is_exact(source: str, target: str) -> bool:
@@ -54,12 +141,12 @@ def _is_exact(source: str, target: str) -> bool:
         return False
     if "float" in source:
         return target in WIDE_FLOATS and (source, target) != ("float8_e8m0fnu", "float16")
+    if target in WIDE_FLOATS:
+        return source in ("int8", "uint8")
     return target.startswith("int") or (source.startswith("uint") and target.startswith("uint"))
 
 
 def _why_not_an_operand(factor: Value) -> str:
-    if any(isinstance(node, Sum) for node in nodes(factor)):
-        return "an operand of a contraction is itself the result of a sum"
     match factor:
         case Apply(operator=tirx.Cast, operands=(x,)):
             return f"a factor is converted from {x.dtype} to {factor.dtype} inside the sum"

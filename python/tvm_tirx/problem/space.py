@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.index import ZERO, Division, Index, Loop
+from tvm_tirx.problem.bits import bit_pairs_in, byte_of
+from tvm_tirx.problem.index import ZERO, Division, Index, Loop, Substitution
 from tvm_tirx.problem.memory import Write
-from tvm_tirx.problem.product import factorise
+from tvm_tirx.problem.product import factorise, outside_products
 from tvm_tirx.problem.tensor import Tensor
 from tvm_tirx.problem.value import Load, Sum, Value, nodes, substitute
 
@@ -27,12 +28,15 @@ class Space:
     outputs: tuple[tuple[Load, Value], ...]
 
     def sums(self) -> list[Sum]:
-        graph = dict.fromkeys(node for _, value in self.outputs for node in nodes(value))
+        """The sums that the epilogue uses: not the sums over one block inside them."""
+        graph = dict.fromkeys(
+            x for _, value in self.outputs for x in nodes(value, outside_products)
+        )
         return [node for node in graph if isinstance(node, Sum)]
 
     def accesses(self) -> list[Load]:
-        """The targets and the operands: all that must be affine."""
-        operands = [operand for total in self.sums() for operand in factorise(total).operands]
+        """The targets, and where the operands start: all that must be affine in these loops."""
+        operands = [start for total in self.sums() for start in _operand_starts(total)]
         return [*(target for target, _ in self.outputs), *operands]
 
     def change(self, old: Mapping[Loop, Index], new: Sequence[Loop]) -> Space:
@@ -63,7 +67,7 @@ def affine(load: Load) -> tuple[Index, Strides]:
     return form
 
 
-def moved(load: Load, values: Mapping[Loop, Index]) -> Load:
+def moved(load: Load, values: Substitution) -> Load:
     indices = tuple(index.substitute(values) for index in load.indices)
     return Load(load.dtype, load.tensor, indices, None)
 
@@ -83,6 +87,14 @@ def fusion(outer: Loop, inner: Loop) -> tuple[Loop, dict[Loop, Index]]:
     fused = Loop(inner.name, outer.extent * inner.extent)
     quotient, remainder = divmod(Index.of(fused), inner.extent)
     return fused, {outer: quotient, inner: remainder}
+
+
+def _operand_starts(total: Sum) -> list[Load]:
+    """The first elements that a sum reads of its operands and of a sparse one's positions."""
+    product = factorise(total)
+    pairs = [pair for operand in product.operands for pair in bit_pairs_in(operand)]
+    origin = dict.fromkeys((*product.over, *pairs), ZERO)
+    return [moved(load, origin) for load in (*product.operands, *map(byte_of, pairs))]
 
 
 def _fuse(space: Space, outer: Loop, inner: Loop) -> Space:

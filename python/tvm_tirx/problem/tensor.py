@@ -67,6 +67,8 @@ def digits_of_store(tensor: Tensor, indices: Indices) -> list[Digits]:
 
 
 def _digits(tensor: Tensor, index: Index) -> Digits:
+    if index.bit_pairs:
+        raise Unsupported(f"{tensor} is written at an index that depends on data")
     affine = index.affine()
     if affine is None:
         raise Unsupported(f"{tensor} is written at an index that is not affine in the loops")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from tvm import tirx
 from tvm.ir import Expr
 
 from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.index import Index, Loop
+from tvm_tirx.problem.index import Index, Loop, Substitution
 from tvm_tirx.problem.interned import Interned
 from tvm_tirx.problem.tensor import Indices, Tensor
 
@@ -172,16 +172,25 @@ def rewrite(root: Value, rule: Callable[[Value], Value]) -> Value:
     return done[root]
 
 
-def substitute(root: Value, values: Mapping[Loop, Index]) -> Value:
+def substitute(root: Value, values: Substitution) -> Value:
+    return map_indices(root, lambda index: index.substitute(values)) if values else root
+
+
+def map_indices(root: Value, change: Callable[[Index], Index]) -> Value:
     def rule(node: Value) -> Value:
         if isinstance(node, Integer):
-            return Integer(node.dtype, node.index.substitute(values))
+            return Integer(node.dtype, change(node.index))
         if isinstance(node, Load):
-            indices = tuple(index.substitute(values) for index in node.indices)
-            return Load(node.dtype, node.tensor, indices, node.carrier)
+            return Load(node.dtype, node.tensor, tuple(map(change, node.indices)), node.carrier)
         return node
 
-    return rewrite(root, rule) if values else root
+    return rewrite(root, rule)
+
+
+def indices_in(root: Value) -> list[Index]:
+    graph = nodes(root)
+    loaded = [index for node in graph if isinstance(node, Load) for index in node.indices]
+    return loaded + [node.index for node in graph if isinstance(node, Integer)]
 
 
 def _with_children(node: Value, children: tuple[Value, ...]) -> Value:

@@ -1,0 +1,63 @@
+"""A sum as a product of two strided operands along a single loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.bits import bit_pairs_in
+from tvm_tirx.problem.index import Loop
+from tvm_tirx.problem.product import Product, factorise
+from tvm_tirx.problem.space import affine, contiguous_pair, fusion, moved
+from tvm_tirx.problem.sparsity import Positions, undo_gather
+from tvm_tirx.problem.tensor import overlaps
+from tvm_tirx.problem.value import Load, Sum, Value, substitute
+
+
+@dataclass(frozen=True, eq=False)
+class Dot:
+    """The sum over `k` of `a * b` and the block scales. One operand may have `positions`."""
+
+    a: Load
+    b: Load
+    k: Loop
+    block_scales: tuple[Value, ...] = ()
+    positions: Positions | None = None
+
+
+def dot_of(total: Sum) -> Dot:
+    product = _with_one_loop(factorise(total))
+    (a, b), (k,) = product.operands, product.over
+    if not bit_pairs_in(a) and not bit_pairs_in(b):
+        return Dot(a, b, k, product.block_scales)
+    if product.block_scales:
+        raise Unsupported("a 2:4 sparse product has scales that vary along the sum")
+    sparse, gathered = (b, a) if bit_pairs_in(a) else (a, b)
+    dense, dense_k, positions = undo_gather(sparse, gathered, k)
+    _check_no_windows([dense])
+    operands = (sparse, dense) if a is sparse else (dense, sparse)
+    return Dot(*operands, dense_k, positions=positions)
+
+
+def _with_one_loop(product: Product) -> Product:
+    a, b = product.operands
+    strided = [operand for operand in (a, b) if not bit_pairs_in(operand)]
+    if not strided:
+        raise Unsupported(f"the indices of both {a.tensor} and {b.tensor} depend on data")
+    if pair := contiguous_pair(product.over, [affine(operand)[1] for operand in strided]):
+        fused, values = fusion(*pair)
+        over = (fused, *(loop for loop in product.over if loop not in pair))
+        block_scales = tuple(substitute(scale, values) for scale in product.block_scales)
+        operands = (moved(a, values), moved(b, values))
+        return _with_one_loop(Product(over, operands, product.scales, block_scales))
+    _check_no_windows(strided)
+    if len(product.over) > 1:
+        raise Unsupported(f"the summed axes of {a.tensor} and {b.tensor} do not merge into one")
+    return product
+
+
+def _check_no_windows(operands: Sequence[Load]) -> None:
+    for operand in operands:
+        if overlaps(affine(operand)[1]):
+            raise Unsupported(
+                f"{operand.tensor} is read in overlapping windows, as in a convolution"
+            )

@@ -1,0 +1,60 @@
+"""Prove that an operand is gathered at the positions that a 2:4 sparse one keeps."""
+
+from dataclasses import dataclass
+
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem.bits import bit_pairs_in, byte_of
+from tvm_tirx.problem.divisions import ceildiv, simplified
+from tvm_tirx.problem.index import ZERO, BitPair, Index, Loop
+from tvm_tirx.problem.space import moved
+from tvm_tirx.problem.value import Load
+
+_TWO, _FOUR = Index.of(2), Index.of(4)
+
+
+@dataclass(frozen=True, eq=False)
+class Positions:
+    """`sparse` runs along `kept`, and `load` along `byte`, which places four of its values."""
+
+    sparse: Load
+    kept: Loop
+    load: Load
+    byte: Loop
+
+
+def undo_gather(sparse: Load, gathered: Load, kept: Loop) -> tuple[Load, Loop, Positions]:
+    """The gathered operand as a dense one along a loop twice as long, and the positions in it.
+
+    Each new access is a guess, which holds only if putting the 2:4 formula into it gives back the
+    address that the source has.
+    """
+    pair, *others = bit_pairs_in(gathered)
+    k = Loop(kept.name, kept.extent * 2)
+    dense = moved(gathered, {kept: ZERO, **dict.fromkeys(others, ZERO), pair: Index.of(k)})
+    group = divmod(Index.of(kept), _TWO)[0]
+    if others or not _same_address(moved(dense, {k: group * 4 + pair}), gathered):
+        raise Unsupported(
+            f"an index of {gathered.tensor} depends on data, but is not `r // 2 * 4 + position`"
+        )
+    if divmod(kept.extent, _TWO)[1] != 0:
+        raise Unsupported(
+            f"a row of {sparse.tensor} may end in half a group of 2:4; sum over `K // 4 * 2` values"
+        )
+    return dense, k, _positions(sparse, pair, kept)
+
+
+def _positions(sparse: Load, pair: BitPair, kept: Loop) -> Positions:
+    byte = Loop(kept.name, ceildiv(kept.extent, 4))
+    load = moved(byte_of(pair), {kept: Index.of(byte) * 4})
+    quotient, remainder = divmod(Index.of(kept), _FOUR)
+    is_in_order = simplified(pair.number - remainder) == 0
+    if not is_in_order or not _same_address(moved(load, {byte: quotient}), byte_of(pair)):
+        raise Unsupported(
+            f"the position of value `r` is not at bit `r % 4 * 2` of byte `r // 4` of {pair.tensor}"
+        )
+    indices = tuple(map(simplified, load.indices))
+    return Positions(sparse, kept, Load(load.dtype, load.tensor, indices, None), byte)
+
+
+def _same_address(a: Load, b: Load) -> bool:
+    return simplified(a.tensor.address(a.indices) - b.tensor.address(b.indices)) == 0
