@@ -10,17 +10,19 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
+from format_programs import mixed_matmul, scaled_matmul, sparse_matmul
 from tvm import te, tirx, topi
 from tvm.script import ir as I
 from tvm.script import tirx as T
 from tvm.target import Target
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
+from tvm_tirx import formats
 from tvm_tirx.backend.cuda import nvrtc
 from tvm_tirx.ir.rewrite import collect
 from tvm_tirx.stock import is_explicit_tirx, lower_stock
 from tvm_tirx.stock.lower import schedule_stock
-from tvm_tirx.target import architecture
+from tvm_tirx.target import architecture, device_target
 
 RNG = np.random.default_rng(0)
 
@@ -384,6 +386,51 @@ def shift_through_a_view():
     return Case(main, [np.arange(1, 301, dtype="int32")], np.ones_like, 0, True)
 
 
+def two_views_of_a_temporary():
+    @T.prim_func
+    def main(A: T.Buffer((300,), "int32")):
+        T.func_attr({"tirx.noalias": True})
+        scratch = T.alloc_buffer((300,), "int32")
+        behind = T.decl_buffer((299,), "int32", data=scratch.data)
+        ahead = T.decl_buffer((299,), "int32", data=scratch.data, elem_offset=1)
+        for i in range(300):
+            scratch[i] = A[i]
+        for i in range(299):
+            ahead[i] = ahead[i] + behind[i]
+        for i in range(300):
+            A[i] = scratch[i]
+
+    return Case(main, [random(300, "int32")], lambda a: a.cumsum(dtype="int32"), 0, True)
+
+
+def narrow_view(stored, viewed):
+    """The odd columns of a flat tensor, from its second row on."""
+    count = 48 * bits_of(viewed) // bits_of(stored)
+
+    @T.prim_func
+    def main(A: T.Buffer((count,), stored), C: T.Buffer((5, 4), "float32")):
+        odd = T.decl_buffer((5, 4), viewed, data=A.data, strides=(8, 2), elem_offset=9)
+        for i, j in T.grid(5, 4):
+            C[i, j] = T.Cast("float32", odd[i, j])
+
+    values = random((6, 8), viewed)
+    memory = values if stored == viewed else formats.pack(values)
+    return Case(main, [memory.ravel()], lambda _: values[1:, 1::2].astype("float32"))
+
+
+def view_of_a_narrow_temporary():
+    @T.prim_func
+    def main(A: T.Buffer((48,), "float32"), C: T.Buffer((5, 4), "float32")):
+        rounded = T.alloc_buffer((48,), "float8_e4m3fn")
+        odd = T.decl_buffer((5, 4), rounded.dtype, data=rounded.data, strides=(8, 2), elem_offset=9)
+        for i in range(48):
+            rounded[i] = T.Cast("float8_e4m3fn", A[i])
+        for i, j in T.grid(5, 4):
+            C[i, j] = T.Cast("float32", odd[i, j])
+
+    return Case(main, [random(48)], lambda a: a.reshape(6, 8)[1:, 1::2])
+
+
 def value_read_before_a_loop():
     @T.prim_func
     def main(A: T.Buffer((300,), "int32")):
@@ -456,6 +503,43 @@ def private_procedure():
     return Case(Module, [random(40, "int32")], lambda a: (a + 1) * 2, 0, True)
 
 
+def block_scaled(dtypes, scale_dtype, block, b_rows=1, tiled=False, m=133, k=160):
+    """Blocks of many sizes, quantised as a user would."""
+    values, scales, exact = [], [], []
+    for rows, height, dtype in zip((133, 21), (1, b_rows), dtypes, strict=True):
+        sizes = 2.0 ** RNG.integers(-4, 3, (rows, -(-k // block))).repeat(block, 1)[:, :k]
+        x = RNG.standard_normal((rows, k)) * sizes
+        narrow, scale = formats.quantise(x, dtype, (height, block), scale_dtype)
+        values.append(narrow)
+        scales.append(formats.tile_scales(scale) if tiled else scale)
+        exact.append(wide(formats.dequantise(narrow, scale, (height, block))))
+    program = scaled_matmul(m, 21, k, *dtypes, scale_dtype, block, b_rows=b_rows, tiled=tiled)
+    return Case(program, values + scales, lambda *_: np.float32(exact[0] @ exact[1].T), 1e-4)
+
+
+def mixed(a_dtype, b_dtype, out_dtype, scaling=None):
+    inputs = [random((70, 9), a_dtype), random((17, 70), b_dtype)]
+    inputs += [random(rows if scaling == "row" else 1) + 4 for rows in (9, 17) if scaling]
+
+    def expect(a, b, scale_a=1, scale_b=1):
+        return (wide(a).T @ wide(b).T * np.outer(scale_a, scale_b)).astype(out_dtype)
+
+    program = mixed_matmul(9, 17, 70, a_dtype, b_dtype, out_dtype, scaling, trans_a=True)
+    return Case(program, inputs, expect)
+
+
+def sparse(dtype, side, dense_k_major, out_dtype):
+    kept = RNG.permuted(np.tile([0, 0, 1, 1], (9, 18, 1)), axis=2).reshape(9, 72)
+    matrix, dense = (random((9, 72)) * kept).astype(dtype), random((17, 72), dtype)
+    exact = (wide(matrix) @ wide(dense).T).astype(out_dtype)
+    exact = exact if side == "a" else exact.T
+    inputs = [*formats.compress_2_4(matrix), dense if dense_k_major else dense.T.copy()]
+    program = sparse_matmul(*exact.shape, 72, dtype, side, dense_k_major, out_dtype)
+    return Case(program, inputs, lambda *_: exact)
+
+
+E4M3, E5M2, E8M0, FP4 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn"
+FP6 = ("float6_e2m3fn", "float6_e3m2fn")
 NARROW_FLOATS = [
     *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"),
     *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"),
@@ -491,6 +575,19 @@ CASES = {
     **{f"to_{dtype}": lambda dtype=dtype: rounding_to(dtype) for dtype in NARROW_FLOATS},
     "from_float8_e8m0fnu": lambda: every_code("float8_e8m0fnu"),
     "fp8_arithmetic": fp8_arithmetic,
+    "mxfp8": lambda: block_scaled((E4M3, E5M2), E8M0, 32, tiled=True),
+    "mxfp6": lambda: block_scaled(FP6, E8M0, 32, k=100),
+    "mxfp4": lambda: block_scaled((FP4, FP4), E8M0, 32, tiled=True, m="m"),
+    "mxfp8_by_mxfp4": lambda: block_scaled((E4M3, FP4), E8M0, 32),
+    "nvfp4": lambda: block_scaled((FP4, FP4), E4M3, 16, tiled=True),
+    "fp8_in_blocks": lambda: block_scaled((E4M3, E4M3), "float32", 128, b_rows=16),
+    "int8_in_blocks": lambda: block_scaled(("int8", "int8"), "float32", 32),
+    "fp8_scaled_by_row": lambda: mixed(E4M3, E5M2, "bfloat16", "row"),
+    "fp6_by_fp4": lambda: mixed(FP6[0], FP4, "float32", "tensor"),
+    "uint8_by_int8": lambda: mixed("uint8", "int8", "int32"),
+    "sparse_bf16": lambda: sparse("bfloat16", "a", True, "bfloat16"),
+    "sparse_fp8": lambda: sparse(E4M3, "b", False, "float32"),
+    "sparse_int8": lambda: sparse("int8", "a", False, "int32"),
     "sum_outermost": sum_outermost,
     "shared_scalar": shared_scalar,
     "guarded_tiles": guarded_tiles,
@@ -501,6 +598,10 @@ CASES = {
     "histogram": histogram,
     "time_steps": time_steps,
     "shift_through_a_view": shift_through_a_view,
+    "two_views_of_a_temporary": two_views_of_a_temporary,
+    "fp8_view": lambda: narrow_view(E4M3, E4M3),
+    "fp4_view_of_bytes": lambda: narrow_view("uint8", FP4),
+    "view_of_a_narrow_temporary": view_of_a_narrow_temporary,
     "value_read_before_a_loop": value_read_before_a_loop,
     "dynamic_scratch_row": dynamic_scratch_row,
     "already_scheduled": already_scheduled,
@@ -577,18 +678,70 @@ def test_a_matmul_needs_no_workspace(name):
     assert "TVMBackendAllocWorkspace" not in lib.inspect_source()
 
 
-def test_declared_strides_are_followed():
-    @T.prim_func
-    def main(a: T.handle, C: T.Buffer((5, 7), "float32")):
-        pitch = T.int32()
-        A = T.match_buffer(a, (5, 7), "float32", strides=(pitch, 1))
-        for i, j in T.grid(5, 7):
-            C[i, j] = A[i, j]
+@pytest.mark.parametrize(
+    ("name", "restricted"),
+    [("shift_through_a_view", False), ("two_views_of_a_temporary", False), ("mxfp8", True)],
+)
+def test_pointers_are_restricted_only_if_they_cannot_alias(name, restricted):
+    source = build(CASES[name]().program, "sm_90a").imports[0].inspect_source()
+    signatures = [line for line in source.splitlines() if "__global__" in line]
+    assert {"__restrict__" in signature for signature in signatures} == {restricted}
 
-    whole = tvm.runtime.tensor(random((5, 16)))
-    view, result = np.from_dlpack(whole)[:, :7], tvm.runtime.tensor(random((5, 7)))
-    build_with_serial_threads(main)["main"](tvm_ffi.from_dlpack(view), result)
-    np.testing.assert_array_equal(result.numpy(), view)
+
+def strided_sum(strides, as_blocks):
+    @T.prim_func
+    def loops(a: T.handle, c: T.handle):
+        A = T.match_buffer(a, (5, 7), "float32", strides=strides)
+        C = T.match_buffer(c, (5,), "float32", strides=(3,))
+        for i, j in T.grid(5, 7):
+            C[i] = C[i] + A[i, j]
+
+    @T.prim_func(s_tir=True)
+    def blocks(a: T.handle, c: T.handle):
+        A = T.match_buffer(a, (5, 7), "float32", strides=strides)
+        C = T.match_buffer(c, (5,), "float32", strides=(3,))
+        for i, j in T.grid(5, 7):
+            with T.sblock("sum"):
+                vi, vj = T.axis.remap("SR", [i, j])
+                C[vi] = C[vi] + A[vi, vj]
+
+    return exposed(blocks if as_blocks else loops)
+
+
+def run_strided_sum(kernel, window, to_tensor):
+    a, c = to_tensor(random((16, 16))), to_tensor(random(15))
+    expected = np.array(c.tolist())
+    expected[::3] += window(np.array(a.tolist())).sum(1)
+    kernel(window(a), c[::3])
+    np.testing.assert_array_equal(c.tolist(), expected)
+
+
+each_stride = pytest.mark.parametrize(
+    ("strides", "window"),
+    [
+        ((16, 1), lambda a: a[:5, :7]),
+        ((2, 16), lambda a: a.T[:10:2, :7]),
+        ((tirx.Var("pitch", "int32"), 1), lambda a: a[:10:2, :7]),
+        ((tirx.Var("pitch", "int32"), tirx.Var("step", "int32")), lambda a: a.T[:5, :14:2]),
+    ],
+)
+
+
+@each_stride
+@pytest.mark.parametrize("as_blocks", [False, True])
+def test_declared_strides_are_followed(strides, window, as_blocks):
+    program = strided_sum(strides, as_blocks)
+    run_strided_sum(build_with_serial_threads(program)["main"], window, np.asarray)
+    run_strided_sum(tirx.build(program, "llvm", pipeline="tvm_tirx")["main"], window, np.asarray)
+
+
+@pytest.mark.gpu
+@each_stride
+def test_declared_strides_are_followed_on_the_gpu(strides, window):
+    import torch
+
+    lib = tirx.build(strided_sum(strides, False), device_target(), pipeline="tvm_tirx")
+    run_strided_sum(lib["main"], window, lambda array: torch.from_numpy(array).cuda())
 
 
 def test_offsets_past_2_to_the_31_are_64_bit():

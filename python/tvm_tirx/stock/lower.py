@@ -27,7 +27,11 @@ def is_explicit_tirx(func: PrimFunc) -> bool:
 def lower_stock(mod: IRModule) -> IRModule:
     """Lowers functions with bound targets to the stage before the host and device finalizers."""
     block_pipeline, _, _ = tirx.get_tir_pipeline("s_tir")
-    return block_pipeline(schedule_stock(mod))
+    lowered = block_pipeline(schedule_stock(mod))
+    if any(map(_may_alias, mod.functions.values())):
+        # TVM marks every pointer of every kernel `__restrict__`.
+        return tirx.transform.Apply(lambda func: func.without_attr("tirx.noalias"))(lowered)
+    return lowered
 
 
 def schedule_stock(mod: IRModule) -> IRModule:
@@ -56,6 +60,11 @@ def _bind_plainly(func: PrimFunc, helpers: set[GlobalVar]) -> PrimFunc:
     body = Splitter(aliased, helpers).launch_all(share_large_buffers(func.body))
     body = carry_sums(place_buffers(body, aliased), aliased)
     return func.with_body(widen_offsets(body))
+
+
+def _may_alias(func: PrimFunc) -> bool:
+    """Whether it may reach the same memory under two names."""
+    return bool(aliased_buffers(func)) or syntax.passes_pointers(func.body)
 
 
 def _has_native_fp8(target: Target) -> bool:

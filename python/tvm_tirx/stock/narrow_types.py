@@ -1,7 +1,8 @@
 """Rewrites fp8, fp6, fp4 and 4-bit integers away, since TVM's own handling of them is faulty.
 
-A parameter is read and written as bytes, packed from the low bits up as DLPack says. Every other
-value lives in a wider stand-in type, rounded after each step to what the narrow type can hold.
+A parameter, or a buffer that shares its memory, is read and written as bytes, packed from the low
+bits up as DLPack says. Every other value lives in a wider stand-in type, rounded after each step
+to what the narrow type can hold.
 """
 
 import math
@@ -11,10 +12,11 @@ import numpy as np
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, Expr, PointerType, PrimType, TensorLoad, Var
-from tvm.tirx import Buffer, BufferStore, Cast, PrimFunc, Stmt
+from tvm.tirx import AllocBuffer, Buffer, BufferStore, Cast, DeclBuffer, PrimFunc, Stmt
 
 from tvm_tirx.ir.rewrite import collect
 from tvm_tirx.stock import syntax
+from tvm_tirx.stock.loops import aliased_buffers
 from tvm_tirx.stock.number_formats import decode, encode, is_narrow, stand_in
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
@@ -25,22 +27,34 @@ def remove_narrow_types(func: PrimFunc) -> PrimFunc:
         return func
     rewriter = _Rewriter(func)
     body = tvm_ffi.structural_mutate(
-        func.body, [(BufferStore, rewriter.store), (Expr, rewriter.expression)]
+        func.body,
+        [
+            (BufferStore, rewriter.store),
+            ((AllocBuffer, DeclBuffer), rewriter.declaration),
+            (Expr, rewriter.expression),
+        ],
     )
-    views = [_declare(view, param) for param, view in rewriter.views.items()]
+    views = [_declare(rewriter.views[p], p) for p in func.params if p in rewriter.views]
     return func.with_body(syntax.sequence([*views, body]))
 
 
 class _Rewriter:
     def __init__(self, func: PrimFunc) -> None:
         buffers = {buffer for buffer, _ in syntax.accesses(func.body)}
-        narrow = [param for param in func.params if is_narrow(syntax.dtype_of(param))]
-        self.views = {param: _byte_view(param) for param in narrow if param in buffers}
+        packed = (buffers & set(func.params)) | aliased_buffers(func)
+        self.views = {b: _byte_view(b) for b in packed if is_narrow(syntax.dtype_of(b))}
         self.variables = {
             var: _stand_in_variable(var)
             for var in collect(func.body, Var)
-            if is_narrow(syntax.dtype_of(var)) and var not in set(func.params)
+            if is_narrow(syntax.dtype_of(var)) and var not in {*func.params, *packed}
         }
+
+    def declaration(self, stmt: AllocBuffer | DeclBuffer, mutator: Any) -> Stmt:
+        if (view := self.views.get(stmt.buffer)) is None:
+            return mutator.default_mutate(stmt)
+        if isinstance(stmt, DeclBuffer):
+            return syntax.sequence([stmt, _declare(view, stmt.buffer)])
+        return syntax.sequence([AllocBuffer(view), DeclBuffer(stmt.buffer, data=view.data)])
 
     def store(self, store: BufferStore, mutator: Any) -> Stmt:
         value, indices = mutator.mutate(store.value), mutator.mutate(store.indices)
@@ -94,45 +108,47 @@ def _stand_in_variable(var: Var) -> Var:
     return tirx.decl_buffer(var.shape, dtype, var.name, scope=var.scope(), layout=None)
 
 
-def _byte_view(param: Buffer) -> Buffer:
-    last = _offset(param, [size - 1 for size in param.shape])
-    size = ((last + 1) * param.dtype.bits + 7) >> 3
-    return tirx.decl_buffer((size,), "uint8", f"{param.name}_bytes", layout=None)
+def _byte_view(buffer: Buffer) -> Buffer:
+    last = _offset(buffer, [size - 1 for size in buffer.shape])
+    size = ((last + 1) * buffer.dtype.bits + 7) >> 3
+    return tirx.decl_buffer(
+        (size,), "uint8", f"{buffer.name}_bytes", scope=buffer.scope(), layout=None
+    )
 
 
-def _declare(view: Buffer, param: Buffer) -> Stmt:
-    pointer = Var(f"{view.name}_pointer", PointerType(PrimType("uint8"), "global"))
-    binding = tirx.Bind(pointer, tirx.reinterpret(pointer.ty, param.data))
+def _declare(view: Buffer, buffer: Buffer) -> Stmt:
+    pointer = Var(f"{view.name}_pointer", PointerType(PrimType("uint8"), view.scope()))
+    binding = tirx.Bind(pointer, tirx.reinterpret(pointer.ty, buffer.data))
     return syntax.sequence([binding, tirx.DeclBuffer(view, data=pointer)])
 
 
-def _offset(param: Buffer, indices: list[Expr]) -> Expr:
-    shape = [size.astype("int64") for size in param.shape]
-    strides = [stride.astype("int64") for stride in param.strides] or [
+def _offset(buffer: Buffer, indices: list[Expr]) -> Expr:
+    shape = [size.astype("int64") for size in buffer.shape]
+    strides = [stride.astype("int64") for stride in buffer.strides] or [
         math.prod(shape[axis + 1 :]) for axis in range(len(shape))
     ]
     steps = (index.astype("int64") * stride for index, stride in zip(indices, strides, strict=True))
-    return sum(steps, param.elem_offset.astype("int64"))
+    return sum(steps, buffer.elem_offset.astype("int64"))
 
 
-def _pieces(param: Buffer, indices: list[Expr]) -> tuple[int, list[tuple[Expr, Expr]]]:
+def _pieces(buffer: Buffer, indices: list[Expr]) -> tuple[int, list[tuple[Expr, Expr]]]:
     """Cuts an element into pieces that cross no byte: their width, each one's byte and shift."""
-    bits = param.dtype.bits
+    bits = buffer.dtype.bits
     width = math.gcd(bits, 8)
-    starts = [_offset(param, indices) * bits + at for at in range(0, bits, width)]
+    starts = [_offset(buffer, indices) * bits + at for at in range(0, bits, width)]
     return width, [(start // 8, (start % 8).astype("int32")) for start in starts]
 
 
-def _read(view: Buffer, param: Buffer, indices: list[Expr]) -> Expr:
-    width, pieces = _pieces(param, indices)
+def _read(view: Buffer, buffer: Buffer, indices: list[Expr]) -> Expr:
+    width, pieces = _pieces(buffer, indices)
     return sum(
         ((tirx.BufferLoad(view, [byte]).astype("int32") >> shift) & (2**width - 1)) << at * width
         for at, (byte, shift) in enumerate(pieces)
     )
 
 
-def _write(view: Buffer, param: Buffer, indices: list[Expr], value: Expr) -> Stmt:
-    width, pieces = _pieces(param, indices)
+def _write(view: Buffer, buffer: Buffer, indices: list[Expr], value: Expr) -> Stmt:
+    width, pieces = _pieces(buffer, indices)
     if width == 8:
         return BufferStore(view, value.astype("uint8"), [pieces[0][0]])
     code, mask = Var("code", "int32"), tirx.const(2**width - 1, "int32")
