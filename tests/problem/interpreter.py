@@ -129,9 +129,11 @@ def view(access, axes, env):
     reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     assert offset + sum(min(r, 0) for r in reach) >= 0
     assert offset + sum(max(r, 0) for r in reach) < span
-    memory = np.lib.stride_tricks.as_strided(array, [span], [array.itemsize])
+    # as_strided cannot describe every narrow float.
+    bits = array.view(f"u{array.itemsize}")
+    memory = np.lib.stride_tricks.as_strided(bits, [span], [array.itemsize])
     byte_strides = [stride * array.itemsize for stride in strides]
-    return np.lib.stride_tricks.as_strided(memory[offset:], shape, byte_strides)
+    return np.lib.stride_tricks.as_strided(memory[offset:], shape, byte_strides).view(array.dtype)
 
 
 def evaluate(expr, env):

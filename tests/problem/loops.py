@@ -15,6 +15,11 @@ SHAPES = {"A": (4, 6), "B": (8, 6), "C": (4, 8)}
 PYTHON_T = SimpleNamespace(
     grid=lambda *extents: itertools.product(*map(range, extents)),
     alloc_buffer=lambda shape: np.full(shape, np.nan, np.float32),
+    cast=lambda x, dtype: np.asarray(x).astype(dtype)[()],
+    int32=np.int32,
+    ceildiv=lambda x, y: -(-x // y),
+    exp2=np.exp2,
+    min=min,
     float32=np.float32,
     max=max,
     tanh=np.tanh,
@@ -35,6 +40,10 @@ def parse(body, **parameters):
     return tvm.script.from_source(source, {"T": T})
 
 
+def buffer(shape, dtype):
+    return f"T.Buffer({shape}, '{dtype}')"
+
+
 def check(body, **parameters):
     """The problem, once every parameter is seen to end as it does when Python runs the loops."""
     func = parse(body, **parameters)
@@ -43,5 +52,6 @@ def check(body, **parameters):
     names = [param.name for param in func.params]
     exec(textwrap.dedent(body), {"T": PYTHON_T, **dict(zip(names, expected, strict=True))})
     for name, got, wanted in zip(names, actual, expected, strict=True):
+        got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
         np.testing.assert_allclose(got, wanted, 1e-4, 1e-5, err_msg=f"{name} after\n{body}")
     return problem

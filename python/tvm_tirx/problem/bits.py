@@ -84,8 +84,9 @@ def _mask_width(value: Value) -> Index | None:
 
 
 def _exponent(power: int | None) -> Index | None:
-    is_power = power is not None and power > 0 and power.bit_count() == 1
-    return Index.of(power.bit_length() - 1) if power and is_power else None
+    if power is None or power < 1 or power.bit_count() > 1:
+        return None
+    return Index.of(power.bit_length() - 1)
 
 
 def _constant(value: Value) -> int | None:

@@ -100,10 +100,9 @@ class _Emitter:
         return body
 
     def index(self, index: Index) -> Expr:
-        index = min(index, index.without_remainders(), key=lambda form: form.weight)
         terms = [
             functools.reduce(operator.mul, [*map(self._atom, atoms), tirx.const(scale, "int64")])
-            for atoms, scale in index.terms.items()
+            for atoms, scale in index.lightest().terms.items()
         ]
         return functools.reduce(operator.add, terms, tirx.const(0, "int64"))
 

@@ -6,7 +6,7 @@ Each loop body runs once, for an arbitrary iteration, so the time does not depen
 from dataclasses import replace
 
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 
 from tvm_tirx.errors import Unsupported
 from tvm_tirx.problem.evaluate import Evaluator
@@ -67,6 +67,7 @@ class _Executor(Evaluator):
     def _loop(self, stmt: tirx.For, memory: Memory) -> None:
         if stmt.kind == tirx.ForKind.THREAD_BINDING:
             raise Unsupported("the function is already scheduled: a loop is bound to threads")
+        stmt = _with_fixed_extent(stmt)
         name = stmt.loop_var.name
         what = f"the range of the loop over `{name}`"
         start, span = self.index(stmt.min, memory, what), self.index(stmt.extent, memory, what)
@@ -137,6 +138,19 @@ class _Executor(Evaluator):
             merged.append(replace(write, value=choose(condition, *values)))
         for write in merged:
             memory.write(write)
+
+
+def _with_fixed_extent(loop: tirx.For) -> tirx.For:
+    """Turn `for t in range(min(block, rest))` into `for t in range(block): if t < rest`."""
+    if not isinstance(loop.extent, tirx.Min):
+        return loop
+    block, rest = sorted(
+        (loop.extent.a, loop.extent.b), key=lambda x: not isinstance(x, tirx.IntImm)
+    )
+    if not isinstance(block, tirx.IntImm) or _found_in(rest, ir.TensorLoad):
+        return loop
+    body = tirx.IfThenElse(loop.loop_var - loop.min < rest, loop.body, None)
+    return tirx.For(loop.loop_var, loop.min, block, loop.kind, body, step=loop.step)
 
 
 def _is_outside_loops(memory: Memory | None) -> bool:

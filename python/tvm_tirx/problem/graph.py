@@ -33,7 +33,7 @@ class Access:
     strides: Mapping[Axis, Expr]
 
     def __str__(self) -> str:
-        steps = [f"{axis.var.name} * {_text(stride)}" for axis, stride in self.strides.items()]
+        steps = [f"{axis.var.name} * {_factor(stride)}" for axis, stride in self.strides.items()]
         terms = [term.removesuffix(" * 1") for term in (*steps, _text(self.offset)) if term != "0"]
         return f"{self.buffer.name}[{' + '.join(terms) or 0}]"
 
@@ -127,6 +127,11 @@ class Problem:
         sums = [textwrap.indent(str(contraction), "  ") for contraction in self.contractions]
         stores = [f"  {output.target} = {_text(output.value)}" for output in self.outputs]
         return "\n".join([f"for {space}:", *sums, *stores])
+
+
+def _factor(expr: Expr) -> str:
+    text = _text(expr)
+    return f"({text})" if re.search("//|%", text) and not isinstance(expr, Add | Sub) else text
 
 
 def _text(expr: Expr) -> str:

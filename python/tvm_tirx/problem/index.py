@@ -114,6 +114,10 @@ class Index:
             return whole, rest
         if rest == -1:
             return whole - 1, divisor - 1
+        if split := rest._above_low_digits(divisor):
+            high, radix = split
+            above, below = divmod(high, divisor._multiples_of(radix))
+            return whole + above, below * radix + (rest - high * radix)
         quotient, remainder = Division(rest, divisor, False), Division(rest, divisor, True)
         return (whole + quotient)._checked(), Index.of(remainder)
 
@@ -148,6 +152,10 @@ class Index:
         """Spell `x % d` as `x - x // d * d`, so that the digits of a reshape cancel."""
         remainders = [a for a in self.atoms if isinstance(a, Division) and a.is_remainder]
         return self.with_atoms({atom: _remainder_as_difference(atom) for atom in remainders})
+
+    def lightest(self) -> Index:
+        """The shorter of the spellings with and without remainders."""
+        return min(self, self.without_remainders(), key=lambda form: form.weight)
 
     def affine(self) -> tuple[Index, dict[Loop, Index]] | None:
         """The offset and each loop's stride, if this is `offset + sum(loop * stride)`."""
@@ -213,6 +221,16 @@ class Index:
             for atoms, coefficient in self.terms.items()
             if factors <= Counter(atoms) and (not atoms or coefficient % scale == 0)
         )
+
+    def _above_low_digits(self, divisor: Index) -> tuple[Index, Index] | None:
+        """`high` and a `radix` that divides the divisor, if this is `high * radix` plus less."""
+        common = math.gcd(*divisor.terms.values())
+        radices = {math.gcd(common, c) for atoms, c in self.terms.items() if atoms} - {1}
+        for radix in map(Index.of, sorted(radices, reverse=True)):
+            high = self._multiples_of(radix)
+            if (self - high * radix).is_below(radix):
+                return high, radix
+        return None
 
     def _checked(self) -> Index:
         if self.weight > MAX_INDEX_WEIGHT:

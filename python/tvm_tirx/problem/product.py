@@ -9,11 +9,21 @@ from tvm_tirx.errors import Unsupported
 from tvm_tirx.problem.bits import bit_pairs_in
 from tvm_tirx.problem.divisions import simplified
 from tvm_tirx.problem.index import ONE, Loop
-from tvm_tirx.problem.value import SUM_DTYPES, WIDE_FLOATS, Apply, Load, Sum, Value, nodes
+from tvm_tirx.problem.value import (
+    SUM_DTYPES,
+    WIDE_FLOATS,
+    Apply,
+    Load,
+    Sum,
+    Value,
+    is_choice,
+    nodes,
+)
 
 MAX_FACTORS = 16
-# An int32 sum of this many products of 8-bit integers cannot wrap around.
 MAX_INTEGER_BLOCK = 2**15
+
+Loops = tuple[Loop, ...]
 
 _NESTED = "an operand of a contraction is itself the result of a sum"
 
@@ -26,7 +36,7 @@ class Product:
     constant over blocks of it.
     """
 
-    over: tuple[Loop, ...]
+    over: Loops
     operands: tuple[Load, Load]
     scales: tuple[Value, ...]
     block_scales: tuple[Value, ...]
@@ -51,26 +61,32 @@ def outside_products(node: Value) -> tuple[Value, ...]:
     return factorise(node).scales if isinstance(node, Sum) else node.children
 
 
-def _flatten(total: Sum) -> tuple[tuple[Loop, ...], list[Value]]:
+def is_short(loops: Loops) -> bool:
+    """Whether an int32 sum over the loops, of products of 8-bit integers, cannot wrap around."""
+    steps = math.prod((loop.extent for loop in loops), start=ONE).constant
+    return steps is not None and steps <= MAX_INTEGER_BLOCK
+
+
+def _flatten(total: Sum, outer: Loops = ()) -> tuple[Loops, list[Value]]:
     """The loops and factors of a sum, with those of a sum over one block that it has as factor."""
-    factors = _factors(total.term, total.over, total.dtype)
-    blocks = [x for x in factors if _as_sum(x) and not x.loops.isdisjoint(total.over)]
+    over = (*outer, *total.over)
+    factors = _factors(total.term, over, total.dtype)
+    varying = [factor for factor in factors if not factor.loops.isdisjoint(over)]
+    blocks = {factor: inner for factor in varying if (inner := _as_sum(factor))}
     if not blocks:
-        _check_operand_dtypes(factors, total)
-        return total.over, factors
-    inner = _as_sum(blocks[0])
-    if inner is None or len(blocks) > 1 or total.dtype != "float32":
+        _check_operand_dtypes(factors, over, total.dtype)
+        return over, factors
+    if total.dtype != "float32":
         raise Unsupported(_NESTED)
-    factors.remove(blocks[0])
-    loops, within = _flatten(inner)
-    over = (*total.over, *loops)
+    block, inner = blocks.popitem()
+    factors.remove(block)
+    over, within = _flatten(inner, over)
     if inner.dtype == "int32":
-        _check_integer_block(loops, within, [x for x in factors if not x.loops.isdisjoint(over)])
-    # What was constant within a block is still in one piece.
-    return over, [part for x in (*within, *factors) for part in _factors(x, over, total.dtype)]
+        _check_integer_block(inner, within, is_scaled=len(varying) > 1)
+    return over, [*within, *factors]
 
 
-def _factors(term: Value, over: tuple[Loop, ...], sum_dtype: str) -> list[Value]:
+def _factors(term: Value, over: Loops, sum_dtype: str) -> list[Value]:
     """A term taken apart at its multiplications and exact casts, as far as it varies."""
     factors: list[Value] = []
     pending = [term]
@@ -99,15 +115,14 @@ def _as_sum(factor: Value) -> Sum | None:
     return factor if isinstance(factor, Sum) else None
 
 
-def _check_integer_block(loops: tuple[Loop, ...], within: list[Value], scales: list[Value]) -> None:
-    if len(within) != 2 or not scales:
+def _check_integer_block(block: Sum, factors: list[Value], is_scaled: bool) -> None:
+    if len(factors) != 2 or not is_scaled:
         raise Unsupported("an int32 sum inside a float32 one must be of two operands, and scaled")
-    steps = math.prod((loop.extent for loop in loops), start=ONE).constant
-    if steps is None or steps > MAX_INTEGER_BLOCK:
+    if not is_short(block.over):
         raise Unsupported(f"the int32 sum of a block may have more than {MAX_INTEGER_BLOCK} terms")
 
 
-def _follows_each_step(factor: Value, loops: tuple[Loop, ...]) -> bool:
+def _follows_each_step(factor: Value, loops: Loops) -> bool:
     """Whether a factor is a load that moves with every loop, and not only with a quotient of it."""
     if not isinstance(factor, Load):
         return False
@@ -115,21 +130,21 @@ def _follows_each_step(factor: Value, loops: tuple[Loop, ...]) -> bool:
     return atoms.issuperset(loops) or bool(bit_pairs_in(factor))
 
 
-def _check_operand_dtypes(factors: list[Value], total: Sum) -> None:
+def _check_operand_dtypes(factors: list[Value], over: Loops, sum_dtype: str) -> None:
     for load in factors:
-        if isinstance(load, Load) and _follows_each_step(load, total.over):
+        if isinstance(load, Load) and _follows_each_step(load, over):
             is_byte = load.dtype in ("int8", "uint8")
-            if not (is_byte if total.dtype == "int32" else "float" in load.dtype):
-                operand = f"the {load.dtype} operand {load.tensor}"
-                raise Unsupported(f"{operand} is summed in {total.dtype}")
+            if not (is_byte if sum_dtype == "int32" else "float" in load.dtype):
+                raise Unsupported(
+                    f"the {load.dtype} operand {load.tensor} is summed in {sum_dtype}"
+                )
 
 
-def _check_block_scale(factor: Value, over: tuple[Loop, ...], sum_dtype: str) -> None:
+def _check_block_scale(factor: Value, over: Loops, sum_dtype: str) -> None:
     """Refuse what is rather an operand that is computed, or no float factor at all."""
-    graph = nodes(factor)
-    if any(isinstance(node, Sum) for node in graph):
+    if any(isinstance(node, Sum) for node in nodes(factor)):
         raise Unsupported(_NESTED)
-    if any(_follows_each_step(node, over) for node in graph):
+    if any(_follows_each_step(node, over) for node in nodes(factor)):
         raise Unsupported(_why_not_an_operand(factor))
     if sum_dtype != "float32":
         raise Unsupported(f"a scale varies along a sum in {sum_dtype}, not float32")
@@ -152,4 +167,6 @@ def _why_not_an_operand(factor: Value) -> str:
             return f"a factor is converted from {x.dtype} to {factor.dtype} inside the sum"
         case Apply(operator=tirx.Mul):
             return f"a product is rounded to {factor.dtype} before it is summed"
+        case Apply() if is_choice(factor.operator):
+            return "a factor is summed under a condition that does not always hold"
     return "a factor inside the sum is computed, not loaded from a tensor"

@@ -1,5 +1,7 @@
 """From a function of plain loops to the problem that it computes."""
 
+from dataclasses import replace
+
 from tvm.tirx import PrimFunc
 
 from tvm_tirx.errors import Unsupported
@@ -9,12 +11,13 @@ from tvm_tirx.problem.execute import execute
 from tvm_tirx.problem.graph import Problem
 from tvm_tirx.problem.roles import assign_roles
 from tvm_tirx.problem.space import space_of
+from tvm_tirx.problem.tails import without_tail_guards
 
 
 def recognise(func: PrimFunc) -> Problem:
     """The contractions and epilogue that `func` provably computes; else raises `Unsupported`."""
     try:
-        writes = execute(func)
+        writes = [replace(w, value=without_tail_guards(w.value)) for w in execute(func)]
         check_writes(writes)
         space = space_of(writes)
         check_independence(space)

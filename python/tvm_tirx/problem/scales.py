@@ -64,7 +64,15 @@ def _tiles(value: Value, row: Loop, index: Loop) -> Tiles | None:
     within = _tiled_offset(ZERO if row.extent == 1 else Index.of(row), index)
     start = simplified(value.tensor.address(value.indices) - within)
     form = start.affine() if start.loops.isdisjoint((row, index)) else None
-    return (value.tensor, *form) if form else None
+    size = ceildiv(row.extent, 128) * ceildiv(index.extent, 4) * 512
+    return (value.tensor, *form) if form and not _ends_before(value.tensor, start + size) else None
+
+
+def _ends_before(tensor: Tensor, end: Index) -> bool:
+    """Whether the padding of the last tile is provably missing: a kernel copies whole tiles."""
+    last = tensor.address(tuple(size - 1 for size in tensor.shape))
+    furthest = end.bound(upper=True)
+    return furthest is not None and simplified(furthest - last - 2).is_nonnegative
 
 
 def _tiled_offset(row: Index, index: Loop) -> Index:

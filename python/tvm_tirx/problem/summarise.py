@@ -11,6 +11,7 @@ from tvm import tirx
 
 from tvm_tirx.problem.index import ZERO, Loop
 from tvm_tirx.problem.memory import Memory, Write
+from tvm_tirx.problem.tails import excess_of
 from tvm_tirx.problem.value import (
     SUM_DTYPES,
     WIDE_FLOATS,
@@ -62,7 +63,7 @@ def _accumulate(write: Write, loop: Loop, before: Memory) -> Value:
     """The last value of an element that every iteration writes."""
     tensor = write.tensor
     previous = Load(tensor.dtype, tensor, write.indices, loop)
-    addends = _addends(_factor_out_choice(write.value, loop))
+    addends = _addends(_factor_out_choice(_guard_addends(write.value, previous, loop), loop))
     running = next((a for a in addends if _is_running_total(a, previous, loop)), None)
     if running is None:
         return Unknown(tensor.dtype, _why_not_a_sum(write, previous, loop))
@@ -100,7 +101,7 @@ def _addends(value: Value) -> list[Addend]:
 def _total(addends: list[Addend], dtype: str) -> Value:
     wide = SUM_DTYPES[dtype]
     addends = [(sign, cast(term, wide)) for sign, term in addends if not is_zero(term)]
-    total: Value = Scalar(wide, tirx.const(0, wide))
+    total = _zero(wide)
     if addends and addends[0][0] is tirx.Add:
         total = addends.pop(0)[1]
     for sign, term in addends:
@@ -112,6 +113,25 @@ def _sum(dtype: str, loop: Loop, term: Value) -> Value:
     if isinstance(term, Sum):
         return Sum(dtype, (loop, *term.over), term.term)
     return Sum(dtype, (loop,), term)
+
+
+def _guard_addends(value: Value, previous: Value, loop: Loop) -> Value:
+    """Turn `total + x if k < K else total` into `total + (x if k < K else 0)`."""
+    if not (isinstance(value, Apply) and is_choice(value.operator) and value.dtype in SUM_DTYPES):
+        return value
+    condition, updated, kept = value.operands
+    excess, addends = excess_of(condition), _addends(updated)
+    if excess is None or loop not in excess.loops or kept is not previous:
+        return value
+    if (tirx.Add, previous) not in addends:
+        return value
+    addends.remove((tirx.Add, previous))
+    guarded = [(sign, choose(condition, x, _zero(x.dtype))) for sign, x in addends]
+    return _total([(tirx.Add, previous), *guarded], value.dtype)
+
+
+def _zero(dtype: str) -> Value:
+    return Scalar(dtype, tirx.const(0, dtype))
 
 
 def _factor_out_choice(value: Value, loop: Loop) -> Value:

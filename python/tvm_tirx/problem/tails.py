@@ -1,0 +1,87 @@
+"""Undo a split of K whose last block a guard cuts short, so that no load needs the guard."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from tvm_tirx.problem.divisions import ceildiv, simplified
+from tvm_tirx.problem.index import Index, Loop
+from tvm_tirx.problem.product import is_short
+from tvm_tirx.problem.tensor import magnitude
+from tvm_tirx.problem.value import (
+    Apply,
+    Integer,
+    Sum,
+    Value,
+    is_choice,
+    is_zero,
+    map_indices,
+    nodes,
+    rewrite,
+)
+
+
+def without_tail_guards(root: Value) -> Value:
+    return rewrite(root, lambda node: _unguarded(node) if isinstance(node, Sum) else node)
+
+
+def excess_of(condition: Value) -> Index | None:
+    """An index that is negative just when the condition holds."""
+    match condition:
+        case Apply(operator=tirx.LT, operands=(Integer(index=a), Integer(index=b))):
+            return a - b
+        case Apply(operator=tirx.GT, operands=(Integer(index=a), Integer(index=b))):
+            return b - a
+    return None
+
+
+def _unguarded(total: Sum) -> Value:
+    """The sum along one loop of the true length, if it or a sum over its blocks is so guarded.
+
+    A sum over a block becomes a sum of one term. That is the same only where it is a plain factor
+    of the outer term, and `factorise` refuses it anywhere else.
+    """
+    for guarded in (node for node in nodes(total) if isinstance(node, Sum)):
+        within = () if guarded is total else guarded.over
+        guard = _guard(guarded.term)
+        joined = _joined((*total.over, *within), guard[0]) if guard and is_short(within) else None
+        if guard and joined:
+            term = guard[1]
+            if guarded is not total:
+                term = _replaced(total.term, guarded, Sum(guarded.dtype, (), term))
+            return _along(*joined, term, total.dtype)
+    return total
+
+
+def _guard(term: Value) -> tuple[Index, Value] | None:
+    """The excess of `condition` and `x`, if the term is `x if condition else 0`."""
+    if isinstance(term, Apply) and is_choice(term.operator) and is_zero(term.operands[2]):
+        excess = excess_of(term.operands[0])
+        return None if excess is None else (excess, term.operands[1])
+    return None
+
+
+def _joined(loops: Sequence[Loop], excess: Index) -> tuple[Loop, dict[Loop, Index]] | None:
+    """A loop `k` and the others as its digits, if the excess is `k - K` and they reach K."""
+    form = excess.affine()
+    if form is None or not loops or set(form[1]) != set(loops):
+        return None
+    *inner, outer = sorted(loops, key=lambda loop: magnitude(form[1][loop]))
+    k = Loop(outer.name, form[0] * -1)
+    digits, rest, stride = {}, Index.of(k), 1
+    for loop in inner:
+        if form[1][loop] != stride or (loop.extent.constant or 0) < 1:
+            return None
+        rest, digits[loop] = divmod(rest, loop.extent)
+        stride *= loop.extent.constant or 0
+    reaches_the_end = simplified(outer.extent - ceildiv(k.extent, stride)).is_nonnegative
+    return (k, {**digits, outer: rest}) if form[1][outer] == stride and reaches_the_end else None
+
+
+def _along(k: Loop, digits: dict[Loop, Index], term: Value, dtype: str) -> Sum:
+    # Where the digits of k recombine they must, or their separate bounds would add up to beyond K.
+    return Sum(dtype, (k,), map_indices(term, lambda index: index.substitute(digits).lightest()))
+
+
+def _replaced(root: Value, old: Value, new: Value) -> Value:
+    return rewrite(root, lambda node: new if node is old else node)
