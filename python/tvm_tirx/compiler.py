@@ -8,9 +8,10 @@ from tvm.target import Target
 
 from .backend.cuda import hardware
 from .errors import DescriptorError, ScheduleError, Unsupported
+from .planner.describe import describe_problem
 from .planner.plan import PLAN_ATTRIBUTE, Plan, requested_fields
 from .planner.search import ranked_plans
-from .planner.variants import Variant, plan_problem, plan_tile_program, workload_of
+from .planner.variants import Variant, plan_problem, plan_tile_program
 from .problem import Problem, recognise
 from .stock import is_explicit_tirx
 from .target import TargetLike, architecture, resolve_target
@@ -77,7 +78,7 @@ def candidate_plans(func: tirx.PrimFunc, target: TargetLike, count: int) -> list
     try:
         arch = _accelerated_arch(resolve_target(target))
         problem = recognise(func)
-        work, _ = workload_of(problem, arch)
+        work = describe_problem(problem, arch).work
     except Unsupported as reason:
         raise ScheduleError(f"the function has no plans: {reason}") from None
     axes = (*problem.batch, problem.m, problem.n, *(c.k for c in problem.contractions))

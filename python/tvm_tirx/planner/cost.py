@@ -55,11 +55,12 @@ def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float) -> floa
     """One stage of the K loop, when the pipeline is full and L2 has the data."""
     a_rows, b_rows = min(plan.tile_m, work.m), min(plan.tile_n, work.n)
     a_bytes = a_rows * sum(_cost_bytes(a, plan.tile_m, plan, machine) for a in work.a)
+    a_bytes *= work.a_bits / sum(a.bits for a in work.a)
     b_bytes = b_rows * sum(_cost_bytes(b, plan.tile_n, plan, machine) for b in work.b)
     fetched = a_bytes / plan.cluster_n + b_bytes / plan.cluster_m
     copies = sum(_panels(a, plan.tile_m, plan) for a in work.a)
     copies += sum(_panels(b, plan.tile_n // plan.cta_group, plan) for b in work.b)
-    mma = _mma(plan, work, machine)
+    mma = _mma(plan, work, machine) + _promotion(plan, work, machine)
     # Each block of rows reads all of B's tile again.
     blocks = plan.tile_m // mma_rows(work.arch)
     b_tile = plan.tile_n * work.b_bits / plan.cta_group
@@ -77,10 +78,21 @@ def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float) -> floa
 
 def _mma(plan: Plan, work: Workload, machine: Machine) -> float:
     bits = max(work.a[0].bits, work.b[0].bits)
-    macs = plan.tile_m * plan.tile_n * plan.tile_k * len(work.results) * bits / 16
+    macs = plan.tile_m * plan.tile_n * plan.tile_k * work.results * bits / 16
+    macs /= 2 if work.method.sparse_side else 1
     if plan.split_k == 1:
         macs *= work.k / (ceil_div(work.k, plan.tile_k) * plan.tile_k)
     return macs / machine.macs * (machine.lone_consumer if plan.cooperating_consumers == 1 else 1)
+
+
+def _promotion(plan: Plan, work: Workload, machine: Machine) -> float:
+    """What moving a partial sum to registers adds to a stage. Consumers hide it for one another."""
+    if not work.method.promotion_depth:
+        return 0
+    # A scale that varies along the tile's rows is loaded for each column.
+    by_column = any(b.scale_rows % plan.tile_n for b in work.b)
+    time = plan.tile_m * plan.tile_n * work.results / machine.fmas * (12 if by_column else 1)
+    return (time + machine.step) / plan.cooperating_consumers**2
 
 
 def _received_bytes(plan: Plan, work: Workload) -> float:

@@ -16,6 +16,7 @@ class Machine:
     l2_bytes: float
     # Rates, in a microsecond.
     macs: float  # of one SM, on 16-bit operands
+    fmas: float  # of one SM, outside its tensor cores
     shared_bytes: float  # through one SM's shared memory
     load_bytes: float  # from L2 into one SM
     store_bytes: float  # from one SM's consumers to their output
@@ -48,6 +49,7 @@ HOPPER = Machine(
     sm_groups=(18, 18, 18, 18, 18, 16, 16, 10),
     l2_bytes=30e6,
     macs=3.73e6,
+    fmas=200e3,
     shared_bytes=393e3,
     load_bytes=259e3,
     store_bytes=58.2e3,

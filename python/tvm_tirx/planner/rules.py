@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from functools import cache
 
 from ..backend.cuda import hardware
-from ..backend.cuda.op import TCGen05InstrDescriptorAttrs
 from ..errors import DescriptorError
+from ..tile.method import Method
+from ..tile.ops import SCALE_ROWS
+from .instruction import tcgen05_attrs
 from .plan import Plan
 from .warps import (
     SLAB_BYTES,
     STRIP_ROWS,
     WARP_THREADS,
     WARPGROUP_WARPS,
-    divide_registers,
     has_tensor_memory,
     inbox_strips,
     mma_rows,
@@ -26,11 +27,13 @@ MAX_SLOTS = 16  # of one ring; more hides no more latency
 _BOOKKEEPING_BYTES = 1024  # barriers, mailboxes and the padding between rings
 _SPARE_REGISTERS = 32  # for addresses, cursors and the epilogue
 _WGMMA_SPARE_REGISTERS = 26
+_EPILOGUE_LOAD_REGISTERS = 16
+_SLAB_REGISTERS = 32
 
 
 def violation(plan: Plan, work: Workload) -> str | None:
     """The first rule that the plan breaks, with its need and its limit."""
-    for rules in (_arrangement, _shape, _resources):
+    for rules in (_arrangement, _format, _shape, _resources):
         for broken in rules(plan, work):
             return broken
     return None
@@ -38,7 +41,13 @@ def violation(plan: Plan, work: Workload) -> str | None:
 
 def stage_bytes(plan: Plan, work: Workload) -> int:
     rows = plan.tile_m * work.a_bits + plan.tile_n // plan.cta_group * work.b_bits
-    return rows * plan.tile_k // 8
+    return rows * plan.tile_k // 8 + _scales(plan, work)
+
+
+def _scales(plan: Plan, work: Workload) -> int:
+    """How many the MMA reads in one stage."""
+    block = work.method.scale_block
+    return (plan.tile_m + plan.tile_n) * plan.tile_k // block if block else 0
 
 
 def store_stage_bytes(plan: Plan) -> int:
@@ -46,7 +55,7 @@ def store_stage_bytes(plan: Plan) -> int:
 
 
 def shared_bytes(plan: Plan, work: Workload) -> int:
-    messages = (plan.split_k - 1) * len(work.results) * inbox_strips(plan.tile_m, plan.split_k)
+    messages = (plan.split_k - 1) * work.results * inbox_strips(plan.tile_m, plan.split_k)
     return (
         plan.stages * stage_bytes(plan, work)
         + plan.store_stages * store_stage_bytes(plan)
@@ -55,9 +64,12 @@ def shared_bytes(plan: Plan, work: Workload) -> int:
     )
 
 
-def accumulator_columns(plan: Plan, work: Workload) -> int:
-    """The tensor memory that one slot of the accumulator ring takes."""
-    return plan.tile_m // mma_rows(work.arch) * plan.tile_n * len(work.results)
+def tensor_memory_columns(plan: Plan, work: Workload, accumulators: int) -> int:
+    blocks = plan.tile_m // mma_rows(work.arch)
+    positions = blocks * plan.tile_k // 32 if work.method.sparse_side else 0
+    return (
+        accumulators * blocks * plan.tile_n * work.results + _scales(plan, work) // 128 + positions
+    )
 
 
 def _arrangement(plan: Plan, work: Workload) -> Iterator[str]:
@@ -89,6 +101,24 @@ def _arrangement(plan: Plan, work: Workload) -> Iterator[str]:
         yield "store_stages must be 0, since TMA cannot address the output"
 
 
+def _format(plan: Plan, work: Workload) -> Iterator[str]:
+    method = work.method
+    if method.sparse_side == "b":
+        yield f"the sparse operand must be the MMA's A, which needs swap={not plan.swap}"
+    if method.promotion_depth % plan.tile_k:
+        yield f"tile_k={plan.tile_k} must divide {method.promotion_depth}, the depth of a partial sum"
+    if method.scale_dtype and plan.tile_n % SCALE_ROWS:
+        yield f"tile_n={plan.tile_n} must be a multiple of {SCALE_ROWS}, the rows of a tile of scales"
+    if plan.tile_k % (unit := depth_unit(work)):
+        yield f"tile_k={plan.tile_k} must be a multiple of {unit} in this format"
+
+
+def depth_unit(work: Workload) -> int:
+    """Padded rows, rows of positions and words of scales each come whole."""
+    padded = any(m.dtype.startswith(("float4", "float6")) and m.bits == 8 for m in work.a + work.b)
+    return 128 if padded or work.method.sparse_side else max(1, 4 * work.method.scale_block)
+
+
 def _shape(plan: Plan, work: Workload) -> Iterator[str]:
     unit = mma_rows(work.arch) * plan.cooperating_consumers
     if plan.tile_m % unit:
@@ -98,9 +128,7 @@ def _shape(plan: Plan, work: Workload) -> Iterator[str]:
         )
     for a in work.a:
         for b in work.b:
-            depth, refusal = mma_verdict(
-                work.arch, work.results[0], a, b, plan.tile_n, plan.cta_group
-            )
+            depth, refusal = mma_verdict(work.arch, work.method, a, b, plan.tile_n, plan.cta_group)
             if refusal:
                 yield f"tile_n={plan.tile_n} is not an MMA's width: {refusal}"
             if plan.tile_k % depth:
@@ -111,46 +139,40 @@ def _shape(plan: Plan, work: Workload) -> Iterator[str]:
 
 
 def _resources(plan: Plan, work: Workload) -> Iterator[str]:
-    limits = hardware.limits(work.arch)
+    limits, registers = hardware.limits(work.arch), work.registers(plan.consumers)
+    threads = plan.cooperating_consumers * WARPGROUP_WARPS * WARP_THREADS
+    results = plan.tile_m * plan.tile_n * work.results // threads
+    need = _SPARE_REGISTERS + _EPILOGUE_LOAD_REGISTERS * min(work.epilogue_loads, 2)
+    need += results if work.method.promotion_depth else 0
     if has_tensor_memory(work.arch):
-        need = accumulator_columns(plan, work) * plan.accumulators
-        if need > limits.tensor_memory_columns:
-            yield (
-                f"the accumulators need {need} columns of tensor memory, and the limit is "
-                f"{limits.tensor_memory_columns}"
-            )
+        need += _SLAB_REGISTERS * work.results
+        columns = tensor_memory_columns(plan, work, plan.accumulators)
+        if columns > (limit := limits.tensor_memory_columns):
+            yield f"the kernel needs {columns} columns of tensor memory, and the limit is {limit}"
     else:
-        threads = plan.cooperating_consumers * WARPGROUP_WARPS * WARP_THREADS
-        need = plan.tile_m * plan.tile_n * len(work.results) // threads + _SPARE_REGISTERS
-        registers = divide_registers(work.arch, plan.consumers, helpers=1)
-        if need > registers.consumer:
-            yield f"a consumer's thread needs {need} registers, and the limit is {registers.consumer}"
+        need += results
         # ptxas wants any one instruction to fit in the registers that the kernel starts with.
-        if (need := plan.tile_n // 2 + _WGMMA_SPARE_REGISTERS) > registers.at_launch:
-            yield f"one wgmma needs {need} registers, and the limit is {registers.at_launch}"
+        if (one := plan.tile_n // 2 + _WGMMA_SPARE_REGISTERS) > registers.at_launch:
+            yield f"one wgmma needs {one} registers, and the limit is {registers.at_launch}"
+    if need > registers.consumer:
+        yield f"a consumer's thread needs {need} registers, and the limit is {registers.consumer}"
     if (need := shared_bytes(plan, work)) > limits.shared_bytes:
         yield f"the kernel needs {need} bytes of shared memory, and the limit is {limits.shared_bytes}"
 
 
 @cache
 def mma_verdict(
-    arch: str, result: str, a: Matrix, b: Matrix, columns: int, ctas: int
+    arch: str, method: Method, a: Matrix, b: Matrix, columns: int, ctas: int
 ) -> tuple[int, str | None]:
     """The depth of this MMA, and why the hardware refuses it if it does."""
+    dtypes, majors = (method.sum_dtype, a.dtype, b.dtype), (a.transposed, b.transposed)
+    sparse, scale_dtype = bool(method.sparse_side), method.scale_dtype or None
     try:
-        depth = hardware.mma_depth(arch, a.dtype, b.dtype)
+        depth = hardware.mma_depth(arch, a.dtype, b.dtype, sparse=sparse, scale_dtype=scale_dtype)
         if has_tensor_memory(arch):
-            shape = {"M": mma_rows(arch) * ctas, "N": columns, "K": depth, "n_cta_groups": ctas}
-            TCGen05InstrDescriptorAttrs(
-                d_dtype=result,
-                a_dtype=a.dtype,
-                b_dtype=b.dtype,
-                trans_a=a.transposed,
-                trans_b=b.transposed,
-                **shape,
-            ).check(arch)
+            tcgen05_attrs(arch, dtypes, majors, columns, ctas, sparse, scale_dtype)
         else:
-            hardware.check_wgmma(result, a.dtype, b.dtype, columns, a.transposed, b.transposed)
+            hardware.check_wgmma(*dtypes, columns, *majors, sparse)
         if b.transposed:
             hardware.choose_atom(b.dtype, columns // ctas * b.bits // 8, mn_major=True)
     except DescriptorError as error:

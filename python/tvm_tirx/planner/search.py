@@ -94,13 +94,13 @@ def _widths(n: int, cluster_n: int) -> list[int]:
 
 def _depths(work: Workload, tiles: int) -> list[int]:
     """One swizzle span of K, or two where tiles are few and so likely small."""
-    span = _SWIZZLE_BITS // min(matrix.bits for matrix in work.a + work.b)
+    span = max(_SWIZZLE_BITS // min(m.bits for m in work.a + work.b), rules.depth_unit(work))
     return [span, 2 * span] if work.k > span and tiles <= 4 * machine_of(work.arch).sms else [span]
 
 
 def _completed(outline: dict[str, Any], work: Workload, fixed: Fields) -> Plan:
     """Fill in the fields that follow from the outline."""
-    machine, limits = machine_of(work.arch), hardware.limits(work.arch)
+    limits = hardware.limits(work.arch)
     least = {"stages": 1, "store_stages": 1 if work.stores_by_tma else 0}
     plan = Plan(**{**outline, **least, **fixed})
 
@@ -113,11 +113,13 @@ def _completed(outline: dict[str, Any], work: Workload, fixed: Fields) -> Plan:
     if "store_stages" not in fixed and store_stages:
         store_stages = min(1 + spare // rules.store_stage_bytes(plan), 4)
 
-    ring_fits = 2 * rules.accumulator_columns(plan, work) <= limits.tensor_memory_columns
+    ring_fits = (
+        rules.tensor_memory_columns(plan, work, accumulators=2) <= limits.tensor_memory_columns
+    )
     derived = _locality(plan, work, fixed) | {
         "stages": stages,
         "store_stages": store_stages,
-        "accumulators": 2 if ring_fits and plan.split_k == 1 else 1,
+        "accumulators": 2 if ring_fits else 1,
         "scheduler": "one_shot" if plan.cluster_size > 2 or plan.split_k > 1 else "persistent",
     }
     return replace(plan, **{**derived, **fixed})

@@ -31,14 +31,14 @@ class Registers:
 
 
 @cache
-def divide_registers(arch: str, consumers: int, helpers: int) -> Registers:
+def divide_registers(arch: str, consumers: int, helpers: int, copier: bool) -> Registers:
     """Share an SM's registers among that many consumer and helper warpgroups."""
     warpgroups = consumers + helpers
     threads = warpgroups * WARPGROUP_WARPS * WARP_THREADS
     at_launch = hardware.limits(arch).registers // threads // 8 * 8
     if at_launch >= 256:
         return Registers(255, 255, 255)
-    helper = 40 if consumers < 3 else 32
+    helper = 72 if copier else 40 if consumers < 3 else 32
     consumer = (at_launch * warpgroups - helper * helpers) // consumers // 8 * 8
     return Registers(at_launch, min(consumer, 256), helper)
 

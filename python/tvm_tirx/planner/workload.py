@@ -4,25 +4,28 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-import tvm_ffi
+from ..tile.method import Method
+from .warps import Registers, divide_registers, has_tensor_memory
 
 LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """`transposed` means that an operand's K, or an output's N, is not the contiguous axis.
+    """An operand or an output.
 
-    Each row starts on a multiple of `alignment_bytes`, which matters up to one line of L2.
+    Attributes:
+        bits: The width of an element in shared memory.
+        transposed: An operand's K, or an output's N, is not the contiguous axis.
+        alignment_bytes: Each row starts on a multiple of this, which matters up to a line of L2.
+        scale_rows: How many rows share a block scale, if there are any.
     """
 
     dtype: str
+    bits: int
     transposed: bool
     alignment_bytes: int = LINE_BYTES
-
-    @cached_property
-    def bits(self) -> int:
-        return tvm_ffi.dtype(self.dtype).bits
+    scale_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -34,21 +37,32 @@ class Workload:
     k: int
     a: tuple[Matrix, ...]  # the distinct operands along M
     b: tuple[Matrix, ...]  # and along N
-    results: tuple[str, ...]  # the dtype of each accumulator
+    results: int
     outputs: tuple[Matrix, ...]
+    method: Method
+    loops: int = 1  # over K, each with a ring of its own
+    epilogue_loads: int = 0
+    copies_side_inputs: bool = False  # threads fill some tiles, beside TMA
     loads_by_tma: bool = True
     stores_by_tma: bool = True
 
     @cached_property
     def swapped(self) -> Self:
         outputs = tuple(replace(c, transposed=not c.transposed) for c in self.outputs)
-        return replace(self, m=self.n, n=self.m, a=self.b, b=self.a, outputs=outputs)
+        turned = {"m": self.n, "n": self.m, "a": self.b, "b": self.a, "outputs": outputs}
+        return replace(self, **turned, method=self.method.swapped())
 
     @cached_property
     def a_bits(self) -> int:
-        """The bits of all A operands, for one row and one step of K."""
-        return sum(matrix.bits for matrix in self.a)
+        """The bits of all A operands, for one row and one step of K. Positions take one."""
+        bits = sum(matrix.bits for matrix in self.a)
+        return bits // 2 + 1 if self.method.sparse_side == "a" else bits
 
     @cached_property
     def b_bits(self) -> int:
         return sum(matrix.bits for matrix in self.b)
+
+    def registers(self, consumers: int) -> Registers:
+        copier = self.copies_side_inputs or not self.loads_by_tma
+        others = self.loads_by_tma or has_tensor_memory(self.arch)
+        return divide_registers(self.arch, consumers, helpers=copier + others, copier=copier)

@@ -4,7 +4,7 @@ A tile is a two-dimensional buffer of scope `tile`. Copies move it to or from th
 dimensions of a tensor. Reading outside a tensor gives zero, and writing there does nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tvm import ir, tirx
@@ -12,6 +12,7 @@ from tvm import ir, tirx
 from ..ir import Operation, as_operation, collect
 
 TILE_SCOPES = ("tile", "shared", "tmem", "fragment")
+SCALE_ROWS, SCALE_WORDS = 128, 128  # four scales for each of 128 rows, in 32-bit words
 
 
 class Load(Operation):
@@ -39,6 +40,8 @@ class Dot(Operation):
     """`result = a @ b`, plus the old `result` if `accumulate`.
 
     When `short` holds, the operands are known to be zero from `short_depth` on.
+    With `positions`, A is 2:4 sparse and half as deep. With scales, the MMA applies one to each
+    `scale_block` steps of K. `side_inputs.py` has the layouts of those tiles.
     """
 
     result: tirx.Buffer
@@ -49,10 +52,19 @@ class Dot(Operation):
     transpose_b: bool = False
     short: ir.Expr = False
     short_depth: int = 0
+    positions: tirx.Buffer = None
+    scales_a: tirx.Buffer = None
+    scales_b: tirx.Buffer = None
+    scale_dtype: str = ""
+    scale_block: int = 0
+
+    @property
+    def side_inputs(self) -> list[tirx.Buffer]:
+        return [tile for tile in (self.positions, self.scales_a, self.scales_b) if tile is not None]
 
     @property
     def depth(self) -> int:
-        return shape(self.a)[0 if self.transpose_a else 1]
+        return shape(self.b)[1 if self.transpose_b else 0]
 
 
 class SumSplits(Operation):
@@ -86,6 +98,11 @@ type TileOp = Load | Store | Dot | SumSplits | Elementwise
 
 def new_tile(name: str, rows: int, columns: int, dtype: str, scope: str = "tile") -> tirx.Buffer:
     return tirx.decl_buffer((rows, columns), dtype, name, scope=scope, layout=None)
+
+
+def elementwise(tile: tirx.Buffer, value: Callable[[ir.Var, ir.Var], ir.Expr]) -> tirx.Stmt:
+    row, column = tirx.Var("i", "int32"), tirx.Var("j", "int32")
+    return Elementwise(tile, row, column, value(row, column)).statement()
 
 
 def is_tile(value: ir.Expr) -> bool:
@@ -131,7 +148,7 @@ def written_tile(op: TileOp) -> tirx.Buffer | None:
 def read_tiles(op: TileOp) -> list[tirx.Buffer]:
     match op:
         case Dot():
-            return [op.a, op.b]
+            return [op.a, op.b, *op.side_inputs]
         case Elementwise():
             sources = (load.source for load in collect(op.value, ir.TensorLoad))
             return list(dict.fromkeys(filter(is_tile, sources)))

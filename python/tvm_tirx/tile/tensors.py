@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from math import lcm
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from ..errors import Unsupported
 from ..ir import constant, simplify
-from ..problem import Access, Axis, Problem
+from ..problem import Access, Axis, Contraction, Problem
 
-TMA_ALIGNMENT_BITS = 128
 TMA_MAX_RANK = 5
 MAX_EXTENT = 2**31 - 2**16  # TMA takes 32-bit coordinates, and a tile may overhang
 
@@ -40,20 +40,24 @@ class Views:
         distinct: dict[tuple[object, ...], View] = {}
 
         def operand(access: Access, rows: Axis, k: Axis) -> View:
-            view = _view_of(access, batch, rows, k)
+            view = view_of(access, batch, rows, k)
             roles = tuple(None if axis is k else axis for axis in view.axes)
             key = access.buffer, roles, tvm_ffi.StructuralKey(view.tensor.ty)
             return distinct.setdefault(key, view)
 
+        def along(c: Contraction, side: str) -> Axis:
+            return c.sparsity.kept if c.sparsity and c.sparsity.side == side else c.k
+
         self.operands = {
-            c: (operand(c.a, m, c.k), operand(c.b, n, c.k)) for c in problem.contractions
+            c: (operand(c.a, m, along(c, "a")), operand(c.b, n, along(c, "b")))
+            for c in problem.contractions
         }
         self.inputs = list(distinct.values())
-        self.outputs = [_view_of(output.target, batch, m, n) for output in problem.outputs]
+        self.outputs = [view_of(output.target, batch, m, n) for output in problem.outputs]
         self.all = self.inputs + self.outputs
 
 
-def _view_of(access: Access, batch: Sequence[Axis], rows: Axis, columns: Axis) -> View:
+def view_of(access: Access, batch: Sequence[Axis], rows: Axis, columns: Axis) -> View:
     """View `access` as matrices over `rows` and `columns`, transposed if that is how they lie."""
     buffer = access.buffer
     if _contiguity(access, rows) > _contiguity(access, columns):
@@ -110,21 +114,31 @@ def span(tensor: tirx.Buffer) -> ir.Expr:
     return simplify(element_offset(tensor, [extent - 1 for extent in tensor.shape]) + 1)
 
 
-def tma_conditions(tensor: tirx.Buffer, written: bool) -> dict[str, ir.Expr]:
-    """What TMA needs of a tensor, by the words for a breach."""
-    unit = TMA_ALIGNMENT_BITS // tensor.dtype.bits
+def tma_conditions(tensor: tirx.Buffer, written: bool, padded: bool = False) -> dict[str, ir.Expr]:
+    """What TMA needs of a tensor, by the words for a breach. `padded` widens values to a byte."""
+    size = 32 if padded else 16
+    unit = lcm(size * 8, tensor.dtype.bits) // tensor.dtype.bits
     *outer, inner = strides(tensor)
     conditions = {
         "neither of its matrix axes has a stride of 1": inner == 1,
-        "it does not start on a multiple of 16 bytes": tensor.elem_offset % unit == 0,
-        "its strides are not non-negative multiples of 16 bytes": all_of(
+        f"it does not start on a multiple of {size} bytes": tensor.elem_offset % unit == 0,
+        f"its strides are not non-negative multiples of {size} bytes": all_of(
             [tirx.all(step % unit == 0, step >= 0) for step in outer]
         ),
     }
     if written:
         # A TMA store runs on to the next 16 bytes, over whatever lies beside the tensor.
         conditions["its rows do not end on a multiple of 16 bytes"] = tensor.shape[-1] % unit == 0
+    elif tensor.dtype.bits < 8:
+        values = 128 if padded else 2
+        conditions[f"its rows are not a multiple of {values} values"] = (
+            tensor.shape[-1] % values == 0
+        )
     return {breach: simplify(tirx.convert(holds)) for breach, holds in conditions.items()}
+
+
+def tile_count(extent: ir.Expr, size: int) -> ir.Expr:
+    return simplify(constant(tirx.ceildiv(extent, size)))
 
 
 def all_of(conditions: Sequence[ir.Expr]) -> ir.Expr:

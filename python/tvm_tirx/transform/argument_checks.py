@@ -7,7 +7,7 @@ from tvm import ir, tirx
 
 from ..ir import Code, collect, constant, simplify, variables
 from ..tile import tensors
-from ..tile.ops import Dot, Load, Store, tile_ops, written_tile
+from ..tile.ops import Dot, Load, Store, read_tiles, tile_ops, written_tile
 from ..tile.tensors import MAX_EXTENT
 from .host_queries import Address
 
@@ -26,7 +26,7 @@ def argument_checks(program: tirx.PrimFunc) -> Iterator[Code]:
     def parameter(tensor: tirx.Buffer) -> tirx.Buffer:
         return next(p for p in program.params if p in variables(views.get(tensor, tensor)))
 
-    operands = {tile for op in ops if isinstance(op, Dot) for tile in (op.a, op.b)}
+    operands = {tile for op in ops if isinstance(op, Dot) for tile in read_tiles(op)}
     read = [
         tensor
         for op in ops
@@ -34,7 +34,7 @@ def argument_checks(program: tirx.PrimFunc) -> Iterator[Code]:
         for tensor in ([op.tensor] if isinstance(op, Load) else _tensors_in(op.value))
     ]
     written = [op.tensor for op in ops if isinstance(op, Store)]
-    for tensor in dict.fromkeys(read + written):
+    for tensor in dict.fromkeys(op.tensor for op in ops if isinstance(op, Load | Store)):
         fits = tensors.all_of([constant(extent, "int64") <= MAX_EXTENT for extent in tensor.shape])
         yield require(fits, f"{parameter(tensor).name} has an axis longer than {MAX_EXTENT}.")
     outputs, inputs = (dict.fromkeys(map(parameter, group)) for group in (written, read))

@@ -10,6 +10,7 @@ from tvm import tirx
 from ..backend.cuda import hardware
 from ..errors import ScheduleError
 from ..ir import seq, substitute
+from ..tile.method import shared_bits
 from ..tile.ops import Dot, Elementwise, Load, is_tile, new_tile, read_tiles, shape, written_tile
 from .kernel import Kernel
 
@@ -17,16 +18,18 @@ from .kernel import Kernel
 def assign_layouts(func: tirx.PrimFunc) -> tirx.PrimFunc:
     kernel = Kernel.of(func)
     dots = [op for op in kernel.ops if isinstance(op, Dot)]
-    mn_major: dict[tirx.Buffer, bool] = {}
+    layouts: dict[tirx.Buffer, dict[str, object]] = {}
     for dot in dots:
-        for operand, transposed in ((dot.a, dot.transpose_a), (dot.b, not dot.transpose_b)):
-            if mn_major.setdefault(operand, transposed) != transposed:
-                raise ScheduleError(f"{operand.name} is summed along both its axes; load it twice")
+        for tile, layout in _shared_layouts(dot).items():
+            if layouts.setdefault(tile, layout) != layout:
+                raise ScheduleError(
+                    f"two dots need {tile.name} in different layouts; load it twice"
+                )
     results = {dot.result for dot in dots}
-    _check_homes(kernel, set(mn_major), results)
+    _check_homes(kernel, set(layouts), results)
 
     def scope(tile: tirx.Buffer) -> str:
-        if tile in mn_major:
+        if tile in layouts:
             return "shared"
         return "tmem" if tile in results and kernel.has_tensor_memory else "fragment"
 
@@ -36,15 +39,26 @@ def assign_layouts(func: tirx.PrimFunc) -> tirx.PrimFunc:
     }
 
     def annotate(allocation: tirx.AllocBuffer) -> tirx.Stmt:
-        tile = allocation.buffer
-        if tile not in mn_major:
-            return allocation
-        row_bytes = shape(tile)[1] * tile.dtype.bits // 8
-        atom = hardware.choose_atom(str(tile.dtype), row_bytes, mn_major[tile])
-        return tirx.AllocBuffer(tile, {"atom": atom.name})
+        return tirx.AllocBuffer(allocation.buffer, layouts.get(allocation.buffer, {}))
 
     body = tvm_ffi.structural_map(seq(kernel.device), (tirx.AllocBuffer, annotate))
     return kernel.with_device(substitute(body, placed)).to_func()
+
+
+def _shared_layouts(dot: Dot) -> dict[tirx.Buffer, dict[str, object]]:
+    """The annotations that `SharedLayout` reads, for each tile that the dot reads."""
+    layouts: dict[tirx.Buffer, dict[str, object]] = {tile: {} for tile in dot.side_inputs}
+    if dot.positions is not None:
+        layouts[dot.positions] = {"atom": hardware.SmemLayoutAtom.K_INTER.name}
+    for tile, other, mn_major in (
+        (dot.a, dot.b, dot.transpose_a),
+        (dot.b, dot.a, not dot.transpose_b),
+    ):
+        bits = shared_bits(str(tile.dtype), str(other.dtype), scaled=bool(dot.scale_dtype))
+        atom = hardware.choose_atom(str(tile.dtype), shape(tile)[1] * bits // 8, mn_major)
+        if layouts.setdefault(tile, {"atom": atom.name, "bits": bits})["atom"] != atom.name:
+            raise ScheduleError(f"a dot sums {tile.name} along both its axes; load it twice")
+    return layouts
 
 
 def _check_homes(kernel: Kernel, operands: set[tirx.Buffer], results: set[tirx.Buffer]) -> None:

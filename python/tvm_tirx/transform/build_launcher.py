@@ -17,7 +17,14 @@ from .lower_tiles.operands import TensorMap
 _LAUNCH_PARAMETERS = "tirx.kernel_launch_params"
 _DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"
 _L2_PROMOTION_256_BYTES = 3
-_ROUND_TO_TF32 = 11
+# The driver's element types for loads. The MMA would cut float32 short, where TMA can round it.
+_LOADED_AS = {
+    ("float32", False): 11,
+    ("float4_e2m1fn", False): 13,
+    ("float4_e2m1fn", True): 14,
+    ("float6_e2m3fn", True): 15,
+    ("float6_e3m2fn", True): 15,
+}
 
 
 def build_launcher(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -76,7 +83,7 @@ def _new_map() -> ir.Expr:
 def _encode(wanted: TensorMap, handle: ir.Var, data: ir.Expr) -> Iterator[Code]:
     tensor, bits = wanted.tensor, wanted.tensor.dtype.bits
     name = str(tensor.name)
-    for breach, holds in tensors.tma_conditions(tensor, wanted.written).items():
+    for breach, holds in tensors.tma_conditions(tensor, wanted.written, wanted.padded).items():
         yield require(holds, f"TMA cannot address {name}: {breach}. Pass a contiguous copy.")
     rank = len(tensor.shape)
     attrs = TensorMapEncodeTiledAttr(
@@ -84,8 +91,9 @@ def _encode(wanted: TensorMap, handle: ir.Var, data: ir.Expr) -> Iterator[Code]:
         rank=rank,
         swizzle=wanted.swizzle,
         l2_promotion=0 if wanted.written else _L2_PROMOTION_256_BYTES,
-        # The MMA would cut off float32's low bits, where the copy can round them.
-        force_cu_dtype=_ROUND_TO_TF32 if tensor.dtype == "float32" and not wanted.written else -1,
+        force_cu_dtype=-1
+        if wanted.written
+        else _LOADED_AS.get((str(tensor.dtype), wanted.padded), -1),
     )
     start = simplify(tensor.elem_offset * bits // 8)
     yield tirx.Bind(handle, _new_map())

@@ -6,16 +6,19 @@ from typing import Self
 from tvm import ir, tirx
 
 from ..backend.cuda.hardware import SmemLayoutAtom
+from ..ir import constant
 from ..planner.warps import STRIP_ROWS, WARPGROUP_WARPS, mma_rows
 from ..tile.ops import shape
 from .kernel import Kernel
+
+_WIDEST_PLAIN_PANEL = 512
 
 
 @dataclass(frozen=True)
 class SharedLayout:
     """Rows cut into panels one swizzle span wide: `[panel][row][span]`, then swizzled.
 
-    With no atom the rows are stored whole and plain, which suits TMA but not the MMA.
+    With no atom, panels are plain and up to 512 bytes wide, which suits TMA but not the MMA.
     """
 
     rows: int
@@ -25,9 +28,9 @@ class SharedLayout:
 
     @classmethod
     def of(cls, allocation: tirx.AllocBuffer) -> Self:
-        notes = allocation.annotations
+        notes, tile = allocation.annotations, allocation.buffer
         atom = SmemLayoutAtom[str(notes["atom"])] if "atom" in notes else None
-        return cls(*shape(allocation.buffer), allocation.buffer.dtype.bits, atom)
+        return cls(*shape(tile), int(notes.get("bits", tile.dtype.bits)), atom)
 
     @property
     def row_bytes(self) -> int:
@@ -47,7 +50,7 @@ class SharedLayout:
 
     @property
     def span_bytes(self) -> int:
-        return self.atom.span_bytes if self.atom else self.row_bytes
+        return self.atom.span_bytes if self.atom else min(self.row_bytes, _WIDEST_PLAIN_PANEL)
 
     @property
     def panel_columns(self) -> int:
@@ -80,6 +83,7 @@ class FragmentLayout:
 
     A tile is cut into blocks of one MMA's rows, shared out among the consumers. Each warp holds a
     quarter of each block, in strips of 16 rows. A thread's values are numbered along the strip.
+    A single column is repeated in each thread that holds a part of its row.
     """
 
     kernel: Kernel
@@ -105,7 +109,7 @@ class FragmentLayout:
 
     @property
     def strip_values(self) -> int:
-        return self.columns // 2
+        return max(self.columns // 2, 2)
 
     def block(self, own_block: ir.Expr) -> ir.Expr:
         """Which of the tile's blocks that one of this consumer's is."""
@@ -124,4 +128,6 @@ class FragmentLayout:
     def position(self, value: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         """The row and column, within its strip, of one of this thread's values."""
         lane = self.kernel.lane
+        if self.columns == 1:
+            return lane // 4 + value * 8, constant(0)
         return lane // 4 + value // 2 % 2 * 8, value // 4 * 8 + lane % 4 * 2 + value % 2

@@ -9,7 +9,7 @@ from ..backend.cuda import hardware
 from ..errors import ScheduleError
 from ..ir import Code, as_operation
 from ..planner.warps import mma_rows
-from ..tile.ops import is_tile, shape
+from ..tile.ops import Dot, is_tile, shape
 from .channels import STAGING, Channel, channels_of
 from .kernel import Kernel
 from .layouts import SharedLayout
@@ -50,14 +50,19 @@ def plan_memory(func: tirx.PrimFunc) -> tirx.PrimFunc:
     channels = channels_of(kernel)
 
     rings = [s for s in kernel.device if isinstance(s, tirx.AllocBuffer) and is_tile(s.buffer)]
+    side_inputs = _bytes_to_a_column(kernel)
     placed: dict[tirx.Buffer, tirx.Stmt] = {}
     # The strictest alignment goes first, so that none is paid for with padding.
-    for ring in sorted(rings, key=lambda ring: -_slot(kernel, ring)[1]):
+    for ring in sorted(rings, key=lambda r: (r.buffer.scope() != "tmem", -_slot(kernel, r)[1])):
         step, alignment = _slot(kernel, ring)
         slots = channels[str(ring.annotations["channel"])].slots
         arena = tensor if ring.buffer.scope() == "tmem" else shared
         offset = arena.take(ring.buffer.name, step * slots, alignment)
         notes = {**ring.annotations, "offset": offset, "step": step}
+        if ring.buffer in side_inputs and kernel.has_tensor_memory:
+            # One copy is enough: the tensor cores run copies and MMAs in the order of their issue.
+            columns = SharedLayout.of(ring).size_bytes // side_inputs[ring.buffer]
+            notes["copy"] = tensor.take(ring.buffer.name, columns, 4)
         placed[ring.buffer] = tirx.AllocBuffer(ring.buffer, notes)
 
     def place(stmt: tirx.Stmt) -> Code:
@@ -78,6 +83,16 @@ def plan_memory(func: tirx.PrimFunc) -> tirx.PrimFunc:
     tensor.check()
     kernel = kernel.with_device(device).with_preamble(_pool(shared.used))
     return kernel.to_func().with_attr(attributes)
+
+
+def _bytes_to_a_column(kernel: Kernel) -> dict[tirx.Buffer, int]:
+    """For each tile that a dot copies to tensor memory. Scales repeat in each quarter of it."""
+    return {
+        tile: 512 if tile.same_as(dot.positions) else 128
+        for dot in kernel.ops
+        if isinstance(dot, Dot)
+        for tile in dot.side_inputs
+    }
 
 
 def _slot(kernel: Kernel, ring: tirx.AllocBuffer) -> tuple[int, int]:

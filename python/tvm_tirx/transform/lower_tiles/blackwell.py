@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from tvm import ir, tirx
-from tvm.script import tirx as T
 
-from ...backend.cuda.op import TCGen05InstrDescriptorAttrs, instr_descriptor
+from ...backend.cuda.hardware import SmemLayoutAtom
+from ...backend.cuda.op import tcgen05_mma
 from ...ir import Code, as_operation, constant, elected, local, ptx, unrolled, when
+from ...planner.instruction import tcgen05_attrs
 from ...planner.warps import mma_rows
-from ...tile.ops import Dot, shape
+from ...tile.ops import SCALE_ROWS, Dot, shape
 from ..channels import Rendezvous, held_offset
 from ..kernel import Kernel
-from ..layouts import FragmentLayout
+from ..layouts import FragmentLayout, SharedLayout
 from ..plan_memory import TENSOR_MEMORY_COLUMNS, TENSOR_MEMORY_MAILBOX
 from .mma import TensorCores
 
@@ -48,40 +50,61 @@ class Blackwell(TensorCores):
         )
 
     def issue(self, op: Dot, steps: int) -> Code:
-        rows, columns = shape(op.result)
-        block_rows, depth, ctas = (
-            mma_rows(self.kernel.arch),
-            self.depth(op),
-            self.kernel.plan.cta_group,
+        kernel, (rows, columns) = self.kernel, shape(op.result)
+        dtypes = str(op.result.dtype), str(op.a.dtype), str(op.b.dtype)
+        form = kernel.plan.cta_group, op.positions is not None, op.scale_dtype or None
+        attrs = tcgen05_attrs(
+            kernel.arch, dtypes, (op.transpose_a, not op.transpose_b), columns, *form
         )
-        attrs = TCGen05InstrDescriptorAttrs(
-            d_dtype=str(op.result.dtype),
-            a_dtype=str(op.a.dtype),
-            b_dtype=str(op.b.dtype),
-            M=block_rows * ctas,
-            N=columns,
-            K=depth,
-            trans_a=op.transpose_a,
-            trans_b=not op.transpose_b,
-            n_cta_groups=ctas,
-        )
-        attrs.check(self.kernel.arch)
+        block_rows = mma_rows(kernel.arch)
 
         def mma(step: ir.Expr, block: ir.Expr) -> Code:
-            return ptx(
-                f"tcgen05.mma.{self.group}.kind::{attrs.kind}",
+            return tcgen05_mma(
+                attrs,
                 self._address(op.result, block * columns, filling=True),
-                self.matrix(op.a, block * block_rows, step * depth),
-                self.matrix(op.b, 0, step * depth),
-                instr_descriptor(attrs),
-                *[0] * (4 * ctas),  # no lane of the result is masked off
-                T.ptx.pred(tirx.any(op.accumulate, step > 0)),
+                *self.operands(op, block * block_rows, step),
+                tirx.any(op.accumulate, step > 0),
+                **self._side_operands(op, step, block),
             )
 
-        blocks = rows // block_rows
-        return elected(
-            unrolled(steps, lambda k: unrolled(blocks, partial(mma, k), "block"), "step")
+        mmas = unrolled(
+            steps, lambda k: unrolled(rows // block_rows, partial(mma, k), "block"), "step"
         )
+        return elected([self._copy(op, tile) for tile in op.side_inputs], mmas)
+
+    def _copy(self, op: Dot, tile: tirx.Buffer) -> Code:
+        """Copy scales or positions to tensor memory, four columns at a time."""
+        form, piece_bytes = (
+            ("128x128b", 2048) if tile.same_as(op.positions) else ("32x128b.warpx4", 512)
+        )
+
+        def copy(piece: ir.Expr) -> Code:
+            source = self.matrix(tile, SmemLayoutAtom.K_INTER, piece * piece_bytes)
+            return ptx(f"tcgen05.cp.{self.group}.{form}", self._copied(tile, piece * 4), source)
+
+        size_bytes = SharedLayout.of(self.kernel.allocations[tile]).size_bytes
+        return unrolled(size_bytes // piece_bytes, copy, "piece")
+
+    def _side_operands(self, op: Dot, step: ir.Expr, block: ir.Expr) -> dict[str, Any]:
+        """The pieces of a copied tile are ordered by K, and then by blocks of 128 rows."""
+        rows, columns = (size // SCALE_ROWS for size in shape(op.result))
+        if op.positions is not None:
+            column = (step // 4 * rows + block) * 4 + step % 4 // 2 * 2
+            return {"metadata": self._copied(op.positions, column), "sparsity_selector": step % 2}
+        if not op.scale_dtype:
+            return {}
+        scale = step * (self.depth(op) // op.scale_block)
+        return {
+            "sfa": self._copied(op.scales_a, (scale // 4 * rows + block) * 4),
+            "sfb": self._copied(op.scales_b, scale // 4 * columns * 4),
+            "sfa_id": scale % 4,
+            "sfb_id": scale % 4,
+            "block_size": op.scale_block,
+        }
+
+    def _copied(self, tile: tirx.Buffer, column: ir.Expr) -> ir.Expr:
+        first = int(self.kernel.allocations[tile].annotations["copy"])
+        return self.base[0] + constant(column + first, "uint32")
 
     def read(
         self, tile: tirx.Buffer, strip: ir.Expr, column: ir.Expr, width: int

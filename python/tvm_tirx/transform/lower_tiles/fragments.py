@@ -76,9 +76,12 @@ class Run:
 
         def compute(value: ir.Expr) -> Code:
             def held(load: ir.TensorLoad) -> ir.Expr:
-                return (
-                    registers[load.source][slab.register(value)] if is_tile(load.source) else load
-                )
+                if not is_tile(load.source):
+                    return load
+                broadcast = shape(load.source)[1] == 1
+                return registers[load.source][
+                    (slab.row_register if broadcast else slab.register)(value)
+                ]
 
             result = tvm_ffi.structural_map(op.value, (ir.TensorLoad, held))
             result = self.memory.read_all(substitute(result, op.at(*slab.position(value))))

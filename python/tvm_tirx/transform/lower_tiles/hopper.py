@@ -7,11 +7,24 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from ...backend.cuda import hardware
-from ...ir import Code, as_operation, map_blocks, ptx, seq, statements, unrolled, when
+from ...ir import (
+    Code,
+    as_operation,
+    constant,
+    local,
+    map_blocks,
+    ptx,
+    seq,
+    statements,
+    unrolled,
+    when,
+)
 from ...tile.ops import Dot, as_tile_op, shape, tile_ops
-from ..channels import PassTurn, Release, Wait
-from ..layouts import FragmentLayout
+from ..channels import PassTurn, Release, Wait, held_offset
+from ..layouts import FragmentLayout, SharedLayout
+from .memory import pack
 from .mma import TensorCores
+from .sparse_wgmma import sparse_wgmma
 
 _PTX_TYPES = {
     "float16": "f16",
@@ -35,30 +48,57 @@ class Hopper(TensorCores):
     def prepare(self, device: list[tirx.Stmt]) -> Code:
         return self._await_dots(seq(device))
 
-    def issue(self, op: Dot, steps: int) -> Code:
+    def issue(self, op: Dot, steps: int) -> Iterator[Code]:
         layout = FragmentLayout(self.kernel, *shape(op.result))
-        depth, a, b, d = self.depth(op), str(op.a.dtype), str(op.b.dtype), str(op.result.dtype)
+        a, b, d = str(op.a.dtype), str(op.b.dtype), str(op.result.dtype)
         majors = op.transpose_a, not op.transpose_b
-        hardware.check_wgmma(d, a, b, layout.columns, *majors)
-        name = f"wgmma.mma_async.sync.aligned.m64n{layout.columns}k{depth}"
-        name += f".{'s32' if d == 'int32' else 'f32'}.{_PTX_TYPES[a]}.{_PTX_TYPES[b]}"
-        signs = [] if d == "int32" else [1, 1]
-        transposes = [int(major) for major in majors] if op.a.dtype.bits == 16 else []
+        hardware.check_wgmma(d, a, b, layout.columns, *majors, sparse=op.positions is not None)
+        form = f"m64n{layout.columns}k{self.depth(op)}"
+        form += f".{'s32' if d == 'int32' else 'f32'}.{_PTX_TYPES[a]}.{_PTX_TYPES[b]}"
+        modifiers = [] if d == "int32" else [1, 1]  # the signs, and then the transposes
+        modifiers += [int(major) for major in majors] if op.a.dtype.bits == 16 else []
         registers, count = self.registers[op.result], layout.strip_values
+        positions = local("positions", "uint32", layout.blocks * -(-steps // 2))
 
-        def mma(step: ir.Expr, block: ir.Expr) -> Code:
-            return ptx(
-                name,
-                *(registers[block * count + i] for i in range(count)),
-                self.matrix(op.a, layout.block(block) * layout.block_rows, step * depth),
-                self.matrix(op.b, 0, step * depth),
-                tirx.any(op.accumulate, step > 0),
-                *signs,
-                *transposes,
-            )
+        def mma(step: ir.Expr | int, block: ir.Expr) -> Code:
+            result = [registers[block * count + i] for i in range(count)]
+            operands = self.operands(op, layout.block(block) * layout.block_rows, step)
+            adds = tirx.any(op.accumulate, constant(step) > 0)
+            if op.positions is None:
+                return ptx(
+                    f"wgmma.mma_async.sync.aligned.{form}", *result, *operands, adds, *modifiers
+                )
+            word = positions[step // 2 * layout.blocks + block]
+            return sparse_wgmma(form, result, *operands, word, step % 2, adds, modifiers)
 
-        group = unrolled(steps, lambda k: unrolled(layout.blocks, partial(mma, k), "block"), "step")
-        return ptx("wgmma.fence.sync.aligned"), group, ptx("wgmma.commit_group.sync.aligned")
+        def step_of(step: ir.Expr | int) -> Code:
+            return unrolled(layout.blocks, partial(mma, step), "block")
+
+        if op.positions is not None:
+            yield tirx.AllocBuffer(positions), self._read_positions(op, layout, positions)
+        yield ptx("wgmma.fence.sync.aligned")
+        # Which threads supply the positions is an immediate, so those steps are spelled out.
+        yield (
+            unrolled(steps, step_of, "step") if op.positions is None else map(step_of, range(steps))
+        )
+        yield ptx("wgmma.commit_group.sync.aligned")
+
+    def _read_positions(self, op: Dot, layout: FragmentLayout, words: tirx.Buffer) -> Code:
+        """For two steps, a thread holds its quarter of the positions of two rows."""
+        kernel, shared = self.kernel, SharedLayout.of(self.kernel.allocations[op.positions])
+        start = held_offset(kernel, op.positions, filling=False)
+
+        def read(word: ir.Expr) -> Iterator[Code]:
+            halves = local("halves", "uint16", 2)
+            row = layout.first_row(word % layout.blocks) + kernel.lane // 4
+            column = word // layout.blocks * 8 + kernel.lane % 4 * 2
+            yield tirx.AllocBuffer(halves)
+            for i in (0, 1):
+                address = kernel.shared_address(start + shared.offset(row + 8 * i, column))
+                yield ptx("ld.shared.b16", halves[i], address)
+            yield tirx.BufferStore(words, pack([halves[0], halves[1]]), [word])
+
+        return unrolled(int(words.shape[0]), read, "word")
 
     def read(self, tile: tirx.Buffer, strip: ir.Expr, column: ir.Expr, width: int) -> Code:
         return None
@@ -107,9 +147,10 @@ class Hopper(TensorCores):
 def _only_feeds_dots(block: tirx.Stmt) -> bool:
     """Whether the block has dots, and otherwise only takes and frees their operands."""
     ops = [as_operation(stmt) for stmt in statements(block)]
-    return any(isinstance(op, Dot) for op in ops) and all(
-        isinstance(op, Dot | Wait | Release) for op in ops
-    )
+    dots = [op for op in ops if isinstance(op, Dot)]
+    # A sparse dot reads registers, which the next iteration would overwrite while it runs.
+    dense = bool(dots) and all(dot.positions is None for dot in dots)
+    return dense and all(isinstance(op, Dot | Wait | Release) for op in ops)
 
 
 def _settle(registers: tirx.Buffer) -> Code:

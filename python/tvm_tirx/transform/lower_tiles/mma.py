@@ -32,7 +32,14 @@ class TensorCores(ABC):
         """Bring `width` columns of a strip of a dot's result to the tile's registers."""
 
     def depth(self, op: Dot) -> int:
-        return hardware.mma_depth(self.kernel.arch, str(op.a.dtype), str(op.b.dtype))
+        form = {"sparse": op.positions is not None, "scale_dtype": op.scale_dtype or None}
+        return hardware.mma_depth(self.kernel.arch, str(op.a.dtype), str(op.b.dtype), **form)
+
+    def operands(self, op: Dot, first_row: ir.Expr, step: ir.Expr | int) -> tuple[ir.Expr, ir.Expr]:
+        """The descriptors of A, from `first_row`, and of B, for one step along K."""
+        depth = self.depth(op)
+        a_depth = depth if op.positions is None else depth // 2
+        return self._operand(op.a, first_row, step * a_depth), self._operand(op.b, 0, step * depth)
 
     def dot(self, op: Dot) -> Code:
         """Issue the MMAs of a dot, but for the steps along K that have nothing in them."""
@@ -42,12 +49,16 @@ class TensorCores(ABC):
             return self.issue(op, every)
         return when(op.short, self.issue(op, needed), self.issue(op, every))
 
-    def matrix(self, tile: tirx.Buffer, first: ir.Expr | int, k: ir.Expr) -> ir.Expr:
-        """The descriptor of an operand, from row or column `first` and from depth `k`."""
+    def _operand(self, tile: tirx.Buffer, first: ir.Expr | int, k: ir.Expr | int) -> ir.Expr:
         layout = SharedLayout.of(self.kernel.allocations[tile])
         assert layout.atom is not None
         within = layout.offset(k, first) if layout.atom.mn_major else layout.offset(first, k)
-        fields = hardware.matrix_descriptor(self.kernel.arch, layout.atom, layout.panel_bytes)
+        return self.matrix(tile, layout.atom, within)
+
+    def matrix(self, tile: tirx.Buffer, atom: hardware.SmemLayoutAtom, within: ir.Expr) -> ir.Expr:
+        """The descriptor of what starts `within` bytes into the held slot of `tile`."""
+        panel_bytes = SharedLayout.of(self.kernel.allocations[tile]).panel_bytes
+        fields = hardware.matrix_descriptor(self.kernel.arch, atom, panel_bytes)
         base = (self.kernel.names["shared"] & constant(_ADDRESS_MASK, "uint32")) >> 4
         offset = (held_offset(self.kernel, tile, filling=False) + within) // 16
         # The address cannot carry into the upper word, so 32-bit arithmetic is enough.

@@ -27,6 +27,7 @@ class TensorMap(Operation):
     columns: int
     swizzle: int
     written: bool
+    padded: bool = False
 
 
 def coordinates(origin: tuple[ir.Expr, ...], row: ir.Expr, column: ir.Expr) -> list[ir.Expr]:
@@ -42,8 +43,12 @@ def load_by_tma(kernel: Kernel, load: Load) -> Code:
     sharer = kernel.rank // load.spacing % load.sharers
     fetchers = load.sharers if layout.rows % (load.sharers * _ATOM_ROWS) == 0 else 1
     own_rows = layout.rows // fetchers
-    box_rows = max(n for n in range(_ATOM_ROWS, _MAX_BOX_ROWS + 1, _ATOM_ROWS) if own_rows % n == 0)
-    tensor_map = TensorMap(load.tensor, box_rows, layout.panel_columns, layout.swizzle, False)
+    sizes = (own_rows, *range(_ATOM_ROWS, own_rows, _ATOM_ROWS))
+    box_rows = max(n for n in sizes if n <= _MAX_BOX_ROWS and own_rows % n == 0)
+    padded = layout.bits > load.tile.dtype.bits
+    tensor_map = TensorMap(
+        load.tensor, box_rows, layout.panel_columns, layout.swizzle, False, padded
+    )
 
     name = f"cp.async.bulk.tensor.{len(load.origin)}d.shared::cluster.global"
     name += ".mbarrier::complete_tx::bytes"

@@ -31,10 +31,14 @@ class Slab:
     @property
     def values(self) -> int:
         """How many of its elements one thread holds."""
-        return self.width // 2
+        return max(self.width // 2, 2)
 
     def register(self, value: ir.Expr | int) -> ir.Expr:
         return self.strip * self.layout.strip_values + self.column // 2 + value
+
+    def row_register(self, value: ir.Expr) -> ir.Expr:
+        """Where a tile of one column holds the row of that value."""
+        return self.strip * 2 + (value if self.width == 1 else value // 2 % 2)
 
     def position(self, value: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         """The row and column of one of the thread's values in the whole tile."""

@@ -66,7 +66,9 @@ def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
         role: [_role_code(role, loop, body, handovers), _drains(role, handovers)] for role in warps
     }
     consumer, helpers = code.pop(Role.CONSUMER), _dispatch(kernel, warps, code)
-    registers = divide_registers(kernel.arch, plan.consumers, warpgroups - plan.consumers)
+    registers = divide_registers(
+        kernel.arch, plan.consumers, warpgroups - plan.consumers, Role.COPIER in warps
+    )
     if registers.consumer > registers.at_launch:
         consumer = ptx("setmaxnreg.inc.sync.aligned.u32", registers.consumer), consumer
         helpers = ptx("setmaxnreg.dec.sync.aligned.u32", registers.helper), helpers

@@ -1,0 +1,144 @@
+"""Describe a problem, or a tile program, as a workload."""
+
+from dataclasses import dataclass, replace
+from math import gcd, prod
+
+from tvm import ir, tirx
+
+from ..errors import Unsupported
+from ..ir import collect, simplify
+from ..problem import Axis, Problem
+from ..tile import side_inputs, tensors
+from ..tile.method import Method, method_for, shared_bits
+from ..tile.ops import Dot, Elementwise, Store, shape, tile_ops
+from ..tile.products import rows_sharing
+from ..tile.tensors import View, Views
+from .rules import mma_verdict
+from .warps import has_tensor_memory
+from .workload import LINE_BYTES, Matrix, Workload
+
+_TYPICAL_EXTENT, _TYPICAL_BATCH = 4096, 8  # stand in for sizes known only at launch
+_STAGED_DTYPES = {"float16", "bfloat16", "float32", "int32"}
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """The workload if TMA serves where it may, and the conditions at launch on which it does."""
+
+    work: Workload
+    loads_aligned: ir.Expr
+    stores_aligned: ir.Expr
+
+
+def describe_problem(problem: Problem, arch: str) -> Description:
+    for axis in (*problem.batch, problem.m, problem.n, *(c.k for c in problem.contractions)):
+        if isinstance(axis.extent, tirx.IntImm) and not 0 < axis.extent.value <= tensors.MAX_EXTENT:
+            raise Unsupported(f"an axis has {axis.extent.value} elements, outside TMA's range")
+    views, method = Views(problem), method_for(problem, arch)
+    operands = _operands(problem, views, method, arch)
+    loads = []
+    for view, matrix in operands.items():
+        padded = matrix.bits > view.tensor.dtype.bits
+        for breach, holds in tensors.tma_conditions(view.tensor, False, padded).items():
+            if isinstance(holds, tirx.IntImm) and not holds.value:
+                raise Unsupported(f"TMA cannot address {view.name}: {breach}")
+            loads.append(holds)
+    outputs = [view.tensor for view in views.outputs]
+    if narrow := [tensor for tensor in outputs if tensor.dtype.bits < 8]:
+        raise Unsupported(f"the output {narrow[0].name} is narrower than a byte")
+    stores_by_tma = all(map(_may_stage, outputs))
+    stores = [tensors.tma_conditions(tensor, True).values() for tensor in outputs if stores_by_tma]
+    work = Workload(
+        arch,
+        prod(_estimate(axis.extent, _TYPICAL_BATCH) for axis in problem.batch),
+        _estimate(problem.m.extent, _TYPICAL_EXTENT),
+        _estimate(problem.n.extent, _TYPICAL_EXTENT),
+        max(_estimate(c.k.extent, _TYPICAL_EXTENT) for c in problem.contractions),
+        a=tuple(matrix for view, matrix in operands.items() if problem.m in view.axes),
+        b=tuple(matrix for view, matrix in operands.items() if problem.n in view.axes),
+        results=len(problem.contractions),
+        outputs=tuple(_matrix(v.tensor, v.axes[-1] is problem.m) for v in views.outputs),
+        method=method,
+        loops=len({str(c.k.extent) for c in problem.contractions}),
+        epilogue_loads=sum(len(collect(out.value, ir.TensorLoad)) for out in problem.outputs),
+        copies_side_inputs=_copies_side_inputs(problem, method, arch),
+        stores_by_tma=stores_by_tma,
+    )
+    stores_aligned = tensors.all_of([holds for group in stores for holds in group])
+    return Description(work, simplify(tensors.all_of(loads)), simplify(stores_aligned))
+
+
+def describe_tile_program(program: tirx.PrimFunc, arch: str) -> Workload:
+    ops = list(tile_ops(program.body))
+    dots = [op for op in ops if isinstance(op, Dot)]
+    stores = [op for op in ops if isinstance(op, Store)]
+    steps = [op for op in ops if isinstance(op, Elementwise)]
+    a = {dot.a: _matrix(dot.a, dot.transpose_a) for dot in dots}
+    b = {dot.b: _matrix(dot.b, not dot.transpose_b) for dot in dots}
+    grid = [loop for loop in collect(program.body, tirx.For) if loop.kind == tirx.ForKind.PARALLEL]
+    *batch, rows, columns = (_estimate(loop.extent, _TYPICAL_BATCH) for loop in grid)
+    tile_m, tile_n = shape(dots[0].result)
+    return Workload(
+        arch,
+        prod(batch),
+        rows * tile_m,
+        columns * tile_n,
+        _TYPICAL_EXTENT,
+        a=tuple(a.values()),
+        b=tuple(b.values()),
+        results=len({dot.result for dot in dots}),
+        outputs=tuple(_matrix(op.tensor, op.transpose) for op in stores),
+        method=Method(str(dots[0].result.dtype)),
+        epilogue_loads=len(steps),
+        copies_side_inputs=any(op.tile in a or op.tile in b for op in steps),
+        stores_by_tma=all(_may_stage(op.tensor) for op in stores),
+    )
+
+
+def _operands(problem: Problem, views: Views, method: Method, arch: str) -> dict[View, Matrix]:
+    matrices = {}
+    for contraction, pair in views.operands.items():
+        scales, axes = (contraction.a_scale, contraction.b_scale), (problem.m, problem.n)
+        for view, other, scale, rows in zip(pair, pair[::-1], scales, axes, strict=True):
+            dtypes = str(view.tensor.dtype), str(other.tensor.dtype)
+            matrices[view] = replace(
+                _matrix(view.tensor, view.axes[-1] is rows),
+                bits=shared_bits(*dtypes, scaled=bool(method.scale_dtype)),
+                scale_rows=rows_sharing(scale, rows) if scale else 0,
+            )
+            if view.tensor.dtype.bits < 8 and view.axes[-1] is rows:
+                raise Unsupported(f"{view.name} is narrower than a byte, and K is not contiguous")
+        a, b = (matrices[view] for view in pair[:: -1 if method.sparse_side == "b" else 1])
+        _, refusal = mma_verdict(arch, method, a, b, columns=128, ctas=1)
+        if refusal:
+            raise Unsupported(f"{arch} has no MMA for these operands: {refusal}")
+    return matrices
+
+
+def _copies_side_inputs(problem: Problem, method: Method, arch: str) -> bool:
+    contraction = problem.contractions[0]
+    if sparsity := contraction.sparsity:
+        rows: Axis = problem.m if sparsity.side == "a" else problem.n
+        view = side_inputs.positions_view(sparsity, problem.batch, rows)
+        return not side_inputs.positions_load_by_tma(view, sparsity, has_tensor_memory(arch))
+    return bool(method.scale_dtype) and not all(
+        side_inputs.scales_load_by_tma(scale, method, contraction.k)
+        for scale in (contraction.a_scale, contraction.b_scale)
+    )
+
+
+def _matrix(tensor: tirx.Buffer, transposed: bool) -> Matrix:
+    pitch, bits = tensors.strides(tensor)[-2], tensor.dtype.bits
+    pitch_bytes = pitch.value * bits // 8 if isinstance(pitch, tirx.IntImm) else 0
+    return Matrix(str(tensor.dtype), max(bits, 8), transposed, gcd(pitch_bytes, LINE_BYTES))
+
+
+def _may_stage(output: tirx.Buffer) -> bool:
+    """Whether a TMA store may be able to write the output."""
+    conditions = tensors.tma_conditions(output, written=True).values()
+    possible = all(not isinstance(holds, tirx.IntImm) or holds.value for holds in conditions)
+    return possible and str(output.dtype) in _STAGED_DTYPES
+
+
+def _estimate(extent: ir.Expr, typical: int) -> int:
+    return max(1, extent.value) if isinstance(extent, tirx.IntImm) else typical

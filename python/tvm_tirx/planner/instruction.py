@@ -1,0 +1,33 @@
+"""The tcgen05 instruction that a dot comes down to."""
+
+from ..backend.cuda import hardware, op
+from .warps import mma_rows
+
+
+def tcgen05_attrs(
+    arch: str,
+    dtypes: tuple[str, str, str],
+    mn_major: tuple[bool, bool],
+    columns: int,
+    ctas: int,
+    sparse: bool,
+    scale_dtype: str | None,
+) -> op.InstrAttrs:
+    """`dtypes` are D's, A's and B's. Raises `DescriptorError` if the target lacks it."""
+    fields: dict[str, object] = {
+        **dict(zip(("d_dtype", "a_dtype", "b_dtype"), dtypes, strict=True)),
+        **dict(zip(("trans_a", "trans_b"), mn_major, strict=True)),
+        "M": mma_rows(arch) * ctas,
+        "N": columns,
+        "K": hardware.mma_depth(arch, *dtypes[1:], sparse=sparse, scale_dtype=scale_dtype),
+        "n_cta_groups": ctas,
+        "is_sparse": sparse,
+    }
+    attrs: op.InstrAttrs
+    if scale_dtype:
+        scales = {"sfa_dtype": scale_dtype, "sfb_dtype": scale_dtype}
+        attrs = op.TCGen05InstrDescriptorBlockScaledAttrs(**fields, **scales)
+    else:
+        attrs = op.TCGen05InstrDescriptorAttrs(**fields)
+    attrs.check(arch)
+    return attrs

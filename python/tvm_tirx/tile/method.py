@@ -1,0 +1,99 @@
+"""How a target's tensor cores carry out a problem's contractions, given their formats."""
+
+from dataclasses import dataclass, replace
+from math import gcd
+from typing import Self
+
+import tvm_ffi
+
+from ..errors import Unsupported
+from ..planner.warps import has_tensor_memory
+from ..problem import Contraction, Problem, Scale
+
+ALLOW_TF32 = "tvm_tirx.allow_tf32"
+
+# Hopper's fp8 MMA keeps about 14 bits of a sum, so cuBLAS moves it to fp32 this often.
+_FP8_PROMOTION_DEPTH = 128
+_SWIZZLE_BITS = 1024
+_FP4, _E8M0, _E4M3 = "float4_e2m1fn", "float8_e8m0fnu", "float8_e4m3fn"
+
+
+@dataclass(frozen=True)
+class Method:
+    """With the defaults, the MMA sums all of K by itself.
+
+    Attributes:
+        sum_dtype: What the MMA sums in.
+        promotion_depth: If not 0, partial sums go to registers, where any block scales are
+            applied. They span no more of K than this.
+        scale_dtype, scale_block: If set, the MMA itself applies a scale to each block of K.
+        sparse_side: The operand that is 2:4 sparse, if any.
+    """
+
+    sum_dtype: str = "float32"
+    promotion_depth: int = 0
+    scale_dtype: str = ""
+    scale_block: int = 0
+    sparse_side: str = ""
+
+    def swapped(self) -> Self:
+        return replace(self, sparse_side={"a": "b", "b": "a", "": ""}[self.sparse_side])
+
+
+def shared_bits(dtype: str, other: str, scaled: bool) -> int:
+    """An operand's width in shared memory: a byte at least, but for scaled fp4 times fp4."""
+    return 4 if scaled and dtype == other == _FP4 else max(8, tvm_ffi.dtype(dtype).bits)
+
+
+def method_for(problem: Problem, arch: str) -> Method:
+    methods = {_method(c, arch) for c in problem.contractions}
+    dtypes = {_dtypes(c) for c in problem.contractions}
+    method = methods.pop()
+    if methods or len({tvm_ffi.dtype(dtype).bits for dtype, _ in dtypes}) > 1:
+        raise Unsupported("its contractions are in different formats")
+    if len(problem.contractions) > 1 and (method.scale_dtype or method.sparse_side):
+        raise Unsupported("it has several contractions in a sparse or microscaled format")
+    if any("float32" in pair for pair in dtypes) and not problem.func.attrs.get(ALLOW_TF32):
+        raise Unsupported(
+            f"tensor cores would round its float32 operands to tf32; to allow that, set the "
+            f'function attribute "{ALLOW_TF32}"'
+        )
+    return method
+
+
+def _dtypes(contraction: Contraction) -> tuple[str, str]:
+    return str(contraction.a.buffer.dtype), str(contraction.b.buffer.dtype)
+
+
+def _method(contraction: Contraction, arch: str) -> Method:
+    a, b = _dtypes(contraction)
+    bits = max(tvm_ffi.dtype(a).bits, tvm_ffi.dtype(b).bits)
+    scales = [scale for scale in (contraction.a_scale, contraction.b_scale) if scale]
+    plain = Method("int32" if "int" in a else "float32")
+    if contraction.sparsity:
+        if scales or bits != 16:
+            raise Unsupported("only unscaled float16 and bfloat16 are accelerated when sparse")
+        return replace(plain, sparse_side=contraction.sparsity.side)
+    narrow_floats = bits <= 8 and "float" in a
+    if narrow_floats and has_tensor_memory(arch) and (microscaled := _microscaled(scales, a, b)):
+        return microscaled
+    depth = gcd(*(scale.block for scale in scales))
+    span = _SWIZZLE_BITS // max(bits, 8)
+    if depth % span:
+        raise Unsupported(
+            f"{arch} has no MMA that scales {a} by {scales[0].value.ty} every {depth} values, "
+            f"and scaling in registers needs a multiple of {span}"
+        )
+    if narrow_floats and not has_tensor_memory(arch):
+        depth = _FP8_PROMOTION_DEPTH
+    return replace(plain, promotion_depth=depth)
+
+
+def _microscaled(scales: list[Scale], a: str, b: str) -> Method | None:
+    dtypes = {str(scale.value.ty) for scale in scales}
+    block = gcd(*(scale.block for scale in scales))
+    if dtypes == {_E8M0} and block % 32 == 0:
+        return Method(scale_dtype=_E8M0, scale_block=32)
+    if dtypes in ({_E8M0}, {_E4M3}) and block % 16 == 0 and a == b == _FP4:
+        return Method(scale_dtype=dtypes.pop(), scale_block=16)
+    return None

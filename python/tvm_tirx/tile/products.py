@@ -1,0 +1,179 @@
+"""The K loop of a problem's tile program."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import mul
+
+from tvm import ir, sym, tirx
+
+from ..ir import Code, constant, serial, substitute, variables
+from ..planner.plan import Plan
+from ..problem import Axis, Contraction, Scale
+from .method import Method
+from .ops import Dot, Load, elementwise, new_tile
+from .side_inputs import Window, positions_tile, scale_tile
+from .tensors import View, Views, tile_count
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """Where one output tile lies. `rows` and `columns` are the MMA's, and so follow a swap."""
+
+    plan: Plan
+    batch: Mapping[Axis, ir.Expr]
+    rows: Axis
+    columns: Axis
+    first_row: ir.Expr
+    first_column: ir.Expr
+    split: ir.Expr
+
+    @property
+    def starts(self) -> dict[Axis, ir.Expr]:
+        return {**self.batch, self.rows: self.first_row, self.columns: self.first_column}
+
+    def new_tile(self, name: str, dtype: str) -> tirx.Buffer:
+        return new_tile(name, self.plan.tile_m, self.plan.tile_n, dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class KLoop:
+    """Contractions of one depth share a loop, and load a common operand once."""
+
+    tiling: Tiling
+    views: Views
+    method: Method
+    results: Mapping[Contraction, tirx.Buffer]
+    tensor_memory: bool
+    by_tma: bool
+
+    @property
+    def k(self) -> Axis:
+        return next(iter(self.results)).k
+
+    @property
+    def steps(self) -> ir.Expr:
+        return tile_count(self.k.extent, self.tiling.plan.tile_k * self.tiling.plan.split_k)
+
+    def code(self) -> Iterator[Code]:
+        for total in self.results.values() if self.method.promotion_depth else ():
+            yield elementwise(total, lambda _, __: tirx.const(0, "float32"))
+        yield serial(self.steps, self._step, "k")
+
+    def _step(self, step: ir.Expr) -> Iterator[Code]:
+        tiling, plan = self.tiling, self.tiling.plan
+        along_k = self.k, (tiling.split * self.steps + step) * plan.tile_k, plan.tile_k
+        left = Window(tiling.batch, tiling.rows, tiling.first_row, plan.tile_m, *along_k)
+        right = Window(tiling.batch, tiling.columns, tiling.first_column, plan.tile_n, *along_k)
+        tiles: dict[View, tirx.Buffer] = {}
+        computing: list[Code] = []
+        for contraction, total in self.results.items():
+            a, b = self.views.operands[contraction][:: -1 if plan.swap else 1]
+            for view, window, eviction in ((a, left, plan.eviction_a), (b, right, plan.eviction_b)):
+                if view not in tiles:
+                    tiles[view], load = self._operand(contraction, view, window, eviction)
+                    yield tirx.AllocBuffer(tiles[view]), load
+            transposes = a.axes[-1] is tiling.rows, b.axes[-1] is not tiling.columns
+            dot = self._with_end_of_k(Dot(total, tiles[a], tiles[b], step > 0, *transposes), step)
+            scales = (contraction.a_scale, contraction.b_scale)[:: -1 if plan.swap else 1]
+            if self.method.promotion_depth:
+                early, late = self._promoted(dot, scales, left, right)
+            else:
+                early, late = self._with_side_inputs(dot, contraction, scales, left, right)
+            yield early
+            computing.append(late)
+        yield computing
+
+    def _operand(
+        self, contraction: Contraction, view: View, window: Window, eviction: str
+    ) -> tuple[tirx.Buffer, Code]:
+        compressed = contraction.sparsity is not None and contraction.sparsity.kept in view.axes
+        depth, first_k = (
+            size // (2 if compressed else 1) for size in (window.depth, window.first_k)
+        )
+        rows, columns = (
+            window.row_count if axis is window.rows else depth for axis in view.axes[-2:]
+        )
+        tile = new_tile(f"{view.name}_tile", rows, columns, view.tensor.dtype)
+        origin = tuple(self.tiling.starts.get(axis, first_k) for axis in view.axes)
+        if self.by_tma:
+            return tile, Load(tile, view.tensor, origin, eviction)
+        *batch, top, left = origin
+        return tile, elementwise(tile, lambda i, j: view.tensor[(*batch, top + i, left + j)])
+
+    def _with_end_of_k(self, dot: Dot, step: ir.Expr) -> Dot:
+        plan, extent = self.tiling.plan, self.k.extent
+        if (
+            not isinstance(extent, tirx.IntImm)
+            or plan.split_k > 1
+            or not extent.value % plan.tile_k
+        ):
+            return dot
+        return replace(dot, short=step == self.steps - 1, short_depth=extent.value % plan.tile_k)
+
+    def _with_side_inputs(
+        self,
+        dot: Dot,
+        contraction: Contraction,
+        scales: tuple[Scale | None, ...],
+        left: Window,
+        right: Window,
+    ) -> tuple[Code, Code]:
+        """The tiles that the MMA reads beside its operands, and the dot that names them."""
+        inputs, method = {}, self.method
+        if contraction.sparsity:
+            inputs["positions"] = positions_tile(contraction.sparsity, left, self.tensor_memory)
+        if method.scale_dtype:
+            inputs["scales_a"] = scale_tile(scales[0], method, left)
+            inputs["scales_b"] = scale_tile(scales[1], method, right)
+            dot = replace(dot, scale_dtype=method.scale_dtype, scale_block=method.scale_block)
+        fills = [(tirx.AllocBuffer(tile), fill) for tile, fill in inputs.values()]
+        return fills, replace(dot, **{name: tile for name, (tile, _) in inputs.items()})
+
+    def _promoted(
+        self, dot: Dot, scales: tuple[Scale | None, ...], left: Window, right: Window
+    ) -> tuple[Code, Code]:
+        """Scales that hold for a whole row of the tile are fetched while the dot runs."""
+        total, partial = dot.result, self.tiling.new_tile("partial", self.method.sum_dtype)
+        row_scale, column_scale = scales
+
+        def factor(scale: Scale, window: Window, at: ir.Expr | int) -> ir.Expr:
+            value = window.scale_at(scale, at, 0).astype("float32")
+            # Only a split can start beyond K, where the program reads no scale.
+            return (
+                value
+                if self.tiling.plan.split_k == 1
+                else tirx.if_then_else(window.has(0), value, 0)
+            )
+
+        by_row = []
+        if row_scale:
+            by_row.append(lambda i, _: factor(row_scale, left, i))
+        if column_scale and rows_sharing(column_scale, right.rows) % right.row_count == 0:
+            by_row.append(lambda _, __, scale=column_scale: factor(scale, right, 0))
+            column_scale = None
+        vectors = {new_tile("scale", left.row_count, 1, "float32"): value for value in by_row}
+
+        def updated(i: ir.Var, j: ir.Var) -> ir.Expr:
+            factors = [vector[i, 0] for vector in vectors]
+            factors += [factor(column_scale, right, j)] if column_scale else []
+            term = partial[i, j].astype("float32")
+            return total[i, j] + (term * reduce(mul, factors) if factors else term)
+
+        early = [
+            (tirx.AllocBuffer(tile), elementwise(tile, value)) for tile, value in vectors.items()
+        ]
+        summing = replace(dot, result=partial, accumulate=False), elementwise(total, updated)
+        return early, (tirx.AllocBuffer(partial), summing)
+
+
+def rows_sharing(scale: Scale, rows: Axis) -> int:
+    """How many aligned rows are sure to have the same scale: a power of two, up to 256."""
+    group, within = tirx.Var("group", "int64"), tirx.Var("within", "int64")
+    for size in (256, 128, 64, 32, 16, 8):
+        analyzer = sym.Analyzer()
+        analyzer.bind(within, ir.Range(constant(0, "int64"), constant(size, "int64")))
+        value = analyzer.simplify(substitute(scale.value, {rows.var: group * size + within}))
+        if within not in variables(value):
+            return size
+    return 1

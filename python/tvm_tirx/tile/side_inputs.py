@@ -1,0 +1,151 @@
+"""Tiles of block scales and of 2:4 positions, in the layouts that the MMA reads.
+
+TMA loads one that memory already holds in that layout. Threads assemble any other.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+import ml_dtypes
+import numpy as np
+from tvm import ir, tirx
+
+from ..ir import Code, constant, proves, substitute
+from ..problem import Axis, Scale, Sparsity
+from . import tensors
+from .method import Method
+from .ops import SCALE_ROWS, SCALE_WORDS, Load, elementwise, new_tile
+from .tensors import View, view_of
+
+_SCALES_A_WORD = 4
+_ANY_POSITIONS = 0x44  # legal codes, for the zeros beyond the matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The part of one operand that a step of the K loop takes."""
+
+    batch: Mapping[Axis, ir.Expr]
+    rows: Axis
+    first_row: ir.Expr
+    row_count: int
+    k: Axis
+    first_k: ir.Expr
+    depth: int
+
+    def scale_at(self, scale: Scale, row: ir.Expr | int, k: ir.Expr | int) -> ir.Expr:
+        """The scale at a place in the window."""
+        place = {axis.var: index for axis, index in self.batch.items()}
+        place |= {
+            self.rows.var: self.first_row + row,
+            scale.index: (self.first_k + k) // scale.block,
+        }
+        return substitute(scale.value, {var: constant(at, "int64") for var, at in place.items()})
+
+    def has(self, k: ir.Expr | int) -> ir.Expr:
+        return self.first_k + k < self.k.extent
+
+
+def scales_load_by_tma(scale: Scale | None, method: Method, k: Axis) -> bool:
+    """Padding along K must not be loaded: the program never reads it, so it may hold a NaN."""
+    return (
+        scale is not None
+        and scale.tiled is not None
+        and scale.block == method.scale_block
+        and proves(k.extent % (_SCALES_A_WORD * scale.block) == 0)
+        and all(
+            proves(step % 16 == 0) for step in (scale.tiled.offset, *scale.tiled.strides.values())
+        )
+    )
+
+
+def scale_tile(scale: Scale | None, method: Method, window: Window) -> tuple[tirx.Buffer, Code]:
+    """A row of the tile is 128 rows of scales: 128 words for each four scales along K."""
+    group_depth = _SCALES_A_WORD * method.scale_block
+    shape = window.row_count // SCALE_ROWS, window.depth // group_depth * SCALE_WORDS
+    tile = new_tile("scales", *shape, "uint32")
+    if scale is not None and scales_load_by_tma(scale, method, window.k):
+        view = _tiled_words(scale, window, group_depth)
+        corner = window.first_row // SCALE_ROWS, window.first_k // group_depth * SCALE_WORDS
+        origin = (*(window.batch[axis] for axis in view.axes), *corner)
+        return tile, [view.declaration, Load(tile, view.tensor, origin)]
+
+    one = np.ones((), getattr(ml_dtypes, method.scale_dtype)).view(np.uint8).item()
+
+    def byte(row: ir.Expr, k: ir.Expr) -> ir.Expr:
+        if scale is None:
+            return constant(one, "uint32")
+        bits = constant(tirx.reinterpret("uint8", window.scale_at(scale, row, k)), "uint32")
+        return tirx.if_then_else(window.has(k), bits, constant(one, "uint32"))
+
+    def word(block: ir.Expr, column: ir.Expr) -> ir.Expr:
+        group, within = column // SCALE_WORDS, column % SCALE_WORDS
+        row = block * SCALE_ROWS + within % 4 * 32 + within // 4
+        first = group * group_depth
+        return _join([byte(row, first + i * method.scale_block) for i in range(_SCALES_A_WORD)])
+
+    return tile, elementwise(tile, word)
+
+
+def positions_view(sparsity: Sparsity, batch: tuple[Axis, ...], rows: Axis) -> View:
+    return view_of(sparsity.positions, batch, rows, sparsity.position_bytes)
+
+
+def positions_load_by_tma(view: View, sparsity: Sparsity, tensor_memory: bool) -> bool:
+    addressable = all(map(proves, tensors.tma_conditions(view.tensor, written=False).values()))
+    return addressable and view.axes[-1] is sparsity.position_bytes and not tensor_memory
+
+
+def positions_tile(
+    sparsity: Sparsity, window: Window, tensor_memory: bool
+) -> tuple[tirx.Buffer, Code]:
+    """Hopper takes each row's bytes as they are. Tensor memory interleaves rows 8 apart."""
+    view = positions_view(sparsity, tuple(window.batch), window.rows)
+
+    def place(row: ir.Expr | int, byte: ir.Expr | int) -> tuple[ir.Expr, ...]:
+        at = {
+            window.rows: window.first_row + row,
+            sparsity.position_bytes: window.first_k // 8 + byte,
+        }
+        return tuple({**window.batch, **at}[axis] for axis in view.axes)
+
+    def half(row: ir.Expr, number: ir.Expr) -> ir.Expr:
+        low, high = (constant(view.tensor[place(row, 2 * number + i)], "uint32") for i in (0, 1))
+        legal = constant(_ANY_POSITIONS, "uint32")
+        return tirx.Select(low == 0, legal, low) | tirx.Select(high == 0, legal, high) << 8
+
+    def word(lane: ir.Expr, column: ir.Expr) -> ir.Expr:
+        row, number = lane // 16 * 16 + lane % 8, column * 2 + lane // 8 % 2
+        return _join([half(row, number), half(row + 8, number)])
+
+    if tensor_memory:
+        tile = new_tile("positions", window.row_count, window.depth // 32, "uint32")
+        return tile, [view.declaration, elementwise(tile, word)]
+    tile = new_tile("positions", window.row_count, window.depth // 8, "uint8")
+    if positions_load_by_tma(view, sparsity, tensor_memory):
+        return tile, [view.declaration, Load(tile, view.tensor, place(0, 0))]
+    return tile, [view.declaration, elementwise(tile, lambda i, j: view.tensor[place(i, j)])]
+
+
+def _tiled_words(scale: Scale, window: Window, group_depth: int) -> View:
+    assert scale.tiled is not None
+    access = scale.tiled
+    batch = tuple(axis for axis in window.batch if axis in access.strides)
+    words = window.k.extent // group_depth * SCALE_WORDS
+    tensor = tirx.decl_buffer(
+        [*(axis.extent for axis in batch), tirx.ceildiv(window.rows.extent, SCALE_ROWS), words],
+        "uint32",
+        access.buffer.name,
+        strides=[*(access.strides[axis] // 4 for axis in batch), words, constant(1, "int64")],
+        elem_offset=access.offset // 4,
+        layout=None,
+    )
+    return View(tirx.DeclBuffer(tensor, data=access.buffer.data), batch)
+
+
+def _join(parts: list[ir.Expr]) -> ir.Expr:
+    """One word of equal parts, the first in its lowest bits."""
+    width = 32 // len(parts)
+    return reduce(or_, (part << constant(i * width, "uint32") for i, part in enumerate(parts)))
