@@ -11,7 +11,7 @@ from ..pipeline import Program, bind_target, compile_module, entry_of
 from ..planner.warps import has_tensor_memory
 from ..target import TargetLike, architecture
 from ..transform.lower_descriptors import lower_descriptors
-from .arguments import bind_arguments
+from .arguments import as_bytes, bind_arguments
 from .launch import for_one_launch
 from .maths import with_simulated_maths
 
@@ -41,10 +41,10 @@ def simulate(
     kernel = for_one_launch(done.lowered, sizes, sm_count)
     if collect(kernel.body, tirx.ScopeIdDefStmt):  # else the output is empty
         kernel = lower_descriptors(with_simulated_maths(kernel), simulated=True, arch=arch)
-        _run(kernel, inputs, check)
+        _run(*as_bytes(kernel, inputs), check)
 
 
-def _run(kernel: tirx.PrimFunc, inputs: dict[str, Any], check: bool) -> None:
+def _run(kernel: tirx.PrimFunc, inputs: dict[str, np.ndarray], check: bool) -> None:
     try:
         from tirx_harness import numsim, racecheck, synccheck
     except ModuleNotFoundError as error:
@@ -53,8 +53,7 @@ def _run(kernel: tirx.PrimFunc, inputs: dict[str, Any], check: bool) -> None:
         report = checker(kernel, inputs)
         if report.verdict != "clean":
             raise ProtocolError(f"{checker.__name__} is not clean:\n{report.format()}")
-    arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
-    result = numsim.Engine().run(numsim.transpile(kernel), inputs, outputs=tuple(arrays))
-    for name, array in arrays.items():
+    result = numsim.Engine().run(numsim.transpile(kernel), inputs, outputs=tuple(inputs))
+    for name, array in inputs.items():
         if array.flags.writeable:
             array[...] = result.outputs[name]

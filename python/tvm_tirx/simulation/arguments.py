@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, tirx
 
+from ..formats import pack
 from ..ir import simplify, substitute
 from ..tile.tensors import strides
 
@@ -49,3 +50,13 @@ def _checked(param: tirx.Buffer, array: Any) -> np.ndarray:
     if array.ndim != len(param.shape):
         raise ValueError(f"{param.name} must have {len(param.shape)} axes, but has {array.ndim}")
     return array
+
+
+def as_bytes(
+    kernel: tirx.PrimFunc, arrays: dict[str, np.ndarray]
+) -> tuple[tirx.PrimFunc, dict[str, np.ndarray]]:
+    """Pack the arrays of fp6 and fp4, which NumPy holds a value to a byte, and declare them so."""
+    narrow = [param for param in kernel.params if param.dtype.bits < 8]
+    packed = {param.name: pack(arrays[param.name].reshape(-1)) for param in narrow}
+    declared = {p: tirx.decl_buffer(packed[p.name].shape, "uint8", p.name) for p in narrow}
+    return substitute(kernel, declared), arrays | packed

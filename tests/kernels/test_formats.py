@@ -1,0 +1,212 @@
+"""Narrow, block-scaled and sparse operands, against a dequantisation in NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from format_programs import mixed_matmul, scaled_matmul, sparse_matmul, tiled_offset
+from machines import GPU, SIMULATOR, on_each_machine, poison
+from programs import matmul
+
+import tvm_tirx
+
+E4M3, E5M2, E8M0 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
+FP4, E2M3, E3M2 = "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"
+ALONE = {"cta_group": 1, "cluster_m": 1, "cluster_n": 1, "split_k": 1}
+PAIR = {"cta_group": 2, "cluster_m": 2, "cluster_n": 1, "split_k": 1}
+one_and_two_ctas = pytest.mark.parametrize("ctas", [ALONE, PAIR], ids=["alone", "pair"])
+rng = None
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    global rng
+    rng = np.random.default_rng(0)
+
+
+def values(shape, dtype):
+    if "int" in dtype:
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return (2 * rng.standard_normal(shape)).clip(-6, 6).astype(dtype)
+
+
+def scales(shape, dtype):
+    """Each its own, over twelve binades."""
+    return np.exp2(rng.uniform(-6, 6, shape)).astype(dtype)
+
+
+def wide(array):
+    return array.astype(np.float64)
+
+
+def run(machine, func, plan, inputs, a, b, check=True, operand_error=0.0):
+    """Compare with `a @ b.T`, allowing each element an error in proportion to its own terms."""
+    if plan is PAIR and machine.arch == "sm_90a":
+        plan = ALONE | {"cluster_m": 2}
+    func = func.with_attr("tvm_tirx.plan", plan)
+    c = np.empty((len(a), len(b)), str(func.params[-1].dtype))
+    poison(c)
+    machine.run(func, [*inputs, c], check)
+    assert_assembles(func, machine.arch)
+    if "int" in str(c.dtype):
+        return np.testing.assert_array_equal(c, a @ b.T)
+    # Hopper's fp8 MMA aligns its terms to 14 bits. Any other sums in full fp32.
+    coarse = machine.arch == "sm_90a" and "float8" in str(inputs[0].dtype)
+    allowed = (2.0 ** (-12 if coarse else -19) + operand_error) * (abs(a) @ abs(b).T)
+    allowed += float(ml_dtypes.finfo(c.dtype).eps) / 2 * abs(a @ b.T)
+    assert (abs(wide(c) - a @ b.T) <= allowed).all(), np.nanmax(abs(wide(c) - a @ b.T) / allowed)
+
+
+def assert_assembles(func, arch):
+    log = tvm_tirx.explain(func, arch).assembler_log
+    assert " 0 bytes spill stores" in log and "serialized" not in log, log
+
+
+def shape_for(machine, k):
+    return (264, 200, k) if machine is SIMULATOR else (1544, 1800, 2 * k)
+
+
+def check_unscaled(machine, plan, a_dtype, b_dtype, k, **form):
+    m, n, k = shape_for(machine, k)
+    a, b = values((m, k), a_dtype), values((n, k), b_dtype)
+    func = mixed_matmul(m, n, k, a_dtype, b_dtype, "int32" if "int" in a_dtype else "float32")
+    run(machine, func, plan, [a, b], wide(a), wide(b), **form)
+
+
+@on_each_machine
+@pytest.mark.parametrize(
+    "a_dtype, b_dtype, plan",
+    [(E4M3, E4M3, ALONE), (E5M2, E4M3, PAIR), ("int8", "int8", ALONE), ("uint8", "int8", PAIR)],
+)
+def test_bytes(machine, a_dtype, b_dtype, plan):
+    check_unscaled(machine, plan, a_dtype, b_dtype, k=336)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plan", [{}, {"split_k": 3}, {"swap": True}, {"ping_pong": True}])
+@pytest.mark.parametrize("dtypes", [(E5M2, E5M2), (E4M3, E5M2), ("uint8", "uint8")])
+def test_bytes_under_other_plans(dtypes, plan):
+    check_unscaled(GPU, plan, *dtypes, k=656)
+
+
+@pytest.mark.parametrize(
+    "a_dtype, b_dtype, plan", [(FP4, FP4, ALONE), (E2M3, E3M2, PAIR), (E4M3, FP4, PAIR)]
+)
+def test_unscaled_fp6_and_fp4(a_dtype, b_dtype, plan):
+    check_unscaled(SIMULATOR, plan, a_dtype, b_dtype, k=256)
+
+
+@on_each_machine
+@one_and_two_ctas
+def test_tf32(machine, ctas):
+    m, n, k = shape_for(machine, 100)
+    a, b = values((m, k), "float32"), values((n, k), "float32")
+    func = matmul(m, n, k, "float32").with_attr("tvm_tirx.allow_tf32", True)
+    run(machine, func, ctas, [a, b], wide(a), wide(b), operand_error=2.0**-10)
+
+
+@on_each_machine
+@pytest.mark.parametrize("scaling", ["tensor", "row"])
+def test_scales_outside_the_sum(machine, scaling):
+    m, n, k = shape_for(machine, 160)
+    a, b = values((m, k), E4M3), values((n, k), E4M3)
+    sa, sb = (scales(rows if scaling == "row" else 1, "float32") for rows in (m, n))
+    func = mixed_matmul(m, n, k, E4M3, E4M3, "bfloat16", scaling)
+    exact = wide(a) * sa[:, None], wide(b) * sb[:, None]
+    run(machine, func, {}, [a, b, sa, sb], *exact, check=False)
+
+
+def check_scaled(machine, plan, dtypes, scale_dtype, block, k, b_rows=1, tiled=False):
+    m, n, k = shape_for(machine, k)
+    blocks = -(-k // block)
+    operands, stored, exact = [], [], []
+    for rows, dtype, sharing in zip((m, n), dtypes, (1, b_rows), strict=True):
+        operand, scale = values((rows, k), dtype), scales((-(-rows // sharing), blocks), scale_dtype)
+        spread = wide(scale).repeat(sharing, 0).repeat(block, 1)[:rows, :k]
+        if tiled:
+            # The padding is NaN, which must not reach the result.
+            flat = np.full(-(-rows // 128) * -(-blocks // 4) * 512, np.nan).astype(scale_dtype)
+            flat[tiled_offset(*np.indices(scale.shape), blocks)] = scale
+            scale = flat
+        operands.append(operand), stored.append(scale), exact.append(wide(operand) * spread)
+    func = scaled_matmul(m, n, k, *dtypes, scale_dtype, block, b_rows=b_rows, tiled=tiled)
+    run(machine, func, plan, operands + stored, *exact)
+
+
+@on_each_machine
+@pytest.mark.parametrize("b_rows, plan", [(128, PAIR), (1, ALONE | {"tile_n": 64})])
+def test_fp32_block_scales(machine, b_rows, plan):
+    check_scaled(machine, plan, (E4M3, E4M3), "float32", 128, k=336, b_rows=b_rows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plan", [{}, {"split_k": 4}, {"swap": True}])
+@pytest.mark.parametrize("dtypes", [(E4M3, E5M2), ("int8", "int8")])
+def test_fp32_block_scales_under_other_plans(dtypes, plan):
+    check_scaled(GPU, plan, dtypes, "float32", 128, k=320, b_rows=128)
+
+
+MICROSCALED = {
+    "mxfp8": ((E4M3, E5M2), E8M0, 32),
+    "mxfp4": ((FP4, FP4), E8M0, 32),
+    "nvfp4": ((FP4, FP4), E4M3, 16),
+    "mxfp8_mxfp4": ((E4M3, FP4), E8M0, 32),
+}
+
+
+@one_and_two_ctas
+@pytest.mark.parametrize("name", MICROSCALED)
+def test_microscaled_with_tiled_scales(name, ctas):
+    plan = ctas | {"tile_n": 256 if ctas is PAIR else 128}
+    check_scaled(SIMULATOR, plan, *MICROSCALED[name], k=512, tiled=True)
+
+
+@pytest.mark.parametrize(
+    "name, k, tiled, plan", [("mxfp8", 288, True, PAIR), ("nvfp4", 352, False, ALONE)]
+)
+def test_microscaled_with_scales_that_threads_gather(name, k, tiled, plan):
+    check_scaled(SIMULATOR, plan, *MICROSCALED[name], k=k, tiled=tiled)
+
+
+def check_sparse(machine, plan, dtype, side, k, dense_k_major=True):
+    m, n, k = shape_for(machine, k)
+    rows, others = (m, n) if side == "a" else (n, m)
+    kept, dense = values((rows, k // 2), dtype), values((others, k), dtype)
+    places = np.sort(rng.random((rows, k // 4, 4)).argsort()[..., :2]).reshape(rows, -1)
+    positions = (places.reshape(rows, -1, 4) << [0, 2, 4, 6]).sum(-1).astype("uint8")
+    expanded = np.zeros((rows, k))
+    np.put_along_axis(expanded, np.arange(k // 2) // 2 * 4 + places, wide(kept), axis=1)
+    func = sparse_matmul(m, n, k, dtype, side, dense_k_major)
+    inputs = [kept, positions, dense if dense_k_major else dense.T.copy()]
+    run(machine, func, plan, inputs, *(expanded, wide(dense))[:: 1 if side == "a" else -1])
+
+
+@on_each_machine
+@pytest.mark.parametrize(
+    "dtype, side, k, dense_k_major, plan",
+    [("float16", "a", 256, True, PAIR), ("bfloat16", "b", 208, False, ALONE)],
+)
+def test_sparse(machine, dtype, side, k, dense_k_major, plan):
+    check_sparse(machine, plan, dtype, side, k, dense_k_major)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plan", [{}, {"split_k": 2}, {"tile_m": 256}, {"tile_k": 256}])
+def test_sparse_under_other_plans(plan):
+    check_sparse(GPU, plan, "bfloat16", "a", k=576)
+
+
+@pytest.mark.parametrize(
+    "func, arch, reason",
+    [
+        (matmul(64, 64, 64, "float32"), "sm_100a", "allow_tf32"),
+        (mixed_matmul(64, 64, 64, "int8", "int8", "int32"), "sm_103a", "no integer MMA"),
+        (mixed_matmul(64, 64, 128, FP4, FP4, "float32"), "sm_90a", "4-bit"),
+        (mixed_matmul(64, 64, 64, FP4, FP4, "float32"), "sm_100a", "128 values"),
+        (mixed_matmul(64, 64, 64, E4M3, E4M3, "float32", trans_b=False), "sm_90a", "no MMA"),
+        (scaled_matmul(64, 64, 128, E4M3, E4M3, E8M0, 32), "sm_90a", "every 32 values"),
+    ],
+)
+def test_a_format_that_the_target_lacks_takes_the_stock_path(func, arch, reason):
+    report = tvm_tirx.explain(func, arch)
+    assert reason in report.fallback_reason
+    assert report.cubin.startswith(b"\x7fELF")
