@@ -10,7 +10,7 @@ def _autoload() -> None:
     """
 
 
-from tvm_tirx import pipeline, tile
+from tvm_tirx import formats, pipeline, tile
 from tvm_tirx.backend.cuda import mma
 from tvm_tirx.backend.cuda.hardware import SmemLayoutAtom
 from tvm_tirx.backend.cuda.op import (
@@ -45,6 +45,7 @@ __all__ = [
     "candidate_plans",
     "decode_instr_descriptor",
     "explain",
+    "formats",
     "lower",
     "mma",
     "simulate",

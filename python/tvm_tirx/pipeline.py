@@ -14,7 +14,7 @@ from .target import TargetLike, architecture, resolve_target
 from .transform.host_queries import lower_host_queries
 from .transform.lower_descriptors import lower_descriptors
 from .transform.packed_arguments import accept_packed_arguments
-from .transform.parameters import match_stride_types
+from .transform.parameters import honour_strides
 
 NAME = "tvm_tirx"
 
@@ -51,7 +51,7 @@ def compile_module(mod: IRModule) -> dict[ir.GlobalVar, Compilation]:
                 # A function taken out of a Relax module is private, but is built to be called.
                 func, target = func.with_attr("global_symbol", name.name_hint), _hosted(target)
             compilations[name] = compile_function(
-                match_stride_types(func).with_attr("target", target)
+                honour_strides(func).with_attr("target", target)
             )
     return compilations
 

@@ -12,6 +12,7 @@ from ..tile.method import Method
 from ..tile.ops import SCALE_ROWS
 from .instruction import tcgen05_attrs
 from .plan import Plan
+from .teams import team_along
 from .warps import (
     SLAB_BYTES,
     STRIP_ROWS,
@@ -133,6 +134,13 @@ def _shape(plan: Plan, work: Workload) -> Iterator[str]:
                 yield f"tile_n={plan.tile_n} is not an MMA's width: {refusal}"
             if plan.tile_k % depth:
                 yield f"tile_k={plan.tile_k} must be a multiple of the MMA's depth, {depth}"
+    shared = (work.a, "n", plan.tile_m), (work.b, "m", plan.tile_n // plan.cta_group)
+    for matrices, axis, width in shared:
+        team = team_along(plan, axis)
+        for matrix in matrices:
+            rows, columns = (plan.tile_k, width) if matrix.transposed else (width, plan.tile_k)
+            if not team.can_share(rows, columns * matrix.bits // 8):
+                yield f"cluster_{axis} needs {rows} rows to divide into {team.size} aligned runs"
     for output in work.outputs:
         if plan.store_stages and not output.transposed and plan.tile_n * output.bits % 128:
             yield f"a TMA store needs rows of 16 bytes; tile_n={plan.tile_n} needs store_stages=0"

@@ -16,14 +16,13 @@ SCALE_ROWS, SCALE_WORDS = 128, 128  # four scales for each of 128 rows, in 32-bi
 
 
 class Load(Operation):
-    """`tile = tensor[origin...]`. `sharers` CTAs, `spacing` ranks apart, need the same tile."""
+    """`tile = tensor[origin...]`. The cluster's CTAs along `shared_along` all need it."""
 
     tile: tirx.Buffer
     tensor: tirx.Buffer
     origin: tuple[ir.Expr, ...]
     eviction: str = "normal"
-    sharers: int = 1
-    spacing: int = 1
+    shared_along: str = ""
 
 
 class Store(Operation):

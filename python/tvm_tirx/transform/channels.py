@@ -19,7 +19,8 @@ class Channel(Operation):
     """Declares a channel. `filler` and `drainer` name the agents that touch its slots.
 
     An agent is `threads`, `tma`, `wgmma`, `tcgen05`, `peers` or `launch_control`. The warp counts
-    are those that act on each side in one CTA. `barriers` is their offset in shared memory.
+    are those that act on each side in one CTA. `multicast` has the axes, `m` and `n`, along which
+    the cluster shares its tiles. `barriers` is their offset in shared memory.
     """
 
     name: str
@@ -28,7 +29,7 @@ class Channel(Operation):
     drainer: str
     fill_warps: int = 1
     drain_warps: int = 1
-    multicast: bool = False
+    multicast: str = ""
     barriers: int = -1
 
 

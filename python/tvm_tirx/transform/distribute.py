@@ -24,6 +24,7 @@ from ..ir import (
     variables,
 )
 from ..planner.plan import Plan
+from ..planner.teams import team_along
 from ..tile.ops import Dot, Load, Store, as_tile_op, new_tile, shape, tile_ops, written_tile
 from ..tile.tensors import all_of
 from .host_queries import SmCount
@@ -122,14 +123,20 @@ def _share_within_cluster(body: tirx.Stmt, m: tirx.For, n: tirx.For, plan: Plan)
         for loop, size in clustered
         if not proves(loop.extent % size == 0)
     ]
-    pairs = plan.cluster_m // plan.cta_group
+
+    def sharing_axis(load: Load) -> str:
+        rows, columns = shape(load.tile)
+        for axis, loop in (("m", m), ("n", n)):
+            team = team_along(plan, axis)
+            alike = team.size > 1 and loop.loop_var not in variables(load.origin)
+            if alike and team.can_share(rows, columns * load.tile.dtype.bits // 8):
+                return axis
+        return ""
 
     def mark(stmt: tirx.Evaluate) -> tirx.Stmt:
         match op := as_tile_op(stmt):
-            case Load() if pairs > 1 and m.loop_var not in variables(op.origin):
-                return replace(op, sharers=pairs, spacing=plan.cta_group).statement()
-            case Load() if plan.cluster_n > 1 and n.loop_var not in variables(op.origin):
-                return replace(op, sharers=plan.cluster_n, spacing=plan.cluster_m).statement()
+            case Load():
+                return replace(op, shared_along=sharing_axis(op)).statement()
             case Store() if inside:
                 return replace(op, enabled=all_of(inside)).statement()
         return stmt

@@ -6,7 +6,9 @@ lane signals for its warp.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import groupby
+from operator import or_
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -29,6 +31,7 @@ from ..ir import (
     unrolled,
     when,
 )
+from ..planner.teams import Team, team_along
 from ..tile.ops import is_tile
 from . import channels as ops
 from .channels import Channel
@@ -147,6 +150,7 @@ class _Ring:
 
     def __init__(self, kernel: Kernel, channel: Channel) -> None:
         self.kernel, self.plan, self.channel = kernel, kernel.plan, channel
+        self.teams = [team_along(kernel.plan, axis) for axis in channel.multicast]
         self.filling = _Cursor(local(f"{channel.name}_fill", "int32", 2), channel.slots)
         self.draining = _Cursor(local(f"{channel.name}_drain", "int32", 2), channel.slots)
 
@@ -186,9 +190,7 @@ class _Ring:
             return channel.drain_warps * plan.cluster_size
         if channel.filler == "tcgen05":
             return channel.drain_warps * plan.cta_group
-        return channel.drain_warps * (
-            self.kernel.peers // plan.cta_group if channel.multicast else 1
-        )
+        return channel.drain_warps * (1 + sum(team.size - 1 for team in self.teams))
 
     def acquire(self) -> Iterator[Code]:
         yield self.filling.advance()
@@ -214,7 +216,7 @@ class _Ring:
                 leads = self.plan.cta_group == 1 or kernel.rank == kernel.pair_leader
                 yield elected(when(leads, _expect(full, size_bytes * self.plan.cta_group)))
             case "tcgen05":
-                yield self._commit(full, kernel.pair_leader, self.plan.cta_group)
+                yield self._commit(full, [])
             case "threads":
                 yield ptx("fence.proxy.async.shared::cta"), T.cuda.warp_sync()
                 if self.channel.drainer != "tma":
@@ -238,19 +240,16 @@ class _Ring:
             yield ptx("tcgen05.fence::after_thread_sync")
 
     def release(self, previous: bool) -> Iterator[Code]:
-        kernel, channel = self.kernel, self.channel
+        channel = self.channel
         if channel.drainer == "tma":
             yield elected(ptx("cp.async.bulk.commit_group"))
             return
         empty = self.empty(self.draining.previous_slot if previous else self.draining.slot)
         # Whoever multicasts into this CTA must hear that the slot is free.
-        first_peer = kernel.rank // kernel.peers * kernel.peers
-        if channel.drainer == "tcgen05" and channel.multicast:
-            yield self._commit(empty, first_peer, kernel.peers)
-        elif channel.drainer == "tcgen05":
-            yield self._commit(empty, kernel.pair_leader, self.plan.cta_group)
+        if channel.drainer == "tcgen05":
+            yield self._commit(empty, self.teams)
         elif channel.multicast:
-            yield when(kernel.lane < kernel.peers, _arrive(empty, first_peer + kernel.lane))
+            yield self._arrive_at_teams(empty)
         elif channel.filler == "tcgen05":
             yield ptx("tcgen05.fence::before_thread_sync"), T.cuda.warp_sync()
             yield elected(self._arrive_at_leader(empty))
@@ -263,13 +262,26 @@ class _Ring:
     def _arrive_at_leader(self, barrier: ir.Expr) -> Code:
         return _arrive(barrier, self.kernel.pair_leader if self.plan.cta_group > 1 else None)
 
-    def _commit(self, barrier: ir.Expr, first_rank: ir.Expr, count: int) -> Code:
-        """Arrive in `count` CTAs once the MMAs issued so far have finished."""
-        commit = f"tcgen05.commit.cta_group::{self.plan.cta_group}.mbarrier::arrive::one"
-        if count == 1:
-            return elected(ptx(f"{commit}.shared::cluster.b64", barrier))
-        ranks = constant(constant((1 << count) - 1) << first_rank, "uint16")
-        return elected(ptx(f"{commit}.shared::cluster.multicast::cluster.b64", barrier, ranks))
+    def _arrive_at_teams(self, barrier: ir.Expr) -> Code:
+        """A lane for each member. This CTA is in both teams, and counts in the first."""
+        rank, lane = self.kernel.rank, self.kernel.lane
+        first, *others = self.teams
+        target, count = first.member(rank, lane), first.size
+        for team in others:
+            place = (team.place(rank) + 1 + lane % (team.size - 1)) % team.size
+            target = tirx.Select(lane < count, target, team.member(rank, place))
+            count += team.size - 1
+        return when(lane < count, _arrive(barrier, target))
+
+    def _commit(self, barrier: ir.Expr, teams: list[Team]) -> Code:
+        """Arrive, once the MMAs issued so far have finished, in each CTA of the pair and teams."""
+        ctas, rank = self.plan.cta_group, self.kernel.rank
+        commit = f"tcgen05.commit.cta_group::{ctas}.mbarrier::arrive::one.shared::cluster"
+        if ctas == 1 and not teams:
+            return elected(ptx(f"{commit}.b64", barrier))
+        leaders = reduce(or_, (team.mask(rank) for team in teams), constant(1) << rank)
+        ranks = constant(leaders * (2**ctas - 1), "uint16")
+        return elected(ptx(f"{commit}.multicast::cluster.b64", barrier, ranks))
 
 
 def _expect(barrier: ir.Expr, size_bytes: int) -> Code:

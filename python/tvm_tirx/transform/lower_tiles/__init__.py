@@ -16,6 +16,7 @@ from ...ir import (
     statements,
 )
 from ...tile.ops import Dot, Elementwise, Load, Store, SumSplits, as_tile_op, shape
+from ..channels import Release
 from ..distribute import Pinned
 from ..kernel import Kernel
 from ..layouts import FragmentLayout
@@ -46,37 +47,43 @@ def _registers_of(kernel: Kernel, tile: tirx.Buffer) -> tirx.Buffer:
 
 
 def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterator[Code]:
-    kernel = cores.kernel
     run: list[FragmentOp] = []
+    after_run: list[tirx.Stmt] = []
+
+    def end_run() -> Code:
+        code = (Run(run[:], cores, memory).lower() if run else None), after_run[:]
+        run.clear()
+        after_run.clear()
+        return code
+
     for stmt in statements(block):
+        op = as_tile_op(stmt)
         if isinstance(stmt, tirx.AllocBuffer) and stmt.buffer in cores.registers:
             # A ring in tensor memory stays, since its slots are still to be resolved.
             yield stmt if stmt.buffer.scope() == "tmem" else None
             yield tirx.AllocBuffer(cores.registers[stmt.buffer])
-            continue
-        op = as_tile_op(stmt)
-        if isinstance(op, Elementwise | Store | SumSplits) and op.tile in cores.registers:
+        elif isinstance(op, Elementwise | Store | SumSplits) and op.tile in cores.registers:
             if run and shape(op.tile) != shape(run[0].tile):
-                yield Run(run, cores, memory).lower()
-                run = []
+                yield end_run()
             run.append(op)
-            continue
-        if run:
-            yield Run(run, cores, memory).lower()
-            run = []
-        match op:
-            case Load():
-                yield load_by_tma(kernel, op)
-            case Elementwise():
-                yield fill_by_threads(kernel, memory, op)
-            case Dot():
-                yield cores.dot(op)
-            case _ if isinstance(stmt, tirx.Bind):
-                yield _bind(stmt)
-            case _:
-                yield kept_rolled(map_blocks(stmt, lambda body: _lower(body, cores, memory)))
-    if run:
-        yield Run(run, cores, memory).lower()
+        elif run and isinstance(as_operation(stmt), Release):
+            after_run.append(stmt)  # the run's last slab still reads the slot
+        else:
+            yield end_run(), _lower_statement(stmt, cores, memory)
+    yield end_run()
+
+
+def _lower_statement(stmt: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Code:
+    match op := as_tile_op(stmt):
+        case Load():
+            return load_by_tma(cores.kernel, op)
+        case Elementwise():
+            return fill_by_threads(cores.kernel, memory, op)
+        case Dot():
+            return cores.dot(op)
+    if isinstance(stmt, tirx.Bind):
+        return _bind(stmt)
+    return kept_rolled(map_blocks(stmt, lambda body: _lower(body, cores, memory)))
 
 
 def _bind(stmt: tirx.Bind) -> Code:

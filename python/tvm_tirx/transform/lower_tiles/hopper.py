@@ -58,6 +58,9 @@ class Hopper(TensorCores):
         modifiers = [] if d == "int32" else [1, 1]  # the signs, and then the transposes
         modifiers += [int(major) for major in majors] if op.a.dtype.bits == 16 else []
         registers, count = self.registers[op.result], layout.strip_values
+        if d == "int32":  # which TVM's PTX table takes only as unsigned
+            signed, registers = registers, local("bits", "uint32", int(registers.shape[0]))
+            yield tirx.DeclBuffer(registers, data=signed.data)
         positions = local("positions", "uint32", layout.blocks * -(-steps // 2))
 
         def mma(step: ir.Expr | int, block: ir.Expr) -> Code:

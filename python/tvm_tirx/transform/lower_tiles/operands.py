@@ -6,6 +6,7 @@ from itertools import batched
 from tvm import ir, tirx
 
 from ...ir import Code, Operation, constant, elected, local, ptx, serial, substitute, unrolled, when
+from ...planner.teams import team_along
 from ...planner.warps import WARP_THREADS, WARPGROUP_WARPS
 from ...tile.ops import Elementwise, Load
 from ..channels import Barrier, Slot, channel_of, held_offset
@@ -14,7 +15,6 @@ from ..layouts import SharedLayout
 from .memory import GlobalMemory, pack, store_shared
 
 _MAX_BOX_ROWS = 256
-_ATOM_ROWS = 8
 _VECTOR_BITS = 128
 
 
@@ -40,11 +40,9 @@ def load_by_tma(kernel: Kernel, load: Load) -> Code:
     """CTAs that share a tile each fetch some of its rows, and multicast them to the rest."""
     layout = SharedLayout.of(kernel.allocations[load.tile])
     channel = channel_of(kernel, load.tile)
-    sharer = kernel.rank // load.spacing % load.sharers
-    fetchers = load.sharers if layout.rows % (load.sharers * _ATOM_ROWS) == 0 else 1
-    own_rows = layout.rows // fetchers
-    sizes = (own_rows, *range(_ATOM_ROWS, own_rows, _ATOM_ROWS))
-    box_rows = max(n for n in sizes if n <= _MAX_BOX_ROWS and own_rows % n == 0)
+    team = team_along(kernel.plan, load.shared_along)
+    own_rows = layout.rows // team.size
+    box_rows = max(n for n in range(1, _MAX_BOX_ROWS + 1) if own_rows % n == 0)
     padded = layout.bits > load.tile.dtype.bits
     tensor_map = TensorMap(
         load.tensor, box_rows, layout.panel_columns, layout.swizzle, False, padded
@@ -54,12 +52,9 @@ def load_by_tma(kernel: Kernel, load: Load) -> Code:
     name += ".mbarrier::complete_tx::bytes"
     operands = [Barrier(channel, Slot(channel, filling=True).call()).call()]
     setup: Code = None
-    if load.sharers > 1:
+    if team.size > 1:
         name += ".multicast::cluster"
-        ranks = sum(1 << (i * load.spacing) for i in range(load.sharers))
-        reach = load.sharers * load.spacing
-        first = kernel.rank // reach * reach + kernel.rank % load.spacing
-        operands.append(constant(constant(ranks) << first, "uint16"))
+        operands.append(constant(team.mask(kernel.rank), "uint16"))
     if kernel.plan.cta_group > 1:
         name += ".cta_group::2"
     if load.eviction != "normal":
@@ -70,7 +65,8 @@ def load_by_tma(kernel: Kernel, load: Load) -> Code:
         operands.append(policy[0])
 
     def copy(panel: ir.Expr, box: ir.Expr) -> Code:
-        row, column = sharer % fetchers * own_rows + box * box_rows, panel * layout.panel_columns
+        row = team.place(kernel.rank) * own_rows + box * box_rows
+        column = panel * layout.panel_columns
         offset = held_offset(kernel, load.tile, filling=True) + layout.offset(row, column)
         place = coordinates(load.origin, row, column)
         return ptx(name, kernel.shared_address(offset), tensor_map.call(), *place, *operands)
@@ -80,7 +76,7 @@ def load_by_tma(kernel: Kernel, load: Load) -> Code:
         lambda panel: unrolled(own_rows // box_rows, lambda box: copy(panel, box), "box"),
         "panel",
     )
-    return elected(when(fetchers == load.sharers or sharer == 0, [setup, copies]))
+    return elected(setup, copies)
 
 
 def fill_by_threads(kernel: Kernel, memory: GlobalMemory, op: Elementwise) -> Code:

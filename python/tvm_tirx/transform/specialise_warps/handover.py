@@ -39,7 +39,7 @@ class Handovers:
         for ends, tiles in crossing.items():
             writes, reads = _uses(body, tiles)
             loads = _loads(body, tiles) if ends[0] == Role.PRODUCER else []
-            name = self._declare(ends, tiles, any(load.sharers > 1 for load in loads))
+            name = self._declare(ends, tiles, "".join(sorted({load.shared_along for load in loads})))
             before[min(writes)].append(Acquire(name))
             after[max(writes)].append(Publish(name, sum(map(_size_bytes, loads))))
             before[min(reads)].append(Wait(name))
@@ -54,7 +54,7 @@ class Handovers:
             raise ScheduleError(f"{tile.name} must be written in one way, and then read")
         return writers.pop(), readers.pop()
 
-    def _declare(self, ends: tuple[Role, Role], tiles: list[tirx.Buffer], multicast: bool) -> str:
+    def _declare(self, ends: tuple[Role, Role], tiles: list[tirx.Buffer], multicast: str) -> str:
         writer, reader = ends
         plan = self.kernel.plan
         namesakes = sum(other == writer for other, _ in self.ends.values())
