@@ -50,9 +50,7 @@ def compile_module(mod: IRModule) -> dict[ir.GlobalVar, Compilation]:
             if len(mod.functions) == 1 and "global_symbol" not in func.attrs:
                 # A function taken out of a Relax module is private, but is built to be called.
                 func, target = func.with_attr("global_symbol", name.name_hint), _hosted(target)
-            compilations[name] = compile_function(
-                honour_strides(func).with_attr("target", target)
-            )
+            compilations[name] = compile_function(honour_strides(func).with_attr("target", target))
     return compilations
 
 

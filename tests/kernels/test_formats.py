@@ -58,7 +58,7 @@ def run(machine, func, plan, inputs, a, b, check=True, operand_error=0.0):
 
 def assert_assembles(func, arch):
     log = tvm_tirx.explain(func, arch).assembler_log
-    assert " 0 bytes spill stores" in log and "serialized" not in log, log
+    assert " 0 bytes spill stores" in log and "serialized" not in log, log[-400:]
 
 
 def shape_for(machine, k):
@@ -120,7 +120,10 @@ def check_scaled(machine, plan, dtypes, scale_dtype, block, k, b_rows=1, tiled=F
     blocks = -(-k // block)
     operands, stored, exact = [], [], []
     for rows, dtype, sharing in zip((m, n), dtypes, (1, b_rows), strict=True):
-        operand, scale = values((rows, k), dtype), scales((-(-rows // sharing), blocks), scale_dtype)
+        operand, scale = (
+            values((rows, k), dtype),
+            scales((-(-rows // sharing), blocks), scale_dtype),
+        )
         spread = wide(scale).repeat(sharing, 0).repeat(block, 1)[:rows, :k]
         if tiled:
             # The padding is NaN, which must not reach the result.

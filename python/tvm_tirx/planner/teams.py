@@ -33,7 +33,9 @@ class Team:
 
     def mask(self, rank: ir.Expr) -> ir.Expr:
         """A bit for each member of the team of `rank`."""
-        return constant(sum(1 << (i * self.spacing) for i in range(self.size))) << self.member(rank, 0)
+        return constant(sum(1 << (i * self.spacing) for i in range(self.size))) << self.member(
+            rank, 0
+        )
 
 
 def team_along(plan: Plan, axis: str) -> Team:

@@ -38,7 +38,7 @@ def divide_registers(arch: str, consumers: int, helpers: int, copier: bool) -> R
     at_launch = hardware.limits(arch).registers // threads // 8 * 8
     if at_launch >= 256:
         return Registers(255, 255, 255)
-    helper = 72 if copier else 40 if consumers < 3 else 32
+    helper = 96 if copier else 40 if consumers < 3 else 32
     consumer = (at_launch * warpgroups - helper * helpers) // consumers // 8 * 8
     return Registers(at_launch, min(consumer, 256), helper)
 

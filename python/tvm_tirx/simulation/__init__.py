@@ -14,6 +14,7 @@ from ..transform.lower_descriptors import lower_descriptors
 from .arguments import as_bytes, bind_arguments
 from .launch import for_one_launch
 from .maths import with_simulated_maths
+from .tensor_maps import bind_fp6_maps
 
 _INSTALL = "pip install --no-deps tirx-harness==0.1.2.post2 threadpoolctl"
 
@@ -40,20 +41,25 @@ def simulate(
     inputs, sizes = bind_arguments(done.lowered, arguments)
     kernel = for_one_launch(done.lowered, sizes, sm_count)
     if collect(kernel.body, tirx.ScopeIdDefStmt):  # else the output is empty
-        kernel = lower_descriptors(with_simulated_maths(kernel), simulated=True, arch=arch)
-        _run(*as_bytes(kernel, inputs), check)
+        kernel, arrays = as_bytes(with_simulated_maths(kernel), inputs)
+        kernel, maps = bind_fp6_maps(kernel, arrays)
+        kernel = lower_descriptors(kernel, simulated=True, arch=arch)
+        _run(kernel.with_attr("tirx.cuda_arch", arch), arrays, maps, check)
 
 
-def _run(kernel: tirx.PrimFunc, inputs: dict[str, np.ndarray], check: bool) -> None:
+def _run(
+    kernel: tirx.PrimFunc, arrays: dict[str, np.ndarray], maps: dict[str, Any], check: bool
+) -> None:
     try:
         from tirx_harness import numsim, racecheck, synccheck
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"the simulator is missing; run `{_INSTALL}`") from error
+    inputs = arrays | maps
     for checker in (synccheck, racecheck) if check else ():
         report = checker(kernel, inputs)
         if report.verdict != "clean":
             raise ProtocolError(f"{checker.__name__} is not clean:\n{report.format()}")
-    result = numsim.Engine().run(numsim.transpile(kernel), inputs, outputs=tuple(inputs))
-    for name, array in inputs.items():
+    result = numsim.Engine().run(numsim.transpile(kernel), inputs, outputs=tuple(arrays))
+    for name, array in arrays.items():
         if array.flags.writeable:
             array[...] = result.outputs[name]

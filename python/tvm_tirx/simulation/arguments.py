@@ -10,6 +10,8 @@ from ..formats import pack
 from ..ir import simplify, substitute
 from ..tile.tensors import strides
 
+_ALIGNMENT_BYTES = 32
+
 
 def bind_arguments(
     func: tirx.PrimFunc, arguments: Sequence[Any]
@@ -55,8 +57,22 @@ def _checked(param: tirx.Buffer, array: Any) -> np.ndarray:
 def as_bytes(
     kernel: tirx.PrimFunc, arrays: dict[str, np.ndarray]
 ) -> tuple[tirx.PrimFunc, dict[str, np.ndarray]]:
-    """Pack the arrays of fp6 and fp4, which NumPy holds a value to a byte, and declare them so."""
-    narrow = [param for param in kernel.params if param.dtype.bits < 8]
-    packed = {param.name: pack(arrays[param.name].reshape(-1)) for param in narrow}
-    declared = {p: tirx.decl_buffer(packed[p.name].shape, "uint8", p.name) for p in narrow}
+    """Declare as bytes the formats that the simulator has no buffers of, and pack them so."""
+    opaque = [p for p in kernel.params if p.dtype.bits < 8 or str(p.dtype) == "float8_e5m2"]
+    packed = {param.name: _aligned_bytes(arrays[param.name]) for param in opaque}
+    declared = {p: tirx.decl_buffer(packed[p.name].shape, "uint8", p.name) for p in opaque}
     return substitute(kernel, declared), arrays | packed
+
+
+def _aligned_bytes(array: np.ndarray) -> np.ndarray:
+    if not array.flags.c_contiguous:
+        raise ValueError(f"the simulator takes only contiguous arrays of {array.dtype}")
+    flat = array.reshape(-1)
+    if array.dtype.name.startswith("float8"):
+        return flat.view(np.uint8)
+    # NumPy holds fp6 and fp4 a value to a byte, and does not align as their tensor maps need.
+    packed = pack(flat)
+    room = np.empty(packed.size + _ALIGNMENT_BYTES, np.uint8)
+    aligned = room[-room.ctypes.data % _ALIGNMENT_BYTES :][: packed.size]
+    aligned[:] = packed
+    return aligned

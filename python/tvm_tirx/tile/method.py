@@ -5,6 +5,7 @@ from math import gcd
 from typing import Self
 
 import tvm_ffi
+from tvm import ir
 
 from ..errors import Unsupported
 from ..planner.warps import has_tensor_memory
@@ -90,6 +91,8 @@ def _method(contraction: Contraction, arch: str) -> Method:
 
 
 def _microscaled(scales: list[Scale], a: str, b: str) -> Method | None:
+    if not all(isinstance(scale.value, ir.TensorLoad) for scale in scales):
+        return None
     dtypes = {str(scale.value.ty) for scale in scales}
     block = gcd(*(scale.block for scale in scales))
     if dtypes == {_E8M0} and block % 32 == 0:

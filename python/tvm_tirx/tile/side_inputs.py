@@ -72,13 +72,14 @@ def scale_tile(scale: Scale | None, method: Method, window: Window) -> tuple[tir
         origin = (*(window.batch[axis] for axis in view.axes), *corner)
         return tile, [view.declaration, Load(tile, view.tensor, origin)]
 
-    one = np.ones((), getattr(ml_dtypes, method.scale_dtype)).view(np.uint8).item()
+    one = constant(np.ones((), getattr(ml_dtypes, method.scale_dtype)).tobytes()[0], "uint32")
+    stored = None if scale is None else _as_bytes(scale.value.source)
 
     def byte(row: ir.Expr, k: ir.Expr) -> ir.Expr:
-        if scale is None:
-            return constant(one, "uint32")
-        bits = constant(tirx.reinterpret("uint8", window.scale_at(scale, row, k)), "uint32")
-        return tirx.if_then_else(window.has(k), bits, constant(one, "uint32"))
+        if scale is None or stored is None:
+            return one
+        bits = stored.buffer[tuple(window.scale_at(scale, row, k).indices)]
+        return tirx.if_then_else(window.has(k), constant(bits, "uint32"), one)
 
     def word(block: ir.Expr, column: ir.Expr) -> ir.Expr:
         group, within = column // SCALE_WORDS, column % SCALE_WORDS
@@ -86,7 +87,7 @@ def scale_tile(scale: Scale | None, method: Method, window: Window) -> tuple[tir
         first = group * group_depth
         return _join([byte(row, first + i * method.scale_block) for i in range(_SCALES_A_WORD)])
 
-    return tile, elementwise(tile, word)
+    return tile, [stored, elementwise(tile, word)]
 
 
 def positions_view(sparsity: Sparsity, batch: tuple[Axis, ...], rows: Axis) -> View:
@@ -143,6 +144,12 @@ def _tiled_words(scale: Scale, window: Window, group_depth: int) -> View:
         layout=None,
     )
     return View(tirx.DeclBuffer(tensor, data=access.buffer.data), batch)
+
+
+def _as_bytes(tensor: tirx.Buffer) -> tirx.DeclBuffer:
+    layout = {"strides": tensors.strides(tensor), "elem_offset": tensor.elem_offset, "layout": None}
+    view = tirx.decl_buffer(tensor.shape, "uint8", tensor.name, **layout)
+    return tirx.DeclBuffer(view, data=tensor.data)
 
 
 def _join(parts: list[ir.Expr]) -> ir.Expr:

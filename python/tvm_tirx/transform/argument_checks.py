@@ -37,6 +37,13 @@ def argument_checks(program: tirx.PrimFunc) -> Iterator[Code]:
     for tensor in dict.fromkeys(op.tensor for op in ops if isinstance(op, Load | Store)):
         fits = tensors.all_of([constant(extent, "int64") <= MAX_EXTENT for extent in tensor.shape])
         yield require(fits, f"{parameter(tensor).name} has an axis longer than {MAX_EXTENT}.")
+    for tensor in dict.fromkeys(op.tensor for op in ops if isinstance(op, Load)):
+        whole = parameter(tensor)
+        if tensor.dtype != whole.dtype:  # tiles of scales, which are copied with their padding
+            yield require(
+                _address_range(tensor)[1] <= _address_range(whole)[1],
+                f"{whole.name} is too short: it must be padded to whole tiles of 128 x 4.",
+            )
     outputs, inputs = (dict.fromkeys(map(parameter, group)) for group in (written, read))
     for output, operand in product(outputs, inputs):
         yield require(

@@ -87,7 +87,7 @@ def _encode(wanted: TensorMap, handle: ir.Var, data: ir.Expr) -> Iterator[Code]:
         yield require(holds, f"TMA cannot address {name}: {breach}. Pass a contiguous copy.")
     rank = len(tensor.shape)
     attrs = TensorMapEncodeTiledAttr(
-        descriptor_dtype=tensor.dtype,
+        descriptor_dtype="uint8" if bits == 8 else tensor.dtype,
         rank=rank,
         swizzle=wanted.swizzle,
         l2_promotion=0 if wanted.written else _L2_PROMOTION_256_BYTES,

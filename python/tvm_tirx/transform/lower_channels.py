@@ -203,6 +203,8 @@ class _Ring:
         yield when(self.kernel.rank == 0, wait) if self.channel.filler == "launch_control" else wait
         if self.channel.filler == "tcgen05":
             yield ptx("tcgen05.fence::after_thread_sync")
+        if self.channel.filler == "threads":
+            yield ptx("fence.proxy.async.shared::cta")  # the MMA's reads come before their writes
 
     def drain(self) -> Code:
         if self.channel.drainer == "tma":

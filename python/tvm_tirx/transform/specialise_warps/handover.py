@@ -39,7 +39,9 @@ class Handovers:
         for ends, tiles in crossing.items():
             writes, reads = _uses(body, tiles)
             loads = _loads(body, tiles) if ends[0] == Role.PRODUCER else []
-            name = self._declare(ends, tiles, "".join(sorted({load.shared_along for load in loads})))
+            name = self._declare(
+                ends, tiles, "".join(sorted({load.shared_along for load in loads}))
+            )
             before[min(writes)].append(Acquire(name))
             after[max(writes)].append(Publish(name, sum(map(_size_bytes, loads))))
             before[min(reads)].append(Wait(name))
