@@ -12,6 +12,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+pytest.register_assert_rewrite("binaries", "machines")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a Hopper or Blackwell GPU, and PyTorch")
 

@@ -14,7 +14,7 @@ from .target import TargetLike, architecture, resolve_target
 from .transform.host_queries import lower_host_queries
 from .transform.lower_descriptors import lower_descriptors
 from .transform.packed_arguments import accept_packed_arguments
-from .transform.parameters import honour_strides
+from .transform.parameters import accept_empty_tensors, honour_strides
 
 NAME = "tvm_tirx"
 
@@ -92,7 +92,7 @@ def _lower_module(mod: IRModule) -> IRModule:
     ):
         if functions:
             merged.update(lowering(IRModule(functions, attrs=mod.attrs)))
-    return tirx.transform.Apply(accept_packed_arguments)(merged)
+    return tirx.transform.Apply(lambda f: accept_packed_arguments(accept_empty_tensors(f)))(merged)
 
 
 def _lower_explicit(mod: IRModule) -> IRModule:

@@ -10,6 +10,7 @@ from .backend.cuda import nvrtc
 from .compiler import Compilation
 from .pipeline import NAME, Program, bind_target, compile_module, entry_of
 from .planner.plan import Plan
+from .problem.graph import as_text
 from .target import TargetLike
 
 
@@ -79,6 +80,6 @@ def _describe(name: str, done: Compilation) -> str:
         return f"{heading}: left to TVM, because {done.fallback_reason}"
     lines = [str(done.problem or "a tile program")]
     for variant in done.variants[:-1]:
-        lines.append(f"if {variant.guard}: {variant.plan}")
+        lines.append(f"if {as_text(variant.guard)}: {variant.plan}")
     lines.append(f"{'otherwise: ' * (len(done.variants) > 1)}{done.variants[-1].plan}")
     return f"{heading}:\n" + indent("\n".join(lines), "  ")

@@ -1,8 +1,15 @@
 """Plain products, element by element: layouts, dtypes, ragged sizes, batches and K loops."""
 
 import pytest
-from machines import GPU, SIMULATOR, assert_rounded, check_matmul, on_each_machine, poison
-from machines import product_of
+from machines import (
+    GPU,
+    SIMULATOR,
+    assert_rounded,
+    check_matmul,
+    on_each_machine,
+    poison,
+    product_of,
+)
 from plans import PLAIN
 from programs import arguments, matmul
 

@@ -28,7 +28,7 @@ MAX_SLOTS = 16  # of one ring; more hides no more latency
 _BOOKKEEPING_BYTES = 1024  # barriers, mailboxes and the padding between rings
 _SPARE_REGISTERS = 32  # for addresses, cursors and the epilogue
 _WGMMA_SPARE_REGISTERS = 26
-_EPILOGUE_LOAD_REGISTERS = 16
+_ACCESS_REGISTERS = 16  # for each tensor that the epilogue reaches without TMA
 _SLAB_REGISTERS = 32
 
 
@@ -150,7 +150,9 @@ def _resources(plan: Plan, work: Workload) -> Iterator[str]:
     limits, registers = hardware.limits(work.arch), work.registers(plan.consumers)
     threads = plan.cooperating_consumers * WARPGROUP_WARPS * WARP_THREADS
     results = plan.tile_m * plan.tile_n * work.results // threads
-    need = _SPARE_REGISTERS + _EPILOGUE_LOAD_REGISTERS * min(work.epilogue_loads, 2)
+    need = _SPARE_REGISTERS + _ACCESS_REGISTERS * min(
+        work.epilogue_loads + 2 * (not plan.store_stages), 3
+    )
     need += results if work.method.promotion_depth else 0
     if has_tensor_memory(work.arch):
         need += _SLAB_REGISTERS * work.results

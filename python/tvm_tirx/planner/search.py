@@ -73,7 +73,9 @@ def _consumer_arrangements(work: Workload, fixed: Fields) -> Iterator[dict[str, 
         usual = [2] if ping_pong else [1] if on_blackwell and "tile_m" not in fixed else [1, 2, 3]
         for consumers in _options(fixed, "consumers", usual):
             rows = mma_rows(work.arch) * (1 if ping_pong else consumers)
-            heights = [rows, 2 * rows] if consumers < 3 and rows < work.m else [rows]
+            heights = (
+                [rows] if on_blackwell or consumers == 3 or rows >= work.m else [rows, 2 * rows]
+            )
             for tile_m in _options(fixed, "tile_m", heights):
                 yield {"tile_m": tile_m, "consumers": consumers, "ping_pong": ping_pong}
 

@@ -48,6 +48,8 @@ def plan_problem(problem: Problem, arch: str) -> list[Variant]:
     if not proves(aligned):
         by_tma = proves(loads_aligned)
         alone = {"cluster_m": 1, "cluster_n": 1, "dependent_launch": plans[0][1].dependent_launch}
+        if not by_tma:
+            alone["consumers"] = 1  # which leaves the copying threads all the registers they want
         plan = ranked_plans(replace(work, loads_by_tma=by_tma, stores_by_tma=False), alone)[0]
         program = tile_program(problem, plan, arch, by_tma)
         variants.append(Variant(_ALWAYS, plan, program, for_any_strides=True))

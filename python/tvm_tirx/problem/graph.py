@@ -17,7 +17,7 @@ class Axis:
     extent: Expr
 
     def __str__(self) -> str:
-        return f"{self.var.name} < {_text(self.extent)}"
+        return f"{self.var.name} < {as_text(self.extent)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,9 @@ class Access:
 
     def __str__(self) -> str:
         steps = [f"{axis.var.name} * {_factor(stride)}" for axis, stride in self.strides.items()]
-        terms = [term.removesuffix(" * 1") for term in (*steps, _text(self.offset)) if term != "0"]
+        terms = [
+            term.removesuffix(" * 1") for term in (*steps, as_text(self.offset)) if term != "0"
+        ]
         return f"{self.buffer.name}[{' + '.join(terms) or 0}]"
 
 
@@ -55,7 +57,7 @@ class Scale:
 
     def __str__(self) -> str:
         tiles = f", in tiles from {self.tiled}" if self.tiled else ""
-        return f"{_text(self.value)} for block {self.index.name} of {self.block} steps{tiles}"
+        return f"{as_text(self.value)} for block {self.index.name} of {self.block} steps{tiles}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,16 +127,16 @@ class Problem:
     def __str__(self) -> str:
         space = ", ".join(map(str, (*self.batch, self.m, self.n)))
         sums = [textwrap.indent(str(contraction), "  ") for contraction in self.contractions]
-        stores = [f"  {output.target} = {_text(output.value)}" for output in self.outputs]
+        stores = [f"  {output.target} = {as_text(output.value)}" for output in self.outputs]
         return "\n".join([f"for {space}:", *sums, *stores])
 
 
 def _factor(expr: Expr) -> str:
-    text = _text(expr)
+    text = as_text(expr)
     return f"({text})" if re.search("//|%", text) and not isinstance(expr, Add | Sub) else text
 
 
-def _text(expr: Expr) -> str:
+def as_text(expr: Expr) -> str:
     """An expression as TVMScript prints it, less its declarations and int64 wrappers."""
     text = expr.script().splitlines()[-1]
     text = re.sub(r'T\.int64\((-?\d+)\)|T\.Cast\("int64", (\w+)\)', r"\1\2", text)

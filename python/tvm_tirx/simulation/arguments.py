@@ -57,14 +57,20 @@ def _checked(param: tirx.Buffer, array: Any) -> np.ndarray:
 def as_bytes(
     kernel: tirx.PrimFunc, arrays: dict[str, np.ndarray]
 ) -> tuple[tirx.PrimFunc, dict[str, np.ndarray]]:
-    """Declare as bytes the formats that the simulator has no buffers of, and pack them so."""
-    opaque = [p for p in kernel.params if p.dtype.bits < 8 or str(p.dtype) == "float8_e5m2"]
+    """Declare as bytes what the simulator has no buffers for: some formats, and empty tensors."""
+    opaque = [
+        param
+        for param in kernel.params
+        if param.dtype.bits < 8 or str(param.dtype) == "float8_e5m2" or not arrays[param.name].size
+    ]
     packed = {param.name: _aligned_bytes(arrays[param.name]) for param in opaque}
     declared = {p: tirx.decl_buffer(packed[p.name].shape, "uint8", p.name) for p in opaque}
     return substitute(kernel, declared), arrays | packed
 
 
 def _aligned_bytes(array: np.ndarray) -> np.ndarray:
+    if not array.size:
+        return np.zeros(_ALIGNMENT_BYTES, np.uint8)
     if not array.flags.c_contiguous:
         raise ValueError(f"the simulator takes only contiguous arrays of {array.dtype}")
     flat = array.reshape(-1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..backend.cuda import op
 from ..ir import Code, as_operation, constant, seq, simplify, statements, substitute
 from ..transform.host_queries import SmCount
 
@@ -39,9 +40,22 @@ def _fold(block: tirx.Stmt) -> Iterator[Code]:
                     raise ValueError("".join(part.value for part in stmt.message_parts))
             case tirx.Evaluate(value=ir.Call() as call):
                 arguments = [simplify(a) if ir.is_prim_expr(a) else a for a in call.args]
-                yield ir.Call(call.op, arguments, call.attrs, ret_ty=call.ty)
+                yield _never_empty(ir.Call(call.op, arguments, call.attrs, ret_ty=call.ty))
             case _:
                 yield stmt
+
+
+def _never_empty(call: ir.Call) -> ir.Call:
+    """The kernel does not use the map of an empty tensor, but the simulator insists on a real one."""
+    if not isinstance(call.attrs, op.TensorMapEncodeTiledAttr):
+        return call
+    operands = op.operands_of(call)
+    if all(extent.value for extent in operands["dims"]):
+        return call
+    rank = call.attrs.rank
+    return op.encode_tensor_map(
+        call.attrs, **operands | {"dims": [1] * rank, "strides": [32] * (rank - 1)}
+    )
 
 
 def _with_constant_extent(definition: tirx.ScopeIdDef) -> tirx.ScopeIdDef:

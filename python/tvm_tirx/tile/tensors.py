@@ -13,6 +13,7 @@ from ..ir import constant, simplify
 from ..problem import Access, Axis, Contraction, Problem
 
 TMA_MAX_RANK = 5
+_ALIGNED_STRIDE = 128  # in elements of any format
 MAX_EXTENT = 2**31 - 2**16  # TMA takes 32-bit coordinates, and a tile may overhang
 
 
@@ -68,10 +69,13 @@ def view_of(access: Access, batch: Sequence[Axis], rows: Axis, columns: Axis) ->
             f"{buffer.name} has {len(axes) - 2} batch axes that do not merge, "
             f"and TMA takes {TMA_MAX_RANK - 2}"
         )
-    # An axis without a stride does not move the access; one of extent 1 may as well be contiguous.
-    steps = [access.strides.get(axis, constant(0, "int64")) for axis in axes]
-    if columns.extent == 1:
-        steps[-1] = constant(1, "int64")
+    # An axis without a stride does not move the access. One of extent 1 may as well suit TMA.
+    steps = [
+        constant(1 if axis is columns else _ALIGNED_STRIDE, "int64")
+        if axis.extent == 1
+        else access.strides.get(axis, constant(0, "int64"))
+        for axis in axes
+    ]
     tensor = tirx.decl_buffer(
         [axis.extent for axis in axes],
         buffer.dtype,
@@ -142,4 +146,5 @@ def tile_count(extent: ir.Expr, size: int) -> ir.Expr:
 
 
 def all_of(conditions: Sequence[ir.Expr]) -> ir.Expr:
-    return reduce(tirx.all, conditions, tirx.const(True, "bool"))
+    distinct = {tvm_ffi.StructuralKey(condition): condition for condition in conditions}
+    return reduce(tirx.all, distinct.values(), tirx.const(True, "bool"))

@@ -1,9 +1,10 @@
-"""Put a function's strided parameters in the form that TVM needs."""
+"""Have TVM treat a function's parameters as their declarations say."""
 
 from tvm import ir, tirx
-from tvm_ffi import structural_equal
+from tvm.tirx.layout import S, TileLayout
+from tvm_ffi import structural_equal, structural_map
 
-from ..ir import substitute
+from ..ir import collect, substitute
 
 
 def honour_strides(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -23,16 +24,17 @@ def honour_strides(func: tirx.PrimFunc) -> tirx.PrimFunc:
             for stride, wanted in pairs
             if isinstance(stride, ir.Var) and stride.ty != wanted and stride not in func.params
         }
+        strides = tuple(retyped.get(stride, stride).astype(wanted) for stride, wanted in pairs)
         by_default = structural_equal(param.layout, tirx.decl_buffer(param.shape).layout)
         buffer = tirx.decl_buffer(
             param.shape,
             param.dtype,
             param.name,
-            strides=[retyped.get(stride, stride).astype(wanted) for stride, wanted in pairs],
+            strides=strides,
             elem_offset=param.elem_offset,
             data_alignment=param.data_alignment,
             offset_factor=param.offset_factor,
-            layout=None if by_default else param.layout,
+            layout=TileLayout(S[tuple(param.shape) : strides]) if by_default else param.layout,
         )
         casts = {old: new.astype(old.ty) for old, new in retyped.items()}
         func = substitute(substitute(func, {param: buffer}), casts)
@@ -41,3 +43,19 @@ def honour_strides(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _widest(extents: list[ir.Expr]) -> ir.PrimType:
     return max((extent.ty for extent in extents), key=lambda ty: ty.dtype.bits)
+
+
+def accept_empty_tensors(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Relax the unpacked function: TVM wants a stride of 0 outside an empty axis, PyTorch has 1."""
+
+    def either(equal: tirx.EQ) -> ir.Expr:
+        is_stride = collect(equal.b, ir.Call) and not collect(equal.a, ir.Call)
+        return tirx.any(equal.a == 0, equal) if is_stride else equal
+
+    def relax(check: tirx.AssertStmt) -> tirx.Stmt:
+        if not any(part.value.endswith("compact array") for part in check.message_parts):
+            return check
+        condition = structural_map(check.condition, (tirx.EQ, either))
+        return tirx.AssertStmt(condition, check.error_kind, check.message_parts)
+
+    return func.with_body(structural_map(func.body, (tirx.AssertStmt, relax)))

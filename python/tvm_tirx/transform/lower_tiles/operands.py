@@ -5,7 +5,19 @@ from itertools import batched
 
 from tvm import ir, tirx
 
-from ...ir import Code, Operation, constant, elected, local, ptx, serial, substitute, unrolled, when
+from ...ir import (
+    Code,
+    Operation,
+    constant,
+    elected,
+    kept_rolled,
+    local,
+    ptx,
+    serial,
+    substitute,
+    unrolled,
+    when,
+)
 from ...planner.teams import team_along
 from ...planner.warps import WARP_THREADS, WARPGROUP_WARPS
 from ...tile.ops import Elementwise, Load
@@ -105,4 +117,4 @@ def fill_by_threads(kernel: Kernel, memory: GlobalMemory, op: Elementwise) -> Co
         vector = number * threads + thread
         return when(vectors % threads == 0 or vector < vectors, fill(vector))
 
-    return serial(-(-vectors // threads), round_of, "round")
+    return kept_rolled(serial(-(-vectors // threads), round_of, "round"))

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from binaries import assert_lean
 from format_programs import mixed_matmul, scaled_matmul, sparse_matmul, tiled_offset
 from machines import GPU, SIMULATOR, on_each_machine, poison
 from programs import matmul
@@ -46,7 +47,7 @@ def run(machine, func, plan, inputs, a, b, check=True, operand_error=0.0):
     c = np.empty((len(a), len(b)), str(func.params[-1].dtype))
     poison(c)
     machine.run(func, [*inputs, c], check)
-    assert_assembles(func, machine.arch)
+    assert_lean(tvm_tirx.explain(func, machine.arch))
     if "int" in str(c.dtype):
         return np.testing.assert_array_equal(c, a @ b.T)
     # Hopper's fp8 MMA aligns its terms to 14 bits. Any other sums in full fp32.
@@ -54,11 +55,6 @@ def run(machine, func, plan, inputs, a, b, check=True, operand_error=0.0):
     allowed = (2.0 ** (-12 if coarse else -19) + operand_error) * (abs(a) @ abs(b).T)
     allowed += float(ml_dtypes.finfo(c.dtype).eps) / 2 * abs(a @ b.T)
     assert (abs(wide(c) - a @ b.T) <= allowed).all(), np.nanmax(abs(wide(c) - a @ b.T) / allowed)
-
-
-def assert_assembles(func, arch):
-    log = tvm_tirx.explain(func, arch).assembler_log
-    assert " 0 bytes spill stores" in log and "serialized" not in log, log[-400:]
 
 
 def shape_for(machine, k):

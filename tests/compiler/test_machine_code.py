@@ -1,0 +1,75 @@
+"""Every target's kernel assembles, with the instructions that we mean it to have."""
+
+import pytest
+from binaries import assert_lean, sass_of
+from programs import matmul
+from tvm import tirx
+
+import tvm_tirx
+
+BLACKWELLS = ["sm_100a", "sm_103a", "sm_110a"]
+LARGE = (8192, 8192, 8192)
+
+
+def gelu(x):
+    return 0.5 * x * (1 + tirx.erf(x * 0.5**0.5))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", *BLACKWELLS])
+@pytest.mark.parametrize(
+    "shape, form",
+    [
+        (LARGE, {}),
+        ((4000, 4104, 4040), {"trans_a": True, "trans_b": False, "out_dtype": "float32"}),
+        ((4096, 14336, 4096), {"dtype": "float16", "epilogue": gelu}),
+        ((16, 4096, 14336), {}),
+        ((512, 512, 128), {"batch": (64,)}),
+        (("m", "n", "k"), {"index_dtype": "int64"}),
+    ],
+)
+def test_default_kernels(arch, shape, form):
+    report = tvm_tirx.explain(matmul(*shape, **form), arch)
+    assert_lean(report)
+    sass = sass_of(report)
+    for instruction in ["UTMALDG", "UTMASTG", "HGMMA" if arch == "sm_90a" else "UTCHMMA"]:
+        assert instruction in sass
+    assert " HMMA" not in sass
+
+
+def test_a_large_product_on_hopper_multicasts_and_reallocates_registers():
+    sass = sass_of(tvm_tirx.explain(matmul(*LARGE), "sm_90a"))
+    assert "UTMALDG.2D.MULTICAST" in sass
+    assert "USETMAXREG" in sass
+
+
+@pytest.mark.parametrize("arch", BLACKWELLS)
+@pytest.mark.parametrize("shape", [LARGE, (4096, 4096, 4096), (4096, 14336, 4096)])
+def test_a_large_product_on_blackwell_has_pairs_and_two_rings(arch, shape):
+    report = tvm_tirx.explain(matmul(*shape), arch)
+    assert report.plan.cta_group == 2
+    assert report.plan.stages >= 3
+    assert report.plan.accumulators >= 2
+    assert "UTCHMMA.2CTA" in sass_of(report)
+
+
+@pytest.mark.parametrize(
+    "arch, field, on, off, instruction",
+    [
+        ("sm_90a", "cluster_n", 2, 1, "multicast::cluster"),
+        ("sm_90a", "eviction_a", "last", "normal", "L2::evict_last"),
+        ("sm_90a", "prefetch_descriptors", True, False, "prefetch.tensormap"),
+        ("sm_90a", "dependent_launch", True, False, "griddepcontrol.wait"),
+        ("sm_90a", "split_k", 2, 1, "st.async"),
+        ("sm_90a", "store_stages", 1, 0, "stmatrix"),
+        ("sm_90a", "swap", True, False, "x4.trans"),
+        ("sm_90a", "tile_n", 40, 64, "m64n40k16"),
+        ("sm_100a", "scheduler", "launch_control", "persistent", "clusterlaunchcontrol.try_cancel"),
+    ],
+)
+def test_an_option_shows_in_the_code(arch, field, on, off, instruction):
+    base = {"cluster_m": 1, "cluster_n": 1, "split_k": 1, "swap": False, "tile_n": 64}
+    for value in (on, off):
+        func = matmul(512, 512, 512).with_attr("tvm_tirx.plan", base | {field: value})
+        report = tvm_tirx.explain(func, arch)
+        assert (instruction in report.ptx) == (value == on)
+        assert report.cubin

@@ -1,0 +1,137 @@
+"""What goes down which path, through TVM's own entry points."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tvm
+from machines import GPU, assert_rounded, poison, product_of
+from programs import arguments, matmul
+from tvm.script import tirx as T
+
+import tvm_tirx
+
+HOPPER = {"kind": "cuda", "arch": "sm_90a"}
+
+
+@T.prim_func(s_tir=True)
+def double(X: T.Buffer((64,), "float32"), Y: T.Buffer((64,), "float32")):
+    for i in range(64):
+        Y[i] = 2 * X[i]
+
+
+@T.prim_func
+def explicit(X: T.Buffer((4, 32), "float32", strides=(64, 1)), Y: T.Buffer((4, 32), "float32")):
+    T.device_entry()
+    row = T.cta_id([4])
+    column = T.thread_id([32])
+    Y[row, column] = X[row, column] + 1
+
+
+def mixed_module():
+    functions = {"main": matmul(72, 136, 88, "float16"), "double": double, "explicit": explicit}
+    return tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in functions.items()})
+
+
+def cuda_of(lib):
+    return "\n".join(module.inspect_source("cuda") for module in lib.imports)
+
+
+def test_importing_tvm_alone_brings_the_pipeline():
+    script = "import tvm; tvm.tirx.get_tir_pipeline('tvm_tirx')"
+    subprocess.run([sys.executable, "-W", "error", "-c", script], check=True)
+
+
+@pytest.mark.filterwarnings("ignore:build is deprecated")
+def test_build_and_compile_both_take_it():
+    func = matmul(256, 256, 256)
+    assert "wgmma" in cuda_of(tvm.build(func, HOPPER, pipeline="tvm_tirx"))
+    assert "wgmma" in cuda_of(tvm.compile(func, HOPPER, tir_pipeline="tvm_tirx").mod)
+
+
+@pytest.mark.parametrize("arch, instruction", [("sm_90", "wgmma"), ("sm_100", "tcgen05.mma")])
+def test_a_plain_arch_means_its_a_form(arch, instruction):
+    target = tvm.target.Target({"kind": "cuda", "arch": arch})
+    lib = tvm.tirx.build(matmul(256, 256, 256), target, pipeline="tvm_tirx")
+    assert instruction in cuda_of(lib)
+    assert f".target {arch}a" in tvm_tirx.explain(matmul(256, 256, 256), target).ptx
+
+
+def test_each_function_of_a_module_takes_its_own_path():
+    report = tvm_tirx.explain(mixed_module(), HOPPER)
+    assert report.plan is not None
+    assert "double for sm_90a: left to TVM" in str(report)
+    assert "explicit TIRx, which is compiled as written" in str(report)
+    assert "X_ptr[((((int)blockIdx.x) * 64)" in report.cuda  # its declared stride
+    for kernel in ("main_kernel", "double_kernel", "explicit_kernel"):
+        assert f".entry {kernel}" in report.ptx
+
+
+@pytest.mark.gpu
+def test_each_function_of_a_module_is_right():
+    module = mixed_module()
+    lib = tvm.tirx.build(module, "cuda", pipeline="tvm_tirx")
+    results = {}
+    for name in ("main", "double", "explicit"):
+        results[name] = args = arguments(module[name])
+        poison(args[-1])
+        GPU.call(lib[name], args)
+    a, b, c = results["main"]
+    assert_rounded(c, product_of(a, b), 88)
+    np.testing.assert_array_equal(results["double"][1], 2 * results["double"][0])
+    np.testing.assert_array_equal(results["explicit"][1], results["explicit"][0] + 1)
+
+
+FALLBACKS = [
+    ((64, 64, 64), "sm_80", "sm_80 has neither wgmma nor tcgen05"),
+    ((64, 64, 64), "sm_120", "sm_120 has neither wgmma nor tcgen05"),
+    ((64, 64, 511), "sm_90a", "TMA cannot address A"),
+    ((64, 64, 0), "sm_100a", "0 elements"),
+]
+
+
+@pytest.mark.parametrize("shape, arch, reason", FALLBACKS)
+def test_a_fallback_says_why_and_assembles(shape, arch, reason):
+    report = tvm_tirx.explain(matmul(*shape), arch)
+    assert report.plan is None
+    assert reason in report.fallback_reason and reason in str(report)
+    assert report.cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("shape, arch, reason", FALLBACKS)
+def test_a_plan_is_never_dropped_silently(shape, arch, reason):
+    with pytest.raises(tvm_tirx.ScheduleError, match=reason):
+        tvm_tirx.lower(matmul(*shape).with_attr("tvm_tirx.plan", {"stages": 2}), arch)
+
+
+@pytest.mark.parametrize("k", [37, 0])
+def test_the_cpu_is_a_target_like_any_other(k):
+    func = matmul("m", "n", "k", "float16")
+    a, b, c = arguments(func, {"m": 5, "n": 7, "k": k})
+    if not k:
+        # PyTorch gives an empty tensor strides of 1.
+        a, b = (np.lib.stride_tricks.as_strided(x, strides=(2, 2)) for x in (a, b))
+    poison(c)
+    tvm.tirx.build(func, "llvm", pipeline="tvm_tirx")["main"](a, b, c)
+    assert_rounded(c, product_of(a, b), k)
+
+
+def test_a_private_function_from_relax_can_be_built_alone():
+    func = matmul(256, 256, 256).without_attr("global_symbol")
+    assert tvm.tirx.build(func, HOPPER, pipeline="tvm_tirx").implements_function("main")
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_the_lowered_module_is_explicit_tirx_that_parses_back_and_builds(arch):
+    lowered = tvm_tirx.lower(matmul(512, 512, 512), arch)
+    parsed = tvm.script.from_source(lowered.script())
+    assert "T.tvm_tirx.TensorMapEncodeTiledAttr(" in lowered.script()
+    assert tvm_tirx.explain(parsed, arch).cubin.startswith(b"\x7fELF")
+
+
+def test_a_symbolic_m_gets_a_few_kernels_chosen_by_size():
+    report = tvm_tirx.explain(matmul("m", 4096, 4096), HOPPER)
+    assert 2 <= len(report.plans) <= 4
+    assert report.plans[0].tile_m * report.plans[0].tile_n < report.plan.tile_m * report.plan.tile_n
+    assert "if m <= 16" in str(report)

@@ -1,0 +1,76 @@
+"""The planner's plans are legal and fit, and an illegal one is refused with its need and limit."""
+
+import dataclasses
+import pickle
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plans import PLAIN, draw_legal_plan
+from programs import matmul
+
+import tvm_tirx
+from tvm_tirx import Plan, ScheduleError
+
+ARCHS = st.sampled_from(["sm_90a", "sm_100a"])
+ALIGNED = st.integers(1, 4096).map(lambda eighths: 8 * eighths)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 20000), ALIGNED, ALIGNED, st.booleans(), ARCHS)
+def test_the_default_plan_of_any_shape_lowers(m, n, k, trans_b, arch):
+    func = matmul(m, n, k, trans_b=trans_b)
+    (plan,) = tvm_tirx.candidate_plans(func, arch, 1)
+    assert plan == tvm_tirx.explain(func, arch).plan
+    assert "tirx.device_entry" in tvm_tirx.lower(func, arch).script()
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 2**32), ARCHS)
+def test_a_plan_that_the_planner_accepts_fits_when_it_is_lowered(seed, arch):
+    func = matmul(1000, 1000, 1000, out_dtype="float32")
+    func = func.with_attr("tvm_tirx.plan", draw_legal_plan(func, arch, seed))
+    assert "tirx.device_entry" in tvm_tirx.lower(func, arch).script()
+
+
+@pytest.mark.parametrize(
+    "arch, fields, message",
+    [
+        ("sm_90a", {"stages": 12}, r"needs \d+ bytes of shared memory, and the limit is 232448"),
+        ("sm_90a", {"tile_m": 256, "tile_n": 256, "consumers": 2}, "needs 288 registers.*is 232"),
+        ("sm_90a", {"tile_m": 192, "tile_n": 256, "consumers": 3}, "needs 154 registers.*is 128"),
+        ("sm_100a", {"tile_n": 256, "accumulators": 3}, "needs 768 columns.*limit is 512"),
+        ("sm_90a", {"cluster_m": 4, "split_k": 4}, "cluster of 16 CTAs, and the limit is 8"),
+        ("sm_90a", {"tile_m": 96}, "tile_m=96 must be a multiple of 64"),
+        ("sm_90a", {"tile_n": 20}, "tile_n=20"),
+        ("sm_90a", {"tile_k": 24}, "tile_k=24 must be a multiple of the MMA's depth, 16"),
+        ("sm_90a", {"stages": 1}, "needs 2 stages"),
+        ("sm_90a", {"cluster_n": 3}, "128 rows to divide into 3"),
+        ("sm_90a", {"cta_group": 2, "cluster_m": 2}, "needs Blackwell"),
+        ("sm_90a", {"scheduler": "launch_control"}, "needs Blackwell"),
+        ("sm_100a", {"cta_group": 2}, "even cluster_m"),
+        ("sm_100a", {"ping_pong": True, "consumers": 1}, "needs 2 consumers"),
+        ("sm_100a", {"split_k": 2, "scheduler": "persistent"}, "one_shot"),
+        ("sm_90a", {"tiles": 3}, "no field 'tiles'"),
+        ("sm_90a", {"stages": "4"}, "stages must be of type int"),
+        ("sm_90a", {"band": 0}, "band must be from 1"),
+        ("sm_90a", {"eviction_a": "soon"}, "eviction_a must be one of"),
+    ],
+)
+def test_an_illegal_plan_is_refused(arch, fields, message):
+    func = matmul(1024, 1024, 1024).with_attr("tvm_tirx.plan", PLAIN | fields)
+    with pytest.raises(ScheduleError, match=message):
+        tvm_tirx.lower(func, arch)
+
+
+def test_a_plan_is_a_value_that_prints_as_its_constructor():
+    plan = Plan(128, 72, 64, 4, consumers=2, ping_pong=True, eviction_b="first")
+    assert eval(str(plan)) == plan == pickle.loads(pickle.dumps(plan))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        plan.stages = 2
+    func = matmul(1024, 1024, 1024).with_attr("tvm_tirx.plan", plan)
+    assert tvm_tirx.explain(func, "sm_90a").plan == plan
+
+
+def test_a_small_output_with_a_deep_sum_splits_k():
+    assert tvm_tirx.explain(matmul(64, 192, 20000), "sm_90a").plan.split_k > 1
