@@ -19,6 +19,7 @@ from .transform.parameters import accept_empty_tensors, honour_strides
 NAME = "tvm_tirx"
 
 type Program = tirx.PrimFunc | IRModule
+type Functions = dict[ir.GlobalVar, tirx.PrimFunc]
 type Finalizer = Callable[[], tvm.transform.Pass]
 
 
@@ -76,7 +77,9 @@ def _factory() -> tuple[tvm.transform.Pass, Finalizer, Finalizer]:
 
 
 def _lower_module(mod: IRModule) -> IRModule:
-    generated, handwritten, stock = {}, {}, {}
+    generated: Functions = {}
+    handwritten: Functions = {}
+    stock: Functions = {}
     for name, done in compile_module(mod).items():
         if done.is_explicit:
             arch = architecture(done.source.attrs["target"])

@@ -16,7 +16,7 @@ from .target import TargetLike
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    """About a function, or a module's `main`. The code is the whole module's, made when asked for."""
+    """About a function, or a module's `main`. The code is the whole module's, made on demand."""
 
     _module: IRModule
     _compilations: dict[str, Compilation]

@@ -1,5 +1,7 @@
 """What each pass makes of a small tile program."""
 
+from itertools import pairwise
+
 import pytest
 from plans import PLAIN
 from programs import matmul
@@ -92,7 +94,7 @@ def test_plan_memory_keeps_rings_aligned_and_apart():
             )
     spans.sort()
     assert len(spans) == 4
-    assert all(end <= start for (_, end), (start, _) in zip(spans, spans[1:], strict=False))
+    assert all(end <= start for (_, end), (start, _) in pairwise(spans))
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])

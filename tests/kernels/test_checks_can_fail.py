@@ -1,4 +1,4 @@
-"""The simulator notices a wrong descriptor bit and a missing wait, so its verdicts mean something."""
+"""The simulator notices a wrong descriptor bit and a missing wait, so its verdicts count."""
 
 import numpy as np
 import pytest

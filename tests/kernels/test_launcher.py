@@ -1,5 +1,7 @@
 """A call checks its arguments by name before it writes anything, and never synchronises."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import tvm
@@ -107,7 +109,7 @@ def test_a_chain_of_calls_replays_from_a_graph_on_the_callers_stream(torch, plan
     tensors = [a, c, torch.empty_like(c), torch.empty_like(c)]
 
     def chain():
-        for source, target in zip(tensors, tensors[1:], strict=False):
+        for source, target in pairwise(tensors):
             kernel(source, b, target)
 
     chain()
@@ -118,6 +120,6 @@ def test_a_chain_of_calls_replays_from_a_graph_on_the_callers_stream(torch, plan
         for tensor in tensors[1:]:
             tensor.fill_(np.nan)
         graph.replay()
-        for source, target in zip(tensors, tensors[1:], strict=False):
+        for source, target in pairwise(tensors):
             exact = source.double() @ b.double().T
             torch.testing.assert_close(target.double(), exact, rtol=2**-11, atol=1024 * 2**-21)

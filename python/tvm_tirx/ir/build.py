@@ -62,6 +62,12 @@ def ptx(instruction: str, *operands: Any, **options: Any) -> ir.Expr:
     return T.ptx[instruction](*operands, **options)
 
 
+def pinned(name: str, value: ir.Expr) -> tuple[Code, ir.Expr]:
+    """Code that computes an int32 just where it stands, and the result. No compiler moves it."""
+    held = local(name, "int32")
+    return (tirx.AllocBuffer(held), ptx("mov.b32", held[0], value)), held[0]
+
+
 def constant(value: ir.Expr | int, dtype: str = "int32") -> ir.Expr:
     """`value` as an expression of `dtype`, whether it is a Python number or already one."""
     return tirx.const(value, dtype) if isinstance(value, int) else value.astype(dtype)

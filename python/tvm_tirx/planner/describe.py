@@ -60,7 +60,9 @@ def describe_problem(problem: Problem, arch: str) -> Description:
         outputs=tuple(_matrix(v.tensor, v.axes[-1] is problem.m) for v in views.outputs),
         method=method,
         loops=len({str(c.k.extent) for c in problem.contractions}),
-        epilogue_loads=sum(len(collect(out.value, ir.TensorLoad)) for out in problem.outputs),
+        epilogue_steps=sum(
+            len(collect(out.value, (ir.TensorLoad, ir.Call))) for out in problem.outputs
+        ),
         copies_side_inputs=_copies_side_inputs(problem, method, arch),
         stores_by_tma=stores_by_tma,
     )
@@ -89,7 +91,7 @@ def describe_tile_program(program: tirx.PrimFunc, arch: str) -> Workload:
         results=len({dot.result for dot in dots}),
         outputs=tuple(_matrix(op.tensor, op.transpose) for op in stores),
         method=Method(str(dots[0].result.dtype)),
-        epilogue_loads=len(steps),
+        epilogue_steps=len(steps),
         copies_side_inputs=any(op.tile in a or op.tile in b for op in steps),
         stores_by_tma=all(_may_stage(op.tensor) for op in stores),
     )

@@ -28,7 +28,7 @@ MAX_SLOTS = 16  # of one ring; more hides no more latency
 _BOOKKEEPING_BYTES = 1024  # barriers, mailboxes and the padding between rings
 _SPARE_REGISTERS = 32  # for addresses, cursors and the epilogue
 _WGMMA_SPARE_REGISTERS = 26
-_ACCESS_REGISTERS = 16  # for each tensor that the epilogue reaches without TMA
+_STEP_REGISTERS = 16  # for each load or call in the epilogue, and twice for a direct store
 _SLAB_REGISTERS = 32
 
 
@@ -107,9 +107,9 @@ def _format(plan: Plan, work: Workload) -> Iterator[str]:
     if method.sparse_side == "b":
         yield f"the sparse operand must be the MMA's A, which needs swap={not plan.swap}"
     if method.promotion_depth % plan.tile_k:
-        yield f"tile_k={plan.tile_k} must divide {method.promotion_depth}, the depth of a partial sum"
+        yield f"tile_k={plan.tile_k} must divide {method.promotion_depth}, a partial sum's depth"
     if method.scale_dtype and plan.tile_n % SCALE_ROWS:
-        yield f"tile_n={plan.tile_n} must be a multiple of {SCALE_ROWS}, the rows of a tile of scales"
+        yield f"tile_n={plan.tile_n} must be a multiple of {SCALE_ROWS}, as tiles of scales are"
     if plan.tile_k % (unit := depth_unit(work)):
         yield f"tile_k={plan.tile_k} must be a multiple of {unit} in this format"
 
@@ -150,8 +150,8 @@ def _resources(plan: Plan, work: Workload) -> Iterator[str]:
     limits, registers = hardware.limits(work.arch), work.registers(plan.consumers)
     threads = plan.cooperating_consumers * WARPGROUP_WARPS * WARP_THREADS
     results = plan.tile_m * plan.tile_n * work.results // threads
-    need = _SPARE_REGISTERS + _ACCESS_REGISTERS * min(
-        work.epilogue_loads + 2 * (not plan.store_stages), 3
+    need = _SPARE_REGISTERS + _STEP_REGISTERS * min(
+        work.epilogue_steps + 2 * (not plan.store_stages), 3
     )
     need += results if work.method.promotion_depth else 0
     if has_tensor_memory(work.arch):
@@ -167,7 +167,7 @@ def _resources(plan: Plan, work: Workload) -> Iterator[str]:
     if need > registers.consumer:
         yield f"a consumer's thread needs {need} registers, and the limit is {registers.consumer}"
     if (need := shared_bytes(plan, work)) > limits.shared_bytes:
-        yield f"the kernel needs {need} bytes of shared memory, and the limit is {limits.shared_bytes}"
+        yield f"it needs {need} bytes of shared memory, and the limit is {limits.shared_bytes}"
 
 
 @cache

@@ -41,7 +41,7 @@ class Workload:
     outputs: tuple[Matrix, ...]
     method: Method
     loops: int = 1  # over K, each with a ring of its own
-    epilogue_loads: int = 0
+    epilogue_steps: int = 0  # its loads and calls
     copies_side_inputs: bool = False  # threads fill some tiles, beside TMA
     loads_by_tma: bool = True
     stores_by_tma: bool = True
@@ -49,8 +49,8 @@ class Workload:
     @cached_property
     def swapped(self) -> Self:
         outputs = tuple(replace(c, transposed=not c.transposed) for c in self.outputs)
-        turned = {"m": self.n, "n": self.m, "a": self.b, "b": self.a, "outputs": outputs}
-        return replace(self, **turned, method=self.method.swapped())
+        method = self.method.swapped()
+        return replace(self, m=self.n, n=self.m, a=self.b, b=self.a, outputs=outputs, method=method)
 
     @cached_property
     def a_bits(self) -> int:

@@ -46,16 +46,14 @@ def _fold(block: tirx.Stmt) -> Iterator[Code]:
 
 
 def _never_empty(call: ir.Call) -> ir.Call:
-    """The kernel does not use the map of an empty tensor, but the simulator insists on a real one."""
+    """No kernel uses the map of an empty tensor, but the simulator insists on a real one."""
     if not isinstance(call.attrs, op.TensorMapEncodeTiledAttr):
         return call
     operands = op.operands_of(call)
     if all(extent.value for extent in operands["dims"]):
         return call
-    rank = call.attrs.rank
-    return op.encode_tensor_map(
-        call.attrs, **operands | {"dims": [1] * rank, "strides": [32] * (rank - 1)}
-    )
+    operands.update(dims=[1] * call.attrs.rank, strides=[32] * (call.attrs.rank - 1))
+    return op.encode_tensor_map(call.attrs, **operands)
 
 
 def _with_constant_extent(definition: tirx.ScopeIdDef) -> tirx.ScopeIdDef:

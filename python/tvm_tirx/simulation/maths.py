@@ -31,7 +31,7 @@ def _polynomial(x: ir.Expr, coefficients: list[float]) -> ir.Expr:
 
 
 def _erf(x: ir.Expr) -> ir.Expr:
-    """The series of positive terms, which does not cancel. Past 4, float32 cannot tell it from 1."""
+    """The series of positive terms, which does not cancel. Past 4, it is 1 in float32."""
     terms = [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(52)]
     series = _real(2 / math.sqrt(math.pi)) * x * tirx.exp(-x * x) * _polynomial(x * x, terms)
     return tirx.Select(x > 4, _real(1), tirx.Select(x < -4, _real(-1), series))

@@ -1,5 +1,6 @@
 """Check a hand-written tile program, and bring it to the form that the passes expect."""
 
+from collections.abc import Iterator
 from typing import NoReturn
 
 from tvm import ir, tirx
@@ -46,7 +47,7 @@ def normalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(seq(views, body))
 
 
-def _inline_scalars(block: tirx.Stmt) -> Code:
+def _inline_scalars(block: tirx.Stmt) -> Iterator[Code]:
     values: dict[ir.Var, ir.Expr] = {}
     for stmt in statements(block):
         stmt = substitute(stmt, values)

@@ -135,7 +135,8 @@ def tile_ops(stmt: tirx.Stmt) -> Iterator[TileOp]:
     return filter(None, map(as_tile_op, collect(stmt, (tirx.For, tirx.Evaluate))))
 
 
-def written_tile(op: TileOp) -> tirx.Buffer | None:
+def written_tile(op: TileOp) -> tirx.Buffer:
+    """None for an operation that makes no new value."""
     match op:
         case Load() | Elementwise():
             return op.tile

@@ -1,6 +1,6 @@
 """The K loop of a problem's tile program."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import mul
@@ -146,11 +146,12 @@ class KLoop:
                 else tirx.if_then_else(window.has(0), value, 0)
             )
 
-        by_row = []
+        by_row: list[Callable[[ir.Var, ir.Var], ir.Expr]] = []
         if row_scale:
             by_row.append(lambda i, _: factor(row_scale, left, i))
         if column_scale and rows_sharing(column_scale, right.rows) % right.row_count == 0:
-            by_row.append(lambda _, __, scale=column_scale: factor(scale, right, 0))
+            common = factor(column_scale, right, 0)
+            by_row.append(lambda _, __: common)
             column_scale = None
         vectors = {new_tile("scale", left.row_count, 1, "float32"): value for value in by_row}
 

@@ -1,4 +1,4 @@
-"""What the launcher checks of its arguments, beyond TVM's own shapes, dtypes, devices and strides."""
+"""What the launcher checks beyond TVM's own shapes, dtypes, devices and strides."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -7,7 +7,7 @@ from tvm import ir, tirx
 
 from ..ir import Code, collect, constant, simplify, variables
 from ..tile import tensors
-from ..tile.ops import Dot, Load, Store, read_tiles, tile_ops, written_tile
+from ..tile.ops import Dot, Elementwise, Load, Store, read_tiles, tile_ops, written_tile
 from ..tile.tensors import MAX_EXTENT
 from .host_queries import Address
 
@@ -27,12 +27,10 @@ def argument_checks(program: tirx.PrimFunc) -> Iterator[Code]:
         return next(p for p in program.params if p in variables(views.get(tensor, tensor)))
 
     operands = {tile for op in ops if isinstance(op, Dot) for tile in read_tiles(op)}
-    read = [
-        tensor
-        for op in ops
-        if written_tile(op) in operands
-        for tensor in ([op.tensor] if isinstance(op, Load) else _tensors_in(op.value))
-    ]
+    fills = [op for op in ops if written_tile(op) in operands]
+    read = [op.tensor for op in fills if isinstance(op, Load)]
+    values = [op.value for op in fills if isinstance(op, Elementwise)]
+    read += [load.source for load in collect(values, ir.TensorLoad)]
     written = [op.tensor for op in ops if isinstance(op, Store)]
     for tensor in dict.fromkeys(op.tensor for op in ops if isinstance(op, Load | Store)):
         fits = tensors.all_of([constant(extent, "int64") <= MAX_EXTENT for extent in tensor.shape])
@@ -51,10 +49,6 @@ def argument_checks(program: tirx.PrimFunc) -> Iterator[Code]:
             f"The output {output.name} overlaps the operand {operand.name}, which would be "
             f"overwritten while it is still being read. Pass a separate output.",
         )
-
-
-def _tensors_in(value: ir.Expr) -> list[tirx.Buffer]:
-    return [load.source for load in collect(value, ir.TensorLoad)]
 
 
 def _apart(first: tirx.Buffer, second: tirx.Buffer) -> ir.Expr:

@@ -125,9 +125,8 @@ class FragmentLayout:
         block = self.block(strip // self.strips_per_block)
         return block * self.block_rows + self.row_in_block(strip)
 
-    def position(self, value: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        """The row and column, within its strip, of one of this thread's values."""
-        lane = self.kernel.lane
+    def position(self, lane: ir.Expr, value: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+        """The row and column, within its strip, of one of a lane's values."""
         if self.columns == 1:
             return lane // 4 + value * 8, constant(0)
         return lane // 4 + value // 2 % 2 * 8, value // 4 * 8 + lane % 4 * 2 + value % 2

@@ -10,7 +10,7 @@ from ...ir import (
     kept_rolled,
     local,
     map_blocks,
-    ptx,
+    pinned,
     renew_definitions,
     seq,
     statements,
@@ -87,12 +87,8 @@ def _lower_statement(stmt: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) 
 
 
 def _bind(stmt: tirx.Bind) -> Code:
-    pinned = as_operation(stmt.value)
-    if not isinstance(pinned, Pinned):
+    marked = as_operation(stmt.value)
+    if not isinstance(marked, Pinned):
         return stmt
-    held = local(stmt.var.name, "int32")
-    return (
-        tirx.AllocBuffer(held),
-        ptx("mov.b32", held[0], pinned.value),
-        tirx.Bind(stmt.var, held[0]),
-    )
+    pin, value = pinned(stmt.var.name, marked.value)
+    return pin, tirx.Bind(stmt.var, value)

@@ -74,7 +74,7 @@ class Run:
     def _elementwise(self, op: Elementwise, slab: Slab) -> Code:
         registers = self.cores.registers
 
-        def compute(value: ir.Expr) -> Code:
+        def compute(value: ir.Expr, row: ir.Expr, column: ir.Expr) -> Code:
             def held(load: ir.TensorLoad) -> ir.Expr:
                 if not is_tile(load.source):
                     return load
@@ -84,10 +84,10 @@ class Run:
                 ]
 
             result = tvm_ffi.structural_map(op.value, (ir.TensorLoad, held))
-            result = self.memory.read_all(substitute(result, op.at(*slab.position(value))))
+            result = self.memory.read_all(substitute(result, op.at(row, column)))
             return tirx.BufferStore(registers[op.tile], result, [slab.register(value)])
 
-        return unrolled(slab.values, compute)
+        return slab.for_each_value(compute)
 
     # Split K: the splits share out the strips, and each sums its own in the order of the ranks.
 

@@ -32,8 +32,13 @@ class TensorCores(ABC):
         """Bring `width` columns of a strip of a dot's result to the tile's registers."""
 
     def depth(self, op: Dot) -> int:
-        form = {"sparse": op.positions is not None, "scale_dtype": op.scale_dtype or None}
-        return hardware.mma_depth(self.kernel.arch, str(op.a.dtype), str(op.b.dtype), **form)
+        return hardware.mma_depth(
+            self.kernel.arch,
+            str(op.a.dtype),
+            str(op.b.dtype),
+            sparse=op.positions is not None,
+            scale_dtype=op.scale_dtype or None,
+        )
 
     def operands(self, op: Dot, first_row: ir.Expr, step: ir.Expr | int) -> tuple[ir.Expr, ir.Expr]:
         """The descriptors of A, from `first_row`, and of B, for one step along K."""

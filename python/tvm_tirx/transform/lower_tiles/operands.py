@@ -31,7 +31,7 @@ _VECTOR_BITS = 128
 
 
 class TensorMap(Operation):
-    """The address of a map of `tensor` whose box is `rows` by `columns`. The launcher encodes it."""
+    """The address of a map of `tensor` with a box `rows` by `columns`. The launcher encodes it."""
 
     result_dtype = "uint64"
     tensor: tirx.Buffer

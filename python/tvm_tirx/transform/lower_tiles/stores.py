@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 
 from ...backend.cuda import hardware
-from ...ir import Code, constant, elected, local, ptx, unrolled, when
+from ...ir import Code, constant, elected, local, pinned, ptx, unrolled, when
 from ...planner.warps import SLAB_BYTES, STRIP_ROWS
 from ...tile.ops import Store
 from ..channels import STAGING, Acquire, Publish, Release, held_offset, ring_named
@@ -40,21 +40,27 @@ class Slab:
         """Where a tile of one column holds the row of that value."""
         return self.strip * 2 + (value if self.width == 1 else value // 2 % 2)
 
-    def position(self, value: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        """The row and column of one of the thread's values in the whole tile."""
-        row, column = self.layout.position(value)
-        return self.layout.first_row(self.strip) + row, self.column + column
+    def for_each_value(self, body: Callable[[ir.Expr, ir.Expr, ir.Expr], Code]) -> Code:
+        """`body(value, row, column)`, with the place in the whole tile."""
+        # Without the pin, the compiler works out every slab's addresses up front, and spills them.
+        pin, lane = pinned("lane", self.layout.kernel.lane)
+
+        def at(value: ir.Expr) -> Code:
+            row, column = self.layout.position(lane, value)
+            return body(value, self.layout.first_row(self.strip) + row, self.column + column)
+
+        return pin, unrolled(self.values, at)
 
 
 def store_directly(memory: GlobalMemory, op: Store, registers: tirx.Buffer, slab: Slab) -> Code:
     *batch, top, left = op.origin
 
-    def store(value: ir.Expr) -> Code:
-        row, column = _oriented(op, *slab.position(value))
+    def store(value: ir.Expr, row: ir.Expr, column: ir.Expr) -> Code:
+        row, column = _oriented(op, row, column)
         indices = [*batch, top + row, left + column]
         return memory.write(op.tensor, indices, registers[slab.register(value)])
 
-    return when(op.enabled, unrolled(slab.values, store))
+    return when(op.enabled, slab.for_each_value(store))
 
 
 def store_by_tma(op: Store, registers: tirx.Buffer, slab: Slab) -> Code:
@@ -120,7 +126,7 @@ def _stage_elements(op: Store, registers: tirx.Buffer, slab: Slab, address: Addr
         first = group * together
         values = (registers[slab.register(first + i)] for i in range(together))
         words = [as_bits(value.astype(op.tensor.dtype)) for value in values]
-        at = address(*slab.layout.position(first))
+        at = address(*slab.layout.position(slab.layout.kernel.lane, first))
         if bits == 32:
             return store_shared(at, words)
         return ptx(f"st.shared.b{bits}", at, words[0].astype(f"uint{bits}"))
