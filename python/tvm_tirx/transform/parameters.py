@@ -5,6 +5,7 @@ from tvm.tirx.layout import S, TileLayout
 from tvm_ffi import structural_equal, structural_map
 
 from ..ir import collect, substitute
+from ..stock import is_explicit_tirx
 
 
 def honour_strides(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -26,6 +27,7 @@ def honour_strides(func: tirx.PrimFunc) -> tirx.PrimFunc:
         }
         strides = tuple(retyped.get(stride, stride).astype(wanted) for stride, wanted in pairs)
         by_default = structural_equal(param.layout, tirx.decl_buffer(param.shape).layout)
+        strided = TileLayout(S[tuple(param.shape) : strides]) if is_explicit_tirx(func) else None
         buffer = tirx.decl_buffer(
             param.shape,
             param.dtype,
@@ -34,7 +36,7 @@ def honour_strides(func: tirx.PrimFunc) -> tirx.PrimFunc:
             elem_offset=param.elem_offset,
             data_alignment=param.data_alignment,
             offset_factor=param.offset_factor,
-            layout=TileLayout(S[tuple(param.shape) : strides]) if by_default else param.layout,
+            layout=strided if by_default else param.layout,
         )
         casts = {old: new.astype(old.ty) for old, new in retyped.items()}
         func = substitute(substitute(func, {param: buffer}), casts)
