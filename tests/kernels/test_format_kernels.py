@@ -39,7 +39,7 @@ def wide(array):
     return array.astype(np.float64)
 
 
-def run(machine, func, plan, inputs, a, b, check=True, operand_error=0.0):
+def run(machine, func, plan, inputs, a, b, check=True, term_error=0.0):
     """Compare with `a @ b.T`, allowing each element an error in proportion to its own terms."""
     if plan is PAIR and machine.arch == "sm_90a":
         plan = ALONE | {"cluster_m": 2}
@@ -50,22 +50,25 @@ def run(machine, func, plan, inputs, a, b, check=True, operand_error=0.0):
     assert_lean(tvm_tirx.explain(func, machine.arch))
     if "int" in str(c.dtype):
         return np.testing.assert_array_equal(c, a @ b.T)
-    # Hopper's fp8 MMA aligns its terms to 14 bits. Any other sums in full fp32.
-    coarse = machine.arch == "sm_90a" and "float8" in str(inputs[0].dtype)
-    allowed = (2.0 ** (-12 if coarse else -19) + operand_error) * (abs(a) @ abs(b).T)
+    allowed = (2.0**-19 + term_error) * (abs(a) @ abs(b).T)
     allowed += float(ml_dtypes.finfo(c.dtype).eps) / 2 * abs(a @ b.T)
     assert (abs(wide(c) - a @ b.T) <= allowed).all(), np.nanmax(abs(wide(c) - a @ b.T) / allowed)
+
+
+def summing_error(machine, dtype):
+    """Hopper's fp8 MMA aligns its terms to 14 bits. Any other sums in full fp32."""
+    return 2.0**-12 if machine.arch == "sm_90a" and "float8" in dtype else 0.0
 
 
 def shape_for(machine, k):
     return (264, 200, k) if machine is SIMULATOR else (1544, 1800, 2 * k)
 
 
-def check_unscaled(machine, plan, a_dtype, b_dtype, k, **form):
+def check_unscaled(machine, plan, a_dtype, b_dtype, k):
     m, n, k = shape_for(machine, k)
     a, b = values((m, k), a_dtype), values((n, k), b_dtype)
     func = mixed_matmul(m, n, k, a_dtype, b_dtype, "int32" if "int" in a_dtype else "float32")
-    run(machine, func, plan, [a, b], wide(a), wide(b), **form)
+    run(machine, func, plan, [a, b], wide(a), wide(b), term_error=summing_error(machine, a_dtype))
 
 
 @on_each_machine
@@ -97,7 +100,7 @@ def test_tf32(machine, ctas):
     m, n, k = shape_for(machine, 100)
     a, b = values((m, k), "float32"), values((n, k), "float32")
     func = matmul(m, n, k, "float32").with_attr("tvm_tirx.allow_tf32", True)
-    run(machine, func, ctas, [a, b], wide(a), wide(b), operand_error=2.0**-10)
+    run(machine, func, ctas, [a, b], wide(a), wide(b), term_error=2.0**-10)
 
 
 @on_each_machine
@@ -108,7 +111,15 @@ def test_scales_outside_the_sum(machine, scaling):
     sa, sb = (scales(rows if scaling == "row" else 1, "float32") for rows in (m, n))
     func = mixed_matmul(m, n, k, E4M3, E4M3, "bfloat16", scaling)
     exact = wide(a) * sa[:, None], wide(b) * sb[:, None]
-    run(machine, func, {}, [a, b, sa, sb], *exact, check=False)
+    run(
+        machine,
+        func,
+        {},
+        [a, b, sa, sb],
+        *exact,
+        check=False,
+        term_error=summing_error(machine, E4M3),
+    )
 
 
 def check_scaled(machine, plan, dtypes, scale_dtype, block, k, b_rows=1, tiled=False):
@@ -120,6 +131,9 @@ def check_scaled(machine, plan, dtypes, scale_dtype, block, k, b_rows=1, tiled=F
             values((rows, k), dtype),
             scales((-(-rows // sharing), blocks), scale_dtype),
         )
+        if summing_error(machine, dtype):
+            # It sums a block of small whole numbers exactly, which leaves only fp32's error.
+            operand = wide(operand).round().astype(dtype)
         spread = wide(scale).repeat(sharing, 0).repeat(block, 1)[:rows, :k]
         if tiled:
             # The padding is NaN, which must not reach the result.

@@ -60,6 +60,9 @@ def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float) -> floa
     fetched = a_bytes / plan.cluster_n + b_bytes / plan.cluster_m
     copies = sum(_panels(a, plan.tile_m, plan) for a in work.a)
     copies += sum(_panels(b, plan.tile_n // plan.cta_group, plan) for b in work.b)
+    # The tiles at the edges hold up the whole wave.
+    beyond = -work.m % plan.tile_m * work.a_bits + -work.n % plan.tile_n * work.b_bits
+    zeros = beyond * plan.tile_k / 8 / LINE_BYTES
     mma = _mma(plan, work, machine) + _promotion(plan, work, machine)
     # Each block of rows reads all of B's tile again.
     blocks = plan.tile_m // mma_rows(work.arch)
@@ -69,7 +72,7 @@ def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float) -> floa
         machine,
         mma,
         (read + _received_bytes(plan, work)) / machine.shared_bytes,
-        (a_bytes + b_bytes / plan.cta_group) / machine.load_bytes,
+        (a_bytes + b_bytes / plan.cta_group) / machine.load_bytes + zeros * machine.zero_row,
         fetched * busy_sms / machine.l2_load_bytes,
         (machine.latency + mma) / max(plan.stages - 1, 0.5),
         machine.step + copies * machine.copy,

@@ -26,6 +26,7 @@ class Machine:
     latency: float  # from a stage's release to its refill
     step: float  # the least that one stage of the K loop takes
     copy: float  # to issue one TMA copy
+    zero_row: float  # for TMA to fill a line beyond the tensor's edge, slower than loading it
     slab: float  # to stage and store one slab
     cluster: float  # to launch and join a cluster, for each doubling of its size
     exchange: float  # to pass partial sums between splits
@@ -46,26 +47,27 @@ class Machine:
 
 
 HOPPER = Machine(
-    sm_groups=(18, 18, 18, 18, 18, 16, 16, 10),
+    sm_groups=(18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2),
     l2_bytes=30e6,
-    macs=3.73e6,
+    macs=3.25e6,
     fmas=200e3,
-    shared_bytes=393e3,
-    load_bytes=259e3,
-    store_bytes=58.2e3,
-    l2_load_bytes=20.4e6,
-    dram_bytes=3.81e6,
-    latency=0.446,
-    step=0.0655,
-    copy=0.016,
-    slab=0.187,
-    cluster=0.439,
-    exchange=0.632,
-    split_line=1.46,
-    shared_miss=0.1,
-    lone_consumer=1.03,
-    transposed_store=1.67,
-    overlap=3.26,
+    shared_bytes=343e3,
+    load_bytes=11.3e6,
+    store_bytes=47.7e3,
+    l2_load_bytes=25.2e6,
+    dram_bytes=3.88e6,
+    latency=0.409,
+    step=0.0726,
+    copy=0.0125,
+    zero_row=0.00213,
+    slab=0.214,
+    cluster=0.299,
+    exchange=0.626,
+    split_line=2.34,
+    shared_miss=0.066,
+    lone_consumer=1.01,
+    transposed_store=1.44,
+    overlap=3.38,
 )
 BLACKWELL = replace(
     HOPPER,

@@ -12,12 +12,13 @@ from .cost import ceil_div, cluster_grid, estimate_us
 from .machines import machine_of
 from .plan import Plan
 from .warps import has_tensor_memory, mma_rows
-from .workload import Workload
+from .workload import LINE_BYTES, Workload
 
 type Fields = Mapping[str, Any]
 
 _WIDTHS = range(8, 257, 8)
 _SWIZZLE_BITS = 1024
+_DEPTH_IN_FLIGHT = 896
 
 
 def ranked_plans(work: Workload, fixed: Fields) -> list[Plan]:
@@ -110,7 +111,9 @@ def _completed(outline: dict[str, Any], work: Workload, fixed: Fields) -> Plan:
     spare = max(0, limits.shared_bytes - rules.shared_bytes(plan, work))
     stages, store_stages = plan.stages, plan.store_stages
     if "stages" not in fixed:
-        stages = max(2, min(1 + spare // max(1, rules.stage_bytes(plan, work)), rules.MAX_SLOTS))
+        # More than hides the latency only crowds DRAM, and takes longer to set up.
+        enough = min(max(_DEPTH_IN_FLIGHT // plan.tile_k, 7), rules.MAX_SLOTS)
+        stages = max(2, min(1 + spare // max(1, rules.stage_bytes(plan, work)), enough))
         spare = max(0, spare - (stages - 1) * rules.stage_bytes(plan, work))
     if "store_stages" not in fixed and store_stages:
         store_stages = min(1 + spare // rules.store_stage_bytes(plan), 4)
@@ -132,12 +135,14 @@ def _locality(plan: Plan, work: Workload, fixed: Fields) -> dict[str, Any]:
     rows, columns = cluster_grid(plan, work)
     band_axis = fixed.get("band_axis", "m" if work.m <= work.n else "n")
     if band_axis == "m":
-        across, unit, streamed = rows, plan.tile_m * plan.cluster_m, "eviction_b"
+        across, unit, streamed, field = rows, plan.tile_m * plan.cluster_m, work.b, "eviction_b"
     else:
-        across, unit, streamed = columns, plan.tile_n * plan.cluster_n, "eviction_a"
+        across, unit, streamed, field = columns, plan.tile_n * plan.cluster_n, work.a, "eviction_a"
     # A wave of tiles reads least when it covers a square of the output.
     wave_side = (machine_of(work.arch).sms * plan.tile_m * plan.tile_n) ** 0.5
     bands = max(1, round(across * unit / wave_side))
-    # Under a single band, all that read a tile of it do so at once, and L2 need not keep it.
-    eviction = "first" if bands == 1 else "normal"
-    return {"band": ceil_div(across, bands), "band_axis": band_axis, streamed: eviction}
+    # Under a single band, all that read a line do so at once, unless it straddles two steps of K.
+    read_at_once = across == 1 or (bands == 1 and streamed[0].alignment_bytes == LINE_BYTES)
+    outweighs_output = work.k >= min(work.m, work.n)
+    eviction = "first" if read_at_once and outweighs_output else "normal"
+    return {"band": ceil_div(across, bands), "band_axis": band_axis, field: eviction}

@@ -1,8 +1,8 @@
 """The K loop of a problem's tile program."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from operator import mul
 
 from tvm import ir, sym, tirx
@@ -58,13 +58,23 @@ class KLoop:
     def code(self) -> Iterator[Code]:
         for total in self.results.values() if self.method.promotion_depth else ():
             yield elementwise(total, lambda _, __: tirx.const(0, "float32"))
+        yield map(tirx.AllocBuffer, self._row_scales), self._fetch_row_scales(constant(0))
         yield serial(self.steps, self._step, "k")
+
+    def _windows(self, step: ir.Expr) -> tuple[Window, Window]:
+        tiling, plan = self.tiling, self.tiling.plan
+        along_k = self.k, (tiling.split * self.steps + step) * plan.tile_k, plan.tile_k
+        return (
+            Window(tiling.batch, tiling.rows, tiling.first_row, plan.tile_m, *along_k),
+            Window(tiling.batch, tiling.columns, tiling.first_column, plan.tile_n, *along_k),
+        )
+
+    def _scales(self, contraction: Contraction) -> tuple[Scale | None, ...]:
+        return (contraction.a_scale, contraction.b_scale)[:: -1 if self.tiling.plan.swap else 1]
 
     def _step(self, step: ir.Expr) -> Iterator[Code]:
         tiling, plan = self.tiling, self.tiling.plan
-        along_k = self.k, (tiling.split * self.steps + step) * plan.tile_k, plan.tile_k
-        left = Window(tiling.batch, tiling.rows, tiling.first_row, plan.tile_m, *along_k)
-        right = Window(tiling.batch, tiling.columns, tiling.first_column, plan.tile_n, *along_k)
+        left, right = self._windows(step)
         tiles: dict[View, tirx.Buffer] = {}
         computing: list[Code] = []
         for contraction, total in self.results.items():
@@ -75,14 +85,13 @@ class KLoop:
                     yield tirx.AllocBuffer(tiles[view]), load
             transposes = a.axes[-1] is tiling.rows, b.axes[-1] is not tiling.columns
             dot = self._with_end_of_k(Dot(total, tiles[a], tiles[b], step > 0, *transposes), step)
-            scales = (contraction.a_scale, contraction.b_scale)[:: -1 if plan.swap else 1]
             if self.method.promotion_depth:
-                early, late = self._promoted(dot, scales, left, right)
+                early, late = self._promoted(dot, contraction, right)
             else:
-                early, late = self._with_side_inputs(dot, contraction, scales, left, right)
+                early, late = self._with_side_inputs(dot, contraction, left, right)
             yield early
             computing.append(late)
-        yield computing
+        yield self._fetch_row_scales(step + 1), computing
 
     def _operand(
         self, contraction: Contraction, view: View, window: Window, eviction: str
@@ -115,12 +124,11 @@ class KLoop:
         self,
         dot: Dot,
         contraction: Contraction,
-        scales: tuple[Scale | None, ...],
         left: Window,
         right: Window,
     ) -> tuple[Code, Code]:
         """The tiles that the MMA reads beside its operands, and the dot that names them."""
-        inputs, method = {}, self.method
+        inputs, method, scales = {}, self.method, self._scales(contraction)
         if contraction.sparsity:
             inputs["positions"] = positions_tile(contraction.sparsity, left, self.tensor_memory)
         if method.scale_dtype:
@@ -130,40 +138,44 @@ class KLoop:
         fills = [(tirx.AllocBuffer(tile), fill) for tile, fill in inputs.values()]
         return fills, replace(dot, **{name: tile for name, (tile, _) in inputs.items()})
 
-    def _promoted(
-        self, dot: Dot, scales: tuple[Scale | None, ...], left: Window, right: Window
-    ) -> tuple[Code, Code]:
-        """Scales that hold for a whole row of the tile are fetched while the dot runs."""
+    @cached_property
+    def _row_scales(self) -> dict[tirx.Buffer, tuple[Contraction, int, Scale]]:
+        """A column tile for each promoted scale that is the same all along a row of the output."""
+        tiling, found = self.tiling, {}
+        for contraction in self.results if self.method.promotion_depth else ():
+            for side, scale in enumerate(self._scales(contraction)):
+                if scale and not (
+                    side and rows_sharing(scale, tiling.columns) % tiling.plan.tile_n
+                ):
+                    tile = new_tile("next_scale", tiling.plan.tile_m, 1, "float32")
+                    found[tile] = contraction, side, scale
+        return found
+
+    def _fetch_row_scales(self, step: ir.Expr) -> Code:
+        """Done a step ahead, to hide the latency."""
+        windows = self._windows(step)
+
+        def fetch(tile: tirx.Buffer, side: int, scale: Scale) -> Code:
+            return elementwise(tile, lambda i, _: windows[side].factor(scale, 0 if side else i))
+
+        return [fetch(tile, side, scale) for tile, (_, side, scale) in self._row_scales.items()]
+
+    def _promoted(self, dot: Dot, contraction: Contraction, right: Window) -> tuple[Code, Code]:
+        """The step's row scales, and a dot into a partial sum that is scaled into the total."""
         total, partial = dot.result, self.tiling.new_tile("partial", self.method.sum_dtype)
-        row_scale, column_scale = scales
-
-        def factor(scale: Scale, window: Window, at: ir.Expr | int) -> ir.Expr:
-            value = window.scale_at(scale, at, 0).astype("float32")
-            # Only a split can start beyond K, where the program reads no scale.
-            return (
-                value
-                if self.tiling.plan.split_k == 1
-                else tirx.if_then_else(window.has(0), value, 0)
-            )
-
-        by_row: list[Callable[[ir.Var, ir.Var], ir.Expr]] = []
-        if row_scale:
-            by_row.append(lambda i, _: factor(row_scale, left, i))
-        if column_scale and rows_sharing(column_scale, right.rows) % right.row_count == 0:
-            common = factor(column_scale, right, 0)
-            by_row.append(lambda _, __: common)
-            column_scale = None
-        vectors = {new_tile("scale", left.row_count, 1, "float32"): value for value in by_row}
+        fetched = {side: t for t, (c, side, _) in self._row_scales.items() if c is contraction}
+        by_column = None if 1 in fetched else self._scales(contraction)[1]
+        by_row = new_tile("scale", self.tiling.plan.tile_m, 1, "float32")
 
         def updated(i: ir.Var, j: ir.Var) -> ir.Expr:
-            factors = [vector[i, 0] for vector in vectors]
-            factors += [factor(column_scale, right, j)] if column_scale else []
-            term = partial[i, j].astype("float32")
-            return total[i, j] + (term * reduce(mul, factors) if factors else term)
+            factors = [by_row[i, 0]] if fetched else []
+            factors += [right.factor(by_column, j)] if by_column else []
+            return total[i, j] + reduce(mul, [*factors, partial[i, j].astype("float32")])
 
-        early = [
-            (tirx.AllocBuffer(tile), elementwise(tile, value)) for tile, value in vectors.items()
-        ]
+        def row_scale(i: ir.Var, _: ir.Var) -> ir.Expr:
+            return reduce(mul, (tile[i, 0] for tile in fetched.values()))
+
+        early = (tirx.AllocBuffer(by_row), elementwise(by_row, row_scale)) if fetched else None
         summing = replace(dot, result=partial, accumulate=False), elementwise(total, updated)
         return early, (tirx.AllocBuffer(partial), summing)
 

@@ -44,6 +44,10 @@ class Window:
         }
         return substitute(scale.value, {var: constant(at, "int64") for var, at in place.items()})
 
+    def factor(self, scale: Scale, row: ir.Expr | int) -> ir.Expr:
+        """A row's scale for the whole window, in float32. Beyond K the program reads none."""
+        return tirx.if_then_else(self.has(0), self.scale_at(scale, row, 0).astype("float32"), 0)
+
     def has(self, k: ir.Expr | int) -> ir.Expr:
         return self.first_k + k < self.k.extent
 

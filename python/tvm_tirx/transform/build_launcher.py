@@ -16,7 +16,7 @@ from .lower_tiles.operands import TensorMap
 
 _LAUNCH_PARAMETERS = "tirx.kernel_launch_params"
 _DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"
-_L2_PROMOTION_256_BYTES = 3
+_L2_PROMOTION_128_BYTES = 2  # 256 gains nothing, and loses a tenth where rows straddle lines
 # The driver's element types for loads. The MMA would cut float32 short, where TMA can round it.
 _LOADED_AS = {
     ("float32", False): 11,
@@ -90,7 +90,7 @@ def _encode(wanted: TensorMap, handle: ir.Var, data: ir.Expr) -> Iterator[Code]:
         descriptor_dtype="uint8" if bits == 8 else tensor.dtype,
         rank=rank,
         swizzle=wanted.swizzle,
-        l2_promotion=0 if wanted.written else _L2_PROMOTION_256_BYTES,
+        l2_promotion=0 if wanted.written else _L2_PROMOTION_128_BYTES,
         force_cu_dtype=-1
         if wanted.written
         else _LOADED_AS.get((str(tensor.dtype), wanted.padded), -1),

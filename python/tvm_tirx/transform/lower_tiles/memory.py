@@ -12,7 +12,7 @@ from ..kernel import Kernel
 
 
 class GlobalMemory:
-    """Element accesses, checked against the tensor's edges and with offsets in 64 bits."""
+    """Element accesses, checked against the tensor's edges."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._data = {s.buffer: s.data for s in kernel.host if isinstance(s, tirx.DeclBuffer)}
@@ -31,18 +31,16 @@ class GlobalMemory:
         def read(load: ir.TensorLoad) -> ir.Expr:
             if is_tile(load.source) or load.source.scope() != "global":
                 return load
-            element = self._flat_view(load.source)[
-                tensors.element_offset(load.source, load.indices)
-            ]
-            zero = tirx.const(0, load.source.dtype)
-            return tirx.if_then_else(_inside(load.source, load.indices), element, zero)
+            inside, offset = _locate(load.source, load.indices)
+            element, zero = self._flat_view(load.source)[offset], tirx.const(0, load.source.dtype)
+            return tirx.if_then_else(inside, element, zero)
 
         return tvm_ffi.structural_map(value, (ir.TensorLoad, read))
 
     def write(self, tensor: tirx.Buffer, indices: Sequence[ir.Expr], value: ir.Expr) -> Code:
-        offset = tensors.element_offset(tensor, indices)
+        inside, offset = _locate(tensor, indices)
         store = tirx.BufferStore(self._flat_view(tensor), value.astype(tensor.dtype), [offset])
-        return when(_inside(tensor, indices), store)
+        return when(inside, store)
 
     def _flat_view(self, tensor: tirx.Buffer) -> tirx.Buffer:
         if tensor not in self._flat:
@@ -53,9 +51,19 @@ class GlobalMemory:
         return self._flat[tensor].buffer
 
 
-def _inside(tensor: tirx.Buffer, indices: Sequence[ir.Expr]) -> ir.Expr:
-    bounds = zip(indices, tensor.shape, strict=True)
-    return tensors.all_of([tirx.all(index >= 0, index < extent) for index, extent in bounds])
+def _locate(tensor: tirx.Buffer, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ir.Expr]:
+    """Whether an element exists, and its offset: in 32 bits if the whole tensor allows it."""
+    offset, extents = tensors.element_offset(tensor, indices), tensor.shape
+    if all(_fits_int32(size) for size in (tensors.span(tensor), *extents)):
+        indices, extents = [constant(i) for i in indices], [constant(size) for size in extents]
+        terms = zip(indices, map(constant, tensors.strides(tensor)), strict=True)
+        offset = sum((index * stride for index, stride in terms), constant(tensor.elem_offset))
+    bounds = [tirx.all(i >= 0, i < size) for i, size in zip(indices, extents, strict=True)]
+    return tensors.all_of(bounds), offset
+
+
+def _fits_int32(size: ir.Expr) -> bool:
+    return isinstance(size, tirx.IntImm) and size.value < 2**31
 
 
 def as_bits(value: ir.Expr) -> ir.Expr:

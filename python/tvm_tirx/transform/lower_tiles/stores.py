@@ -43,7 +43,8 @@ class Slab:
     def for_each_value(self, body: Callable[[ir.Expr, ir.Expr, ir.Expr], Code]) -> Code:
         """`body(value, row, column)`, with the place in the whole tile."""
         # Without the pin, the compiler works out every slab's addresses up front, and spills them.
-        pin, lane = pinned("lane", self.layout.kernel.lane)
+        lane = self.layout.kernel.lane
+        pin, lane = pinned("lane", lane) if self.width > 1 else (None, lane)
 
         def at(value: ir.Expr) -> Code:
             row, column = self.layout.position(lane, value)
