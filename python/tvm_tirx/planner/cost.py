@@ -42,7 +42,7 @@ def estimate_us(plan: Plan, work: Workload, machine: Machine) -> float:
     reads = _dram_reads(plan, work, machine, waves) / machine.dram_bytes
     reads *= 1 + machine.shared_miss * log2(min(readers, 4))
     running = _together(machine, (waves - 1) * tile + loop, reads)
-    filling = _received_bytes(plan, work) / machine.load_bytes + _mma(plan, work, machine)
+    filling = _mma(plan, work, machine)
     return filling + running + last - loop + machine.cluster * log2(plan.cluster_size)
 
 
@@ -63,7 +63,7 @@ def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float) -> floa
     # The tiles at the edges hold up the whole wave.
     beyond = -work.m % plan.tile_m * work.a_bits + -work.n % plan.tile_n * work.b_bits
     zeros = beyond * plan.tile_k / 8 / LINE_BYTES
-    mma = _mma(plan, work, machine) + _promotion(plan, work, machine)
+    mma = _mma(plan, work, machine) + _pause(plan, work, machine)
     # Each block of rows reads all of B's tile again.
     blocks = plan.tile_m // mma_rows(work.arch)
     b_tile = plan.tile_n * work.b_bits / plan.cta_group
@@ -72,7 +72,7 @@ def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float) -> floa
         machine,
         mma,
         (read + _received_bytes(plan, work)) / machine.shared_bytes,
-        (a_bytes + b_bytes / plan.cta_group) / machine.load_bytes + zeros * machine.zero_row,
+        zeros * machine.zero_row,
         fetched * busy_sms / machine.l2_load_bytes,
         (machine.latency + mma) / max(plan.stages - 1, 0.5),
         machine.step + copies * machine.copy,
@@ -88,14 +88,15 @@ def _mma(plan: Plan, work: Workload, machine: Machine) -> float:
     return macs / machine.macs * (machine.lone_consumer if plan.cooperating_consumers == 1 else 1)
 
 
-def _promotion(plan: Plan, work: Workload, machine: Machine) -> float:
-    """What moving a partial sum to registers adds to a stage. Consumers hide it for one another."""
-    if not work.method.promotion_depth:
-        return 0
-    # A scale that varies along the tile's rows is loaded for each column.
-    by_column = any(b.scale_rows % plan.tile_n for b in work.b)
-    time = plan.tile_m * plan.tile_n * work.results / machine.fmas * (12 if by_column else 1)
-    return (time + machine.step) / plan.cooperating_consumers**2
+def _pause(plan: Plan, work: Workload, machine: Machine) -> float:
+    """What a stage loses when consumers wait for its dot. They hide that for one another."""
+    sparse_wgmma = work.method.sparse_side and not has_tensor_memory(work.arch)
+    time = 2 * machine.step if sparse_wgmma or work.method.promotion_depth else 0
+    if work.method.promotion_depth:
+        # A scale that varies along the tile's rows is loaded for each column.
+        by_column = any(b.scale_rows % plan.tile_n for b in work.b)
+        time += plan.tile_m * plan.tile_n * work.results / machine.fmas * (12 if by_column else 1)
+    return time / plan.cooperating_consumers**2
 
 
 def _received_bytes(plan: Plan, work: Workload) -> float:

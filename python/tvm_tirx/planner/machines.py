@@ -18,7 +18,6 @@ class Machine:
     macs: float  # of one SM, on 16-bit operands
     fmas: float  # of one SM, outside its tensor cores
     shared_bytes: float  # through one SM's shared memory
-    load_bytes: float  # from L2 into one SM
     store_bytes: float  # from one SM's consumers to their output
     l2_load_bytes: float  # from L2 into all SMs
     dram_bytes: float
@@ -52,7 +51,6 @@ HOPPER = Machine(
     macs=3.25e6,
     fmas=200e3,
     shared_bytes=343e3,
-    load_bytes=11.3e6,
     store_bytes=47.7e3,
     l2_load_bytes=25.2e6,
     dram_bytes=3.88e6,

@@ -153,7 +153,8 @@ def _resources(plan: Plan, work: Workload) -> Iterator[str]:
     need = _SPARE_REGISTERS + _STEP_REGISTERS * min(
         work.epilogue_steps + 2 * (not plan.store_stages), 3
     )
-    need += results if work.method.promotion_depth else 0
+    if work.method.promotion_depth:
+        need += results + _STEP_REGISTERS * any(m.scale_rows for m in work.a + work.b)
     if has_tensor_memory(work.arch):
         need += _SLAB_REGISTERS * work.results
         columns = tensor_memory_columns(plan, work, plan.accumulators)
