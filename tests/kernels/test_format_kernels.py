@@ -81,7 +81,9 @@ def test_bytes(machine, a_dtype, b_dtype, plan):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("plan", [{}, {"split_k": 3}, {"swap": True}, {"ping_pong": True}])
+@pytest.mark.parametrize(
+    "plan", [{}, {"split_k": 3}, {"swap": True}, {"ping_pong": True}, {"tile_k": 256}]
+)
 @pytest.mark.parametrize("dtypes", [(E5M2, E5M2), (E4M3, E5M2), ("uint8", "uint8")])
 def test_bytes_under_other_plans(dtypes, plan):
     check_unscaled(GPU, plan, *dtypes, k=656)
@@ -146,13 +148,15 @@ def check_scaled(machine, plan, dtypes, scale_dtype, block, k, b_rows=1, tiled=F
 
 
 @on_each_machine
-@pytest.mark.parametrize("b_rows, plan", [(128, PAIR), (1, ALONE | {"tile_n": 64})])
+@pytest.mark.parametrize("b_rows, plan", [(128, PAIR), (1, ALONE | {"tile_n": 64, "tile_k": 128})])
 def test_fp32_block_scales(machine, b_rows, plan):
     check_scaled(machine, plan, (E4M3, E4M3), "float32", 128, k=336, b_rows=b_rows)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("plan", [{}, {"split_k": 4}, {"swap": True}])
+@pytest.mark.parametrize(
+    "plan", [{}, {"split_k": 4}, {"swap": True}, {"tile_k": 64}, {"tile_k": 256}]
+)
 @pytest.mark.parametrize("dtypes", [(E4M3, E5M2), ("int8", "int8")])
 def test_fp32_block_scales_under_other_plans(dtypes, plan):
     check_scaled(GPU, plan, dtypes, "float32", 128, k=320, b_rows=128)

@@ -1,9 +1,12 @@
 """Each way of spelling a product, with its epilogue, becomes one right kernel."""
 
+import math
+
 import numpy as np
 import pytest
-from machines import GPU, SIMULATOR, poison
-from programs import SPELLINGS, arguments
+from machines import GPU, SIMULATOR, on_each_machine, poison, product_of
+from programs import SPELLINGS, arguments, matmul
+from tvm import tirx
 
 import tvm_tirx
 
@@ -61,3 +64,21 @@ def test_assembles_for_hopper(name):
     report = tvm_tirx.explain(SPELLINGS[name].build("bfloat16"), "sm_90a")
     assert "wgmma.mma_async" in report.ptx
     assert report.cubin.startswith(b"\x7fELF")
+
+
+@on_each_machine
+def test_functions_in_the_epilogue(machine):
+    """The simulator has formulas of ours for these, and a GPU has CUDA's."""
+
+    def epilogue(x):
+        root = tirx.sqrt(tirx.exp2(tirx.tanh(x)))
+        return root + tirx.erf(x) + tirx.ceil(tirx.floor(x * x + 0.5) / 3)
+
+    func = matmul(128, 16, 16, "float16", "float32", epilogue=epilogue)
+    a, b, c = args = [np.round(arg * 8) / 8 for arg in arguments(func)]  # so the sums are exact
+    poison(c)
+    machine.run(func, args)
+    x = product_of(a, b)
+    steps = np.ceil(np.floor(x * x + 0.5) / 3)
+    expected = np.sqrt(2 ** np.tanh(x)) + np.vectorize(math.erf)(x) + steps
+    np.testing.assert_allclose(c, expected, rtol=1e-6, atol=1e-6)

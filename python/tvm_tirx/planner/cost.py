@@ -29,7 +29,7 @@ def estimate_us(plan: Plan, work: Workload, machine: Machine) -> float:
     busy_sms = clusters * plan.cluster_size / waves
     steps = ceil_div(work.k, plan.tile_k * plan.split_k)
 
-    loop = steps * _step(plan, work, machine, busy_sms)
+    loop = steps * _step(plan, work, machine, busy_sms, waves)
     epilogue, exposed = _epilogue(plan, work, machine)
     if plan.scheduler == "one_shot":
         tile = loop + epilogue + machine.latency + machine.exchange * (plan.split_k > 1)
@@ -51,7 +51,7 @@ def _together(machine: Machine, *times: float) -> float:
     return sum(time**machine.overlap for time in times) ** (1 / machine.overlap)
 
 
-def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float) -> float:
+def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float, waves: int) -> float:
     """One stage of the K loop, when the pipeline is full and L2 has the data."""
     a_rows, b_rows = min(plan.tile_m, work.m), min(plan.tile_n, work.n)
     a_bytes = a_rows * sum(_cost_bytes(a, plan.tile_m, plan, machine) for a in work.a)
@@ -60,9 +60,9 @@ def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float) -> floa
     fetched = a_bytes / plan.cluster_n + b_bytes / plan.cluster_m
     copies = sum(_panels(a, plan.tile_m, plan) for a in work.a)
     copies += sum(_panels(b, plan.tile_n // plan.cta_group, plan) for b in work.b)
-    # The tiles at the edges hold up the whole wave.
+    # The tiles at the edges hold up their whole wave.
     beyond = -work.m % plan.tile_m * work.a_bits + -work.n % plan.tile_n * work.b_bits
-    zeros = beyond * plan.tile_k / 8 / LINE_BYTES
+    zeros = beyond * plan.tile_k / 8 / LINE_BYTES / waves
     mma = _mma(plan, work, machine) + _pause(plan, work, machine)
     # Each block of rows reads all of B's tile again.
     blocks = plan.tile_m // mma_rows(work.arch)
@@ -91,11 +91,12 @@ def _mma(plan: Plan, work: Workload, machine: Machine) -> float:
 def _pause(plan: Plan, work: Workload, machine: Machine) -> float:
     """What a stage loses when consumers wait for its dot. They hide that for one another."""
     sparse_wgmma = work.method.sparse_side and not has_tensor_memory(work.arch)
-    time = 2 * machine.step if sparse_wgmma or work.method.promotion_depth else 0
+    time = machine.pause if sparse_wgmma or work.method.promotion_depth else 0
     if work.method.promotion_depth:
         # A scale that varies along the tile's rows is loaded for each column.
         by_column = any(b.scale_rows % plan.tile_n for b in work.b)
-        time += plan.tile_m * plan.tile_n * work.results / machine.fmas * (12 if by_column else 1)
+        fmas = plan.tile_m * plan.tile_n * work.results
+        time += fmas / machine.fmas * (12 * work.method.parts(plan.tile_k) if by_column else 1)
     return time / plan.cooperating_consumers**2
 
 

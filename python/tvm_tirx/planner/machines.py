@@ -24,6 +24,7 @@ class Machine:
     # Delays.
     latency: float  # from a stage's release to its refill
     step: float  # the least that one stage of the K loop takes
+    pause: float  # from the end of a dot that a consumer waits for to the start of its next
     copy: float  # to issue one TMA copy
     zero_row: float  # for TMA to fill a line beyond the tensor's edge, slower than loading it
     slab: float  # to stage and store one slab
@@ -56,6 +57,7 @@ HOPPER = Machine(
     dram_bytes=3.88e6,
     latency=0.409,
     step=0.0726,
+    pause=0.35,
     copy=0.0125,
     zero_row=0.00213,
     slab=0.214,

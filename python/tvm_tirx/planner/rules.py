@@ -30,6 +30,7 @@ _SPARE_REGISTERS = 32  # for addresses, cursors and the epilogue
 _WGMMA_SPARE_REGISTERS = 26
 _STEP_REGISTERS = 16  # for each load or call in the epilogue, and twice for a direct store
 _SLAB_REGISTERS = 32
+_SCALE_REGISTERS = 8
 
 
 def violation(plan: Plan, work: Workload) -> str | None:
@@ -68,9 +69,21 @@ def shared_bytes(plan: Plan, work: Workload) -> int:
 def tensor_memory_columns(plan: Plan, work: Workload, accumulators: int) -> int:
     blocks = plan.tile_m // mma_rows(work.arch)
     positions = blocks * plan.tile_k // 32 if work.method.sparse_side else 0
-    return (
-        accumulators * blocks * plan.tile_n * work.results + _scales(plan, work) // 128 + positions
-    )
+    results = blocks * plan.tile_n * work.results * work.method.parts(plan.tile_k)
+    return accumulators * results + _scales(plan, work) // SCALE_ROWS + positions
+
+
+def _consumer_registers(plan: Plan, work: Workload) -> int:
+    threads = plan.cooperating_consumers * WARPGROUP_WARPS * WARP_THREADS
+    results = plan.tile_m * plan.tile_n * work.results // threads
+    dots = results * work.method.parts(plan.tile_k)
+    if has_tensor_memory(work.arch):
+        dots = _SLAB_REGISTERS * work.results
+    epilogue = _STEP_REGISTERS * min(work.epilogue_steps + 2 * (not plan.store_stages), 3)
+    if not work.method.promotion_depth:
+        return _SPARE_REGISTERS + dots + epilogue
+    scales = _SCALE_REGISTERS * any(matrix.scale_rows for matrix in work.a + work.b)
+    return _SPARE_REGISTERS + results + max(dots + scales, epilogue)
 
 
 def _arrangement(plan: Plan, work: Workload) -> Iterator[str]:
@@ -106,8 +119,8 @@ def _format(plan: Plan, work: Workload) -> Iterator[str]:
     method = work.method
     if method.sparse_side == "b":
         yield f"the sparse operand must be the MMA's A, which needs swap={not plan.swap}"
-    if method.promotion_depth % plan.tile_k:
-        yield f"tile_k={plan.tile_k} must divide {method.promotion_depth}, a partial sum's depth"
+    if (depth := method.promotion_depth) % plan.tile_k and plan.tile_k % depth:
+        yield f"tile_k={plan.tile_k} must divide, or be a multiple of, a partial sum's {depth}"
     if method.scale_dtype and plan.tile_n % SCALE_ROWS:
         yield f"tile_n={plan.tile_n} must be a multiple of {SCALE_ROWS}, as tiles of scales are"
     if plan.tile_k % (unit := depth_unit(work)):
@@ -148,25 +161,15 @@ def _shape(plan: Plan, work: Workload) -> Iterator[str]:
 
 def _resources(plan: Plan, work: Workload) -> Iterator[str]:
     limits, registers = hardware.limits(work.arch), work.registers(plan.consumers)
-    threads = plan.cooperating_consumers * WARPGROUP_WARPS * WARP_THREADS
-    results = plan.tile_m * plan.tile_n * work.results // threads
-    need = _SPARE_REGISTERS + _STEP_REGISTERS * min(
-        work.epilogue_steps + 2 * (not plan.store_stages), 3
-    )
-    if work.method.promotion_depth:
-        need += results + _STEP_REGISTERS * any(m.scale_rows for m in work.a + work.b)
-    if has_tensor_memory(work.arch):
-        need += _SLAB_REGISTERS * work.results
-        columns = tensor_memory_columns(plan, work, plan.accumulators)
-        if columns > (limit := limits.tensor_memory_columns):
-            yield f"the kernel needs {columns} columns of tensor memory, and the limit is {limit}"
-    else:
-        need += results
-        # ptxas wants any one instruction to fit in the registers that the kernel starts with.
-        if (one := plan.tile_n // 2 + _WGMMA_SPARE_REGISTERS) > registers.at_launch:
-            yield f"one wgmma needs {one} registers, and the limit is {registers.at_launch}"
-    if need > registers.consumer:
+    if (need := _consumer_registers(plan, work)) > registers.consumer:
         yield f"a consumer's thread needs {need} registers, and the limit is {registers.consumer}"
+    if has_tensor_memory(work.arch):
+        need = tensor_memory_columns(plan, work, plan.accumulators)
+        if need > (limit := limits.tensor_memory_columns):
+            yield f"it needs {need} columns of tensor memory, and the limit is {limit}"
+    # ptxas wants any one instruction to fit in the registers that the kernel starts with.
+    elif (need := plan.tile_n // 2 + _WGMMA_SPARE_REGISTERS) > registers.at_launch:
+        yield f"one wgmma needs {need} registers, and the limit is {registers.at_launch}"
     if (need := shared_bytes(plan, work)) > limits.shared_bytes:
         yield f"it needs {need} bytes of shared memory, and the limit is {limits.shared_bytes}"
 

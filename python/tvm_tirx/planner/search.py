@@ -96,9 +96,10 @@ def _widths(n: int, cluster_n: int) -> list[int]:
 
 
 def _depths(work: Workload, tiles: int) -> list[int]:
-    """One swizzle span of K, or two where tiles are few and so likely small."""
+    """One swizzle span of K, or two where tiles are few, and so likely small, or are promoted."""
     span = max(_SWIZZLE_BITS // min(m.bits for m in work.a + work.b), rules.depth_unit(work))
-    return [span, 2 * span] if work.k > span and tiles <= 4 * machine_of(work.arch).sms else [span]
+    deeper_pays = tiles <= 4 * machine_of(work.arch).sms or work.method.promotion_depth
+    return [span, 2 * span] if work.k > span and deeper_pays else [span]
 
 
 def _completed(outline: dict[str, Any], work: Workload, fixed: Fields) -> Plan:

@@ -11,7 +11,7 @@ from ..pipeline import Program, bind_target, compile_module, entry_of
 from ..planner.warps import has_tensor_memory
 from ..target import TargetLike, architecture
 from ..transform.lower_descriptors import lower_descriptors
-from .arguments import as_bytes, bind_arguments
+from .arguments import bind_arguments, flatten_tensors
 from .launch import for_one_launch
 from .maths import with_simulated_maths
 from .tensor_maps import bind_fp6_maps
@@ -41,7 +41,7 @@ def simulate(
     inputs, sizes = bind_arguments(done.lowered, arguments)
     kernel = for_one_launch(done.lowered, sizes, sm_count)
     if collect(kernel.body, tirx.ScopeIdDefStmt):  # else the output is empty
-        kernel, arrays = as_bytes(with_simulated_maths(kernel), inputs)
+        kernel, arrays = flatten_tensors(with_simulated_maths(kernel), inputs)
         kernel, maps = bind_fp6_maps(kernel, arrays)
         kernel = lower_descriptors(kernel, simulated=True, arch=arch)
         _run(kernel.with_attr("tirx.cuda_arch", arch), arrays, maps, check)

@@ -54,31 +54,32 @@ def _checked(param: tirx.Buffer, array: Any) -> np.ndarray:
     return array
 
 
-def as_bytes(
+def flatten_tensors(
     kernel: tirx.PrimFunc, arrays: dict[str, np.ndarray]
 ) -> tuple[tirx.PrimFunc, dict[str, np.ndarray]]:
-    """Declare as bytes what the simulator has no buffers for: some formats, and empty tensors."""
-    opaque = [
-        param
-        for param in kernel.params
-        if param.dtype.bits < 8 or str(param.dtype) == "float8_e5m2" or not arrays[param.name].size
-    ]
-    packed = {param.name: _aligned_bytes(arrays[param.name]) for param in opaque}
-    declared = {p: tirx.decl_buffer(packed[p.name].shape, "uint8", p.name) for p in opaque}
-    return substitute(kernel, declared), arrays | packed
+    """Redeclare as plain memory the tensors that the simulator has no buffers for."""
+    memories = {param: _memory_of(param, arrays[param.name]) for param in kernel.params}
+    flat = {param: memory for param, memory in memories.items() if memory is not None}
+    declared = {p: tirx.decl_buffer(m.shape, m.dtype.name, p.name) for p, m in flat.items()}
+    return substitute(kernel, declared), arrays | {p.name: memory for p, memory in flat.items()}
 
 
-def _aligned_bytes(array: np.ndarray) -> np.ndarray:
+def _memory_of(param: tirx.Buffer, array: np.ndarray) -> np.ndarray | None:
     if not array.size:
         return np.zeros(_ALIGNMENT_BYTES, np.uint8)
-    if not array.flags.c_contiguous:
-        raise ValueError(f"the simulator takes only contiguous arrays of {array.dtype}")
-    flat = array.reshape(-1)
-    if array.dtype.name.startswith("float8"):
-        return flat.view(np.uint8)
-    # NumPy holds fp6 and fp4 a value to a byte, and does not align as their tensor maps need.
-    packed = pack(flat)
-    room = np.empty(packed.size + _ALIGNMENT_BYTES, np.uint8)
-    aligned = room[-room.ctypes.data % _ALIGNMENT_BYTES :][: packed.size]
-    aligned[:] = packed
+    if not (param.strides or param.dtype.bits < 8 or str(param.dtype) == "float8_e5m2"):
+        return None
+    if min(array.strides, default=0) < 0:
+        raise ValueError(f"{param.name} has a negative stride, which the simulator cannot follow")
+    last = np.dot(np.subtract(array.shape, 1), array.strides) // array.itemsize
+    memory = np.lib.stride_tricks.as_strided(array, (int(last) + 1,), (array.itemsize,))
+    if param.dtype.bits < 8:
+        return _aligned(pack(memory))  # NumPy holds fp6 and fp4 a value to a byte
+    return memory.view(np.uint8) if str(param.dtype) == "float8_e5m2" else memory
+
+
+def _aligned(data: np.ndarray) -> np.ndarray:
+    room = np.empty(data.size + _ALIGNMENT_BYTES, np.uint8)
+    aligned = room[-room.ctypes.data % _ALIGNMENT_BYTES :][: data.size]
+    aligned[:] = data
     return aligned

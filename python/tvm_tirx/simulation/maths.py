@@ -7,54 +7,63 @@ from functools import reduce
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..ir import constant
+from ..ir import Code, constant, seq
 
 
 def with_simulated_maths(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    def expand(call: ir.Call) -> ir.Expr:
-        formula = _FORMULAS.get(getattr(call.op, "name", ""))
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.BufferStore, _expand)))
+
+
+def _expand(store: tirx.BufferStore) -> tirx.Stmt:
+    """The simulator has no `Let` either, so shared values are bound before the store."""
+    binds: list[Code] = []
+
+    def bound(var: ir.Var, value: ir.Expr) -> ir.Var:
+        binds.append(tirx.Bind(var, value))
+        return var
+
+    def let(expr: tirx.Let, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
+        bound(expr.var, mutator.mutate(expr.value))
+        return mutator.mutate(expr.body)
+
+    def call(expr: ir.Call, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
+        expr = mutator.default_mutate(expr)
+        formula = _FORMULAS.get(getattr(expr.op, "name", "").partition(".")[2])
         if formula is None:
-            return call
-        x = tirx.Var("x", "float64")
-        return tirx.Let(x, call.args[0].astype("float64"), formula(x)).astype(call.ty)
+            return expr
+        x = bound(tirx.Var("x", "float32"), expr.args[0].astype("float32"))
+        return formula(x).astype(expr.ty)
 
-    return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, expand)))
-
-
-def _real(value: float) -> ir.Expr:
-    return tirx.const(value, "float64")
-
-
-def _polynomial(x: ir.Expr, coefficients: list[float]) -> ir.Expr:
-    """Lowest power first."""
-    return reduce(lambda total, c: total * x + c, map(_real, reversed(coefficients)))
+    expanded = tvm_ffi.structural_mutate(store, [(tirx.Let, let), (ir.Call, call)])
+    return seq(binds, expanded)
 
 
 def _erf(x: ir.Expr) -> ir.Expr:
-    """The series of positive terms, which does not cancel. Past 4, it is 1 in float32."""
-    terms = [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(52)]
-    series = _real(2 / math.sqrt(math.pi)) * x * tirx.exp(-x * x) * _polynomial(x * x, terms)
-    return tirx.Select(x > 4, _real(1), tirx.Select(x < -4, _real(-1), series))
+    """Its Taylor series, in float64 since the terms cancel. Past 4, it is 1 in float32."""
+    wide = x.astype("float64")
+    terms = [
+        2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(58)
+    ]
+    coefficients = (tirx.const(term, "float64") for term in reversed(terms))
+    series = wide * reduce(lambda total, c: total * (wide * wide) + c, coefficients)
+    return tirx.Select(x > 4, 1.0, tirx.Select(x < -4, -1.0, series.astype("float32")))
 
 
 def _tanh(x: ir.Expr) -> ir.Expr:
-    return tirx.Select(x * x < _real(1e-8), x, 1 - 2 / (tirx.exp(2 * x) + 1))
-
-
-def _sqrt(x: ir.Expr) -> ir.Expr:
-    return tirx.exp(tirx.log(x) / 2)
+    series = x * (1 - x * x / 3 + 2 * x * x * x * x / 15)
+    return tirx.Select(x * x < 0.01, series, 1 - 2 / (tirx.exp(2 * x) + 1))
 
 
 def _floor(x: ir.Expr) -> ir.Expr:
-    whole = constant(x, "int64").astype("float64")
-    return tirx.Select(x * x < _real(2.0**104), tirx.Select(whole > x, whole - 1, whole), x)
+    whole = constant(x).astype("float32")
+    return tirx.Select(x * x < 2.0**48, tirx.Select(whole > x, whole - 1, whole), x)
 
 
 _FORMULAS: dict[str, Callable[[ir.Expr], ir.Expr]] = {
-    "tirx.erf": _erf,
-    "tirx.tanh": _tanh,
-    "tirx.sqrt": _sqrt,
-    "tirx.exp2": lambda x: tirx.exp(x * _real(math.log(2))),
-    "tirx.floor": _floor,
-    "tirx.ceil": lambda x: -_floor(-x),
+    "erf": _erf,
+    "tanh": _tanh,
+    "sqrt": lambda x: 1 / tirx.rsqrt(x),
+    "exp2": lambda x: tirx.exp(x * math.log(2)),
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
 }

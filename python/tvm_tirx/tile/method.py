@@ -37,6 +37,10 @@ class Method:
     scale_block: int = 0
     sparse_side: str = ""
 
+    def parts(self, tile_k: int) -> int:
+        """The partial sums of one stage."""
+        return max(1, tile_k // self.promotion_depth) if self.promotion_depth else 1
+
     def swapped(self) -> Self:
         return replace(self, sparse_side={"a": "b", "b": "a", "": ""}[self.sparse_side])
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import product
 from operator import mul
 
 from tvm import ir, sym, tirx
@@ -55,15 +56,21 @@ class KLoop:
     def steps(self) -> ir.Expr:
         return tile_count(self.k.extent, self.tiling.plan.tile_k * self.tiling.plan.split_k)
 
+    @property
+    def parts(self) -> range:
+        """A step that is deeper than a partial sum has several, whose dots overlap the scaling."""
+        return range(self.method.parts(self.tiling.plan.tile_k))
+
     def code(self) -> Iterator[Code]:
         for total in self.results.values() if self.method.promotion_depth else ():
             yield elementwise(total, lambda _, __: tirx.const(0, "float32"))
-        yield map(tirx.AllocBuffer, self._row_scales), self._fetch_row_scales(constant(0))
+        yield map(tirx.AllocBuffer, self._row_scales.values()), self._fetch_row_scales(constant(0))
         yield serial(self.steps, self._step, "k")
 
-    def _windows(self, step: ir.Expr) -> tuple[Window, Window]:
+    def _windows(self, step: ir.Expr, part: int) -> tuple[Window, Window]:
         tiling, plan = self.tiling, self.tiling.plan
-        along_k = self.k, (tiling.split * self.steps + step) * plan.tile_k, plan.tile_k
+        depth = plan.tile_k // len(self.parts)
+        along_k = self.k, (tiling.split * self.steps + step) * plan.tile_k + part * depth, depth
         return (
             Window(tiling.batch, tiling.rows, tiling.first_row, plan.tile_m, *along_k),
             Window(tiling.batch, tiling.columns, tiling.first_column, plan.tile_n, *along_k),
@@ -74,24 +81,29 @@ class KLoop:
 
     def _step(self, step: ir.Expr) -> Iterator[Code]:
         tiling, plan = self.tiling, self.tiling.plan
-        left, right = self._windows(step)
-        tiles: dict[View, tirx.Buffer] = {}
-        computing: list[Code] = []
-        for contraction, total in self.results.items():
+        tiles: dict[tuple[View, int], tirx.Buffer] = {}
+        dots: list[Code] = []
+        updates: list[Code] = []
+        for part, (contraction, total) in product(self.parts, self.results.items()):
+            left, right = self._windows(step, part)
             a, b = self.views.operands[contraction][:: -1 if plan.swap else 1]
             for view, window, eviction in ((a, left, plan.eviction_a), (b, right, plan.eviction_b)):
-                if view not in tiles:
-                    tiles[view], load = self._operand(contraction, view, window, eviction)
-                    yield tirx.AllocBuffer(tiles[view]), load
+                if (view, part) not in tiles:
+                    tiles[view, part], load = self._operand(contraction, view, window, eviction)
+                    yield tirx.AllocBuffer(tiles[view, part]), load
             transposes = a.axes[-1] is tiling.rows, b.axes[-1] is not tiling.columns
-            dot = self._with_end_of_k(Dot(total, tiles[a], tiles[b], step > 0, *transposes), step)
+            dot = Dot(total, tiles[a, part], tiles[b, part], step > 0, *transposes)
             if self.method.promotion_depth:
-                early, late = self._promoted(dot, contraction, right)
+                partial = tiling.new_tile("partial", self.method.sum_dtype)
+                early, update = self._promotion(contraction, part, partial, right)
+                dots += tirx.AllocBuffer(partial), replace(dot, result=partial, accumulate=False)
+                updates.append(update)
             else:
-                early, late = self._with_side_inputs(dot, contraction, left, right)
+                dot = self._with_end_of_k(dot, step)
+                early, dot = self._with_side_inputs(dot, contraction, left, right)
+                dots.append(dot)
             yield early
-            computing.append(late)
-        yield self._fetch_row_scales(step + 1), computing
+        yield self._fetch_row_scales(step + 1), dots, updates
 
     def _operand(
         self, contraction: Contraction, view: View, window: Window, eviction: str
@@ -126,7 +138,7 @@ class KLoop:
         contraction: Contraction,
         left: Window,
         right: Window,
-    ) -> tuple[Code, Code]:
+    ) -> tuple[Code, Dot]:
         """The tiles that the MMA reads beside its operands, and the dot that names them."""
         inputs, method, scales = {}, self.method, self._scales(contraction)
         if contraction.sparsity:
@@ -139,45 +151,49 @@ class KLoop:
         return fills, replace(dot, **{name: tile for name, (tile, _) in inputs.items()})
 
     @cached_property
-    def _row_scales(self) -> dict[tirx.Buffer, tuple[Contraction, int, Scale]]:
-        """A column tile for each promoted scale that is the same all along a row of the output."""
+    def _row_scales(self) -> dict[tuple[Contraction, int, int], tirx.Buffer]:
+        """By contraction, part and side: a tile for each scale that holds along an output row."""
         tiling, found = self.tiling, {}
         for contraction in self.results if self.method.promotion_depth else ():
-            for side, scale in enumerate(self._scales(contraction)):
+            for part, (side, scale) in product(self.parts, enumerate(self._scales(contraction))):
                 if scale and not (
                     side and rows_sharing(scale, tiling.columns) % tiling.plan.tile_n
                 ):
-                    tile = new_tile("next_scale", tiling.plan.tile_m, 1, "float32")
-                    found[tile] = contraction, side, scale
+                    found[contraction, part, side] = self._column_tile("next_scale")
         return found
+
+    def _column_tile(self, name: str) -> tirx.Buffer:
+        return new_tile(name, self.tiling.plan.tile_m, 1, "float32")
 
     def _fetch_row_scales(self, step: ir.Expr) -> Code:
         """Done a step ahead, to hide the latency."""
-        windows = self._windows(step)
 
-        def fetch(tile: tirx.Buffer, side: int, scale: Scale) -> Code:
-            return elementwise(tile, lambda i, _: windows[side].factor(scale, 0 if side else i))
+        def fetch(tile: tirx.Buffer, contraction: Contraction, part: int, side: int) -> Code:
+            window, scale = self._windows(step, part)[side], self._scales(contraction)[side]
+            assert scale is not None
+            return elementwise(tile, lambda i, _: window.factor(scale, 0 if side else i))
 
-        return [fetch(tile, side, scale) for tile, (_, side, scale) in self._row_scales.items()]
+        return [fetch(tile, *key) for key, tile in self._row_scales.items()]
 
-    def _promoted(self, dot: Dot, contraction: Contraction, right: Window) -> tuple[Code, Code]:
-        """The step's row scales, and a dot into a partial sum that is scaled into the total."""
-        total, partial = dot.result, self.tiling.new_tile("partial", self.method.sum_dtype)
-        fetched = {side: t for t, (c, side, _) in self._row_scales.items() if c is contraction}
-        by_column = None if 1 in fetched else self._scales(contraction)[1]
-        by_row = new_tile("scale", self.tiling.plan.tile_m, 1, "float32")
+    def _promotion(
+        self, contraction: Contraction, part: int, partial: tirx.Buffer, right: Window
+    ) -> tuple[Code, Code]:
+        """Code that takes the part's row scales, and code that scales its sum into the total."""
+        fetched = [self._row_scales.get((contraction, part, side)) for side in (0, 1)]
+        by_column = self._scales(contraction)[1] if fetched[1] is None else None
+        fetched = [tile for tile in fetched if tile is not None]
+        total, by_row = self.results[contraction], self._column_tile("scale")
+
+        def row_scale(i: ir.Var, _: ir.Var) -> ir.Expr:
+            return reduce(mul, (tile[i, 0] for tile in fetched))
 
         def updated(i: ir.Var, j: ir.Var) -> ir.Expr:
             factors = [by_row[i, 0]] if fetched else []
             factors += [right.factor(by_column, j)] if by_column else []
             return total[i, j] + reduce(mul, [*factors, partial[i, j].astype("float32")])
 
-        def row_scale(i: ir.Var, _: ir.Var) -> ir.Expr:
-            return reduce(mul, (tile[i, 0] for tile in fetched.values()))
-
         early = (tirx.AllocBuffer(by_row), elementwise(by_row, row_scale)) if fetched else None
-        summing = replace(dot, result=partial, accumulate=False), elementwise(total, updated)
-        return early, (tirx.AllocBuffer(partial), summing)
+        return early, elementwise(total, updated)
 
 
 def rows_sharing(scale: Scale, rows: Axis) -> int:

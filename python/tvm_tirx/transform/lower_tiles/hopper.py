@@ -19,7 +19,7 @@ from ...ir import (
     unrolled,
     when,
 )
-from ...tile.ops import Dot, as_tile_op, shape, tile_ops
+from ...tile.ops import Dot, Elementwise, Store, SumSplits, as_tile_op, read_tiles, shape
 from ..channels import PassTurn, Release, Wait, held_offset
 from ..layouts import FragmentLayout, SharedLayout
 from .memory import pack
@@ -107,44 +107,56 @@ class Hopper(TensorCores):
         return None
 
     def _await_dots(self, block: tirx.Stmt) -> Iterator[Code]:
-        """Leave each group of dots running for as long as nothing needs its result or its slots."""
-        owed: list[Code] = []
+        """Leave each dot running for as long as nothing needs its result or its slots."""
+        running: list[Dot] = []
+        releases: list[Code] = []  # which wait for them all
+
+        def finish(count: int) -> Iterator[Code]:
+            if count:
+                yield ptx("wgmma.wait_group.sync.aligned", len(running) - count)
+                yield map(_settle, {self.registers[dot.result]: None for dot in running[:count]})
+                del running[:count]
+            if not running:
+                yield releases[:]
+                releases.clear()
+
         for stmt in statements(block):
-            op = as_operation(stmt)
-            if isinstance(op, Release) and owed:
-                owed.append(stmt)
-                continue
-            if not isinstance(op, PassTurn):
-                yield owed
-                owed = []
-            if isinstance(op, Dot):
+            op = as_tile_op(stmt) or as_operation(stmt)
+            if isinstance(op, Release) and running:
+                releases.append(stmt)
+            elif isinstance(op, Dot | PassTurn) or isinstance(stmt, tirx.AllocBuffer):
+                running += [op] if isinstance(op, Dot) else []
                 yield stmt
-                owed = [self._finish([op])]
+            elif isinstance(op, Elementwise | Store | SumSplits):
+                needed = [i + 1 for i, dot in enumerate(running) if dot.result in read_tiles(op)]
+                # Splits exchange all their sums in one run, which a wait must not cut in two.
+                needed += [len(running)] if isinstance(op, SumSplits) else []
+                yield list(finish(max(needed, default=0))), stmt
             elif isinstance(stmt, tirx.For) and _only_feeds_dots(stmt.body):
-                loop, owed = self._overlap_iterations(stmt)
-                yield loop
+                yield list(finish(len(running)))
+                yield _overlap_iterations(stmt, running, releases)
             else:
-                yield stmt if as_tile_op(stmt) else map_blocks(stmt, self._await_dots)
-        yield owed
+                yield list(finish(len(running))), map_blocks(stmt, self._await_dots)
+        yield finish(len(running))
 
-    def _overlap_iterations(self, loop: tirx.For) -> tuple[Code, list[Code]]:
-        """Keep one iteration's dots running under the next, which then frees their slots."""
-        body = statements(loop.body)
-        dots = [stmt for stmt in body if isinstance(as_operation(stmt), Dot)]
-        releases = [op for op in map(as_operation, body) if isinstance(op, Release)]
-        overlapped = (
-            [stmt for stmt in body if not isinstance(as_operation(stmt), Dot | Release)],
-            dots,
-            ptx("wgmma.wait_group.sync.aligned", len(dots)),
-            when(loop.loop_var > loop.min, [Release(op.channel, previous=True) for op in releases]),
-        )
-        finish = self._finish([op for op in tile_ops(loop) if isinstance(op, Dot)])
-        return map_blocks(loop, lambda _: overlapped), [finish, when(loop.extent > 0, releases)]
 
-    def _finish(self, dots: list[Dot]) -> Iterator[Code]:
-        yield ptx("wgmma.wait_group.sync.aligned", 0)
-        for result in dict.fromkeys(dot.result for dot in dots):
-            yield _settle(self.registers[result])
+def _overlap_iterations(loop: tirx.For, running: list[Dot], releases: list[Code]) -> Code:
+    """Keep one iteration's dots running under the next, which then frees their slots.
+
+    Those of the last iteration are added to `running`, and their slots to `releases`.
+    """
+    ops = [as_operation(stmt) for stmt in statements(loop.body)]
+    dots = [op for op in ops if isinstance(op, Dot)]
+    freed = [op for op in ops if isinstance(op, Release)]
+    overlapped = (
+        [op for op in ops if isinstance(op, Wait)],
+        dots,
+        ptx("wgmma.wait_group.sync.aligned", len(dots)),
+        when(loop.loop_var > loop.min, [Release(op.channel, previous=True) for op in freed]),
+    )
+    running += dots
+    releases.append(when(loop.extent > 0, freed))
+    return map_blocks(loop, lambda _: overlapped)
 
 
 def _only_feeds_dots(block: tirx.Stmt) -> bool:

@@ -1,0 +1,14 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize("_", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_linear_gelu(_, capsys):
+    runpy.run_path(str(EXAMPLES / "linear_gelu.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "for sm_90a:" in printed and "for sm_100a:" in printed
+    assert "Plan(" in printed and "elements match NumPy" in printed
