@@ -72,10 +72,11 @@ def _memory_of(param: tirx.Buffer, array: np.ndarray) -> np.ndarray | None:
     if min(array.strides, default=0) < 0:
         raise ValueError(f"{param.name} has a negative stride, which the simulator cannot follow")
     last = np.dot(np.subtract(array.shape, 1), array.strides) // array.itemsize
-    memory = np.lib.stride_tricks.as_strided(array, (int(last) + 1,), (array.itemsize,))
+    bits = array.view(f"u{array.itemsize}")
+    memory = np.lib.stride_tricks.as_strided(bits, (int(last) + 1,), (array.itemsize,))
     if param.dtype.bits < 8:
-        return _aligned(pack(memory))  # NumPy holds fp6 and fp4 a value to a byte
-    return memory.view(np.uint8) if str(param.dtype) == "float8_e5m2" else memory
+        return _aligned(pack(memory.view(array.dtype)))  # NumPy holds these a value to a byte
+    return memory if str(param.dtype) == "float8_e5m2" else memory.view(array.dtype)
 
 
 def _aligned(data: np.ndarray) -> np.ndarray:

@@ -179,9 +179,10 @@ class KLoop:
         self, contraction: Contraction, part: int, partial: tirx.Buffer, right: Window
     ) -> tuple[Code, Code]:
         """Code that takes the part's row scales, and code that scales its sum into the total."""
-        fetched = [self._row_scales.get((contraction, part, side)) for side in (0, 1)]
-        by_column = self._scales(contraction)[1] if fetched[1] is None else None
-        fetched = [tile for tile in fetched if tile is not None]
+        fetched = [tile for key, tile in self._row_scales.items() if key[:2] == (contraction, part)]
+        by_column = (
+            None if (contraction, part, 1) in self._row_scales else self._scales(contraction)[1]
+        )
         total, by_row = self.results[contraction], self._column_tile("scale")
 
         def row_scale(i: ir.Var, _: ir.Var) -> ir.Expr:
