@@ -129,12 +129,17 @@ def place_scales(image, column, scales):
     image[:, column : column + cells.shape[1]] = np.tile(cells, (4, 1))
 
 
-def place_metadata(image, positions):
-    """Writes the two kept positions in each group of four 16-bit values."""
+def place_metadata(image, positions, bits):
+    """Writes the positions that each group keeps: two of four, or for tf32 one of two."""
+    if bits == 32:
+        positions = 2 * positions + [0, 1]  # as the two halves of a value
     codes = positions[..., 0] | positions[..., 1] << 2
     for (m, group), code in np.ndenumerate(codes):
-        lane = m % 8 + 16 * (m // 16) + 8 * (group // 4)
-        image[lane, METADATA_COLUMN] |= int(code) << 4 * (group % 4 + 4 * (m // 8 % 2))
+        if bits == 8:
+            image[m, METADATA_COLUMN + group // 8] |= int(code) << 4 * (group % 8)
+        else:
+            lane = m % 8 + 16 * (m // 16) + 8 * (group // 4)
+            image[lane, METADATA_COLUMN] |= int(code) << 4 * (group % 4 + 4 * (m // 8 % 2))
 
 
 def problem(operation, a_atom, b_atom, scale_ids):
@@ -154,18 +159,21 @@ def problem(operation, a_atom, b_atom, scale_ids):
         else:
             a_descriptor = place(shared[cta], 0, a_part, a_atom)
 
+    bits = 8 * a.itemsize
     a, b = a.astype("float64"), b.astype("float64")
     if attrs.is_sparse:
-        orders = random.permuted(np.tile(np.arange(4), (M, K // 4, 1)), axis=2)
-        positions, groups = np.sort(orders[..., :2]), np.zeros((M, K // 4, 4))
-        np.put_along_axis(groups, positions, a.reshape(M, -1, 2), axis=2)
+        group = 2 if bits == 32 else 4
+        orders = random.permuted(np.tile(np.arange(group), (M, K // group, 1)), axis=2)
+        positions, groups = np.sort(orders[..., : group // 2]), np.zeros(orders.shape)
+        np.put_along_axis(groups, positions, a.reshape(positions.shape), axis=2)
         a = groups.reshape(M, K)
         for cta, part in enumerate(np.split(positions, ctas)):
-            place_metadata(tensor[cta], part)
+            place_metadata(tensor[cta], part, bits)
 
     a_by_id = {0: a}
     if hasattr(attrs, "sfa_dtype"):
         dtype, block = getattr(ml_dtypes, attrs.sfa_dtype), 16 if "nv" in operation.kind else 32
+        block *= 2 if attrs.is_sparse else 1
         sfa, sfb = (2.0 ** random.integers(-2, 3, (rows, 4)) for rows in (M, N))
         for cta, part in enumerate(np.split(sfa, ctas)):
             place_scales(tensor[cta], SFA_COLUMN, part.astype(dtype))
@@ -195,22 +203,34 @@ def half(cta_group=ONE, dtype="bfloat16", **options):
     return mma.MmaF16BF16Op(dtype, "float32", (128 * cta_group.value, N), cta_group, **options)
 
 
+def sparse(dense):
+    """The sparse form of a kind that has no typed operation of its own for it."""
+    return type(f"Sparse{dense.__name__}", (dense,), {"_sparse": True})
+
+
+WIDE_B = {"b_atom": Atom.K_SW64}
 CASES = [
     case("f16", half(dtype="float16"), Atom.K_INTER, Atom.K_SW128),
     case("a-in-tmem", half(a_src=TMEM), b_atom=Atom.K_SW64),
     case("a-in-tmem-two-ctas", half(TWO, a_src=TMEM, b_major_mode=MN), b_atom=Atom.MN_SW64),
     case("mn-major", half(a_major_mode=MN, b_major_mode=MN), Atom.MN_INTER, Atom.MN_SW128),
     case("tf32", mma.MmaTF32Op((128, N), a_major_mode=MN), Atom.MN_SW128_32B),
+    case("tf32-sparse-a-in-tmem", sparse(mma.MmaTF32Op)((128, N), a_src=TMEM), **WIDE_B),
+    case(
+        "fp8-sparse-a-in-tmem",
+        sparse(mma.MmaFP8Op)(E4M3, "float32", (128, N), a_src=TMEM),
+        **WIDE_B,
+    ),
+    case("mxf8-sparse-a-in-tmem", sparse(mma.MmaMXF8Op)(E4M3, (128, N), a_src=TMEM), **WIDE_B),
     case(
         "fp8",
         mma.MmaFP8Op((E4M3, E5M2), "float32", (128, N), b_major_mode=MN),
         b_atom=Atom.MN_SW32,
     ),
-    case("i8-two-ctas", mma.MmaI8Op(("uint8", "int8"), (256, N), TWO)),
-    case("sparse", mma.MmaF16BF16SparseOp("float16", "float32", (128, N)), b_atom=Atom.K_SW64),
+    case("i8-two-ctas-a-in-tmem", mma.MmaI8Op(("uint8", "int8"), (256, N), TWO, TMEM)),
     case("mxf8", mma.MmaMXF8Op(E4M3, (128, N)), scale_ids=(0, 3)),
-    case("mxf4-two-ctas", mma.MmaMXF4Op((256, N), TWO), scale_ids=(0, 2)),
-    case("nvf4", mma.MmaMXF4NVF4Op(E4M3, (128, N))),
+    case("mxf4-two-ctas-a-in-tmem", mma.MmaMXF4Op((256, N), TWO, TMEM), scale_ids=(0, 2)),
+    case("nvf4-a-in-tmem", mma.MmaMXF4NVF4Op(E4M3, (128, N), a_src=TMEM)),
     case("mxf4-in-blocks-of-16", mma.MmaMXF4NVF4Op(E8M0, (128, N))),
 ]
 each_case = pytest.mark.parametrize("operation, a_atom, b_atom, scale_ids", CASES)
@@ -230,6 +250,21 @@ def test_assembles(operation, a_atom, b_atom, scale_ids):
     assert binary.cubin
     assert f"cta_group::{operation.cta_group.value}.kind::{operation.kind}" in binary.ptx
     assert ("tcgen05.mma.sp" in binary.ptx) == operation.attrs.is_sparse
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        sparse(mma.MmaI8Op)("int8", (128, N)),
+        sparse(mma.MmaMXF4Op)((128, N)),
+        sparse(mma.MmaMXF4NVF4Op)(E4M3, (128, N)),
+    ],
+    ids=["i8", "mxf4", "mxf4nvf4"],
+)
+def test_the_sparse_kinds_that_the_simulator_lacks_assemble(operation):
+    binary = tvm_tirx.explain(kernel(operation, 0, 0), target())
+    assert binary.cubin
+    assert f"tcgen05.mma.sp.cta_group::1.kind::{operation.kind}" in binary.ptx
 
 
 def test_depth_96_assembles_for_sm_103a():
