@@ -10,7 +10,7 @@ from .backend.cuda import hardware
 from .errors import DescriptorError, ScheduleError, Unsupported
 from .planner.describe import describe_problem
 from .planner.plan import PLAN_ATTRIBUTE, Plan, requested_fields
-from .planner.search import ranked_plans
+from .planner.search import NoPlan, ranked_plans
 from .planner.variants import Variant, plan_problem, plan_tile_program
 from .problem import Problem, recognise
 from .stock import is_explicit_tirx
@@ -66,11 +66,11 @@ def compile_function(func: tirx.PrimFunc) -> Compilation:
             raise Unsupported("it is private, so it has no launcher")
         problem = recognise(func)
         return Compilation(func, tuple(plan_problem(problem, arch)), problem)
-    except Unsupported as reason:
-        if tiled or PLAN_ATTRIBUTE in func.attrs:
-            asked = "a tile program" if tiled else "given a plan"
-            raise ScheduleError(f"the function is {asked}, but {reason}") from None
-        return Compilation(func, fallback_reason=str(reason))
+    except (Unsupported, NoPlan) as reason:
+        if not tiled and PLAN_ATTRIBUTE not in func.attrs:
+            return Compilation(func, fallback_reason=str(reason))
+        asked = "a tile program" if tiled else "given a plan"
+        raise ScheduleError(f"the function is {asked}, but {reason}") from None
 
 
 def candidate_plans(func: tirx.PrimFunc, target: TargetLike, count: int) -> list[Plan]:

@@ -12,6 +12,7 @@ from .compiler import Compilation, compile_function
 from .stock import lower_stock
 from .target import TargetLike, architecture, resolve_target
 from .transform.host_queries import lower_host_queries
+from .transform.identifiers import as_identifiers
 from .transform.lower_descriptors import lower_descriptors
 from .transform.packed_arguments import accept_packed_arguments
 from .transform.parameters import accept_empty_tensors, honour_strides
@@ -70,7 +71,8 @@ def _hosted(target: Target) -> Target:
 def _factory() -> tuple[tvm.transform.Pass, Finalizer, Finalizer]:
     def finalize_device() -> tvm.transform.Pass:
         claim = tvm.transform.module_pass(lambda mod, _: nvrtc.claim(mod), 0, "tvm_tirx.claim")
-        return tvm.transform.Sequential([compilation_pipeline.finalize_device_passes(), claim])
+        passes = compilation_pipeline.finalize_device_passes(), tirx.transform.Apply(as_identifiers)
+        return tvm.transform.Sequential([*passes, claim])
 
     run = tvm.transform.module_pass(lambda mod, _: _lower_module(mod), 0, NAME)
     return run, compilation_pipeline.finalize_host_passes, finalize_device

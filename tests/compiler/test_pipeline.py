@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tvm
 from machines import GPU, assert_rounded, poison, product_of
-from programs import arguments, matmul
+from programs import arguments, f32, matmul
+from tvm import te, tirx
 from tvm.script import tirx as T
 
 import tvm_tirx
@@ -135,3 +136,36 @@ def test_a_symbolic_m_gets_a_few_kernels_chosen_by_size():
     assert 2 <= len(report.plans) <= 4
     assert report.plans[0].tile_m * report.plans[0].tile_n < report.plan.tile_m * report.plan.tile_n
     assert "if m <= 16" in str(report)
+
+
+def sum_of_products(depths, name="x"):
+    """Those of one depth share their left operand."""
+    left = {k: te.placeholder((512, k), "float16", f"{name}{k}") for k in depths}
+    right = [te.placeholder((512, k), "float16", f"{name} {i}") for i, k in enumerate(depths)]
+
+    def product(b):
+        k = te.reduce_axis((0, b.shape[1]))
+        a = left[int(b.shape[1])]
+        return te.compute((512, 512), lambda i, j: te.sum(f32(a[i, k]) * f32(b[j, k]), k))
+
+    products = [product(b) for b in right]
+    total = te.compute((512, 512), lambda i, j: sum(tirx.tanh(p[i, j]) for p in products))
+    return te.create_prim_func([*left.values(), *right, total])
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("depths", [(4096, 16, 4096), (512,) * 9])
+def test_several_products_become_one_kernel(arch, depths):
+    report = tvm_tirx.explain(sum_of_products(depths), arch)
+    assert report.plan is not None and report.cubin
+
+
+def test_a_function_that_no_plan_fits_takes_the_stock_path():
+    report = tvm_tirx.explain(sum_of_products(range(64, 320, 16)), "sm_90a")
+    assert "shared memory" in report.fallback_reason
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("name", ["0.weight", "权重", "a;b*/"])
+def test_names_stay_out_of_the_way_of_the_source(arch, name):
+    assert tvm_tirx.explain(sum_of_products([64], name), arch).cubin

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from machines import on_each_machine, poison
+from machines import assert_rounded, on_each_machine, poison, product_of
 from programs import arguments
 from tvm.script import tirx as T
 
@@ -90,3 +90,67 @@ def test_a_mistake_is_refused_with_its_cause(fault, message):
 def test_a_target_without_tensor_cores_is_refused():
     with pytest.raises(ScheduleError, match="sm_80 has neither"):
         tvm_tirx.lower(gated, "sm_80")
+
+
+@T.prim_func
+def peeled(
+    A: T.Buffer((400, 512), "float16"),
+    B: T.Buffer((64, 512), "float16"),
+    rows: T.Buffer((3,), "int32"),
+    C: T.Buffer((376, 63), "float32"),
+):
+    """Loads on both sides of a loop, rows from a table, and a store that starts outside C."""
+    for m in T.parallel(3):
+        total = tile.alloc((128, 64), "float32")
+        a0, b0 = tile.alloc((128, 64), "float16"), tile.alloc((64, 64), "float16")
+        a1, b1 = tile.alloc((128, 64), "float16"), tile.alloc((64, 64), "float16")
+        tile.load(a0, A, [rows[m], 0])
+        tile.load(b0, B, [0, 0])
+        tile.dot(total, a0, b0, transpose_b=True)
+        for k in range(1, 7):
+            a, b = tile.alloc((128, 64), "float16"), tile.alloc((64, 64), "float16")
+            tile.load(a, A, [rows[m], k * 64])
+            tile.load(b, B, [0, k * 64])
+            tile.dot(total, a, b, accumulate=True, transpose_b=True)
+        tile.load(a1, A, [rows[m], 448])
+        tile.load(b1, B, [0, 448])
+        tile.dot(total, a1, b1, accumulate=True, transpose_b=True)
+        tile.store(total, C, [m * 128 - 8, -1])
+
+
+@on_each_machine
+def test_irregular_loops_and_origins(machine):
+    a, b, rows, c = args = arguments(peeled)
+    rows[:] = 200, 3, 77
+    poison(c)
+    machine.run(peeled.with_attr("tvm_tirx.plan", {"cluster_m": 2, "stages": 2}), args, check=True)
+    gathered = np.concatenate([a[row : row + 128] for row in rows])
+    assert_rounded(c, product_of(gathered, b)[8:, 1:], depth=512)
+
+
+def looped(first_adds=False, start=0):
+    @T.prim_func
+    def main(A: T.Buffer((128, 256), "float16"), C: T.Buffer((128, 128), "float32")):
+        for k in range(2):
+            a, part = tile.alloc((128, 64), "float16"), tile.alloc((128, 128), "float32")
+            tile.load(a, A, [0, k * 64 + start])
+            tile.dot(part, a, a, accumulate=first_adds, transpose_b=True)
+            total = tile.alloc((128, 128), "float32")
+            for i, j in T.grid(128, 128):
+                total[i, j] = C[i, j] + part[i, j]
+            tile.store(total, C, [0, 0])
+
+    return main
+
+
+@pytest.mark.parametrize(
+    "fault, message",
+    [
+        ({"start": 3}, "multiple of 16 bytes"),
+        ({"first_adds": True}, "nothing to add to"),
+        ({}, "C is read after a store"),
+    ],
+)
+def test_what_would_give_wrong_numbers_is_refused(fault, message):
+    with pytest.raises(ScheduleError, match=message):
+        tvm_tirx.lower(looped(**fault), "sm_90a")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from ..errors import Unsupported
 from ..ir import collect, simplify
@@ -18,6 +18,7 @@ from .warps import has_tensor_memory
 from .workload import LINE_BYTES, Matrix, Workload
 
 _TYPICAL_EXTENT, _TYPICAL_BATCH = 4096, 8  # stand in for sizes known only at launch
+_MAX_OUTPUT_ELEMENTS = 2**39  # so that even the smallest tiles can be counted in 32 bits
 _STAGED_DTYPES = {"float16", "bfloat16", "float32", "int32"}
 
 
@@ -59,13 +60,14 @@ def describe_problem(problem: Problem, arch: str) -> Description:
         results=len(problem.contractions),
         outputs=tuple(_matrix(v.tensor, v.axes[-1] is problem.m) for v in views.outputs),
         method=method,
-        loops=len({str(c.k.extent) for c in problem.contractions}),
         epilogue_steps=sum(
             len(collect(out.value, (ir.TensorLoad, ir.Call))) for out in problem.outputs
         ),
         copies_side_inputs=_copies_side_inputs(problem, method, arch),
         stores_by_tma=stores_by_tma,
     )
+    if work.batch * work.m * work.n > _MAX_OUTPUT_ELEMENTS:
+        raise Unsupported(f"the output has more than {_MAX_OUTPUT_ELEMENTS} elements")
     stores_aligned = tensors.all_of([holds for group in stores for holds in group])
     return Description(work, simplify(tensors.all_of(loads)), simplify(stores_aligned))
 
@@ -93,7 +95,7 @@ def describe_tile_program(program: tirx.PrimFunc, arch: str) -> Workload:
         method=Method(str(dots[0].result.dtype)),
         epilogue_steps=len(steps),
         copies_side_inputs=any(op.tile in a or op.tile in b for op in steps),
-        stores_by_tma=all(_may_stage(op.tensor) for op in stores),
+        stores_by_tma=all(_may_stage(op.tensor) and _starts_well(op, program) for op in stores),
     )
 
 
@@ -133,6 +135,15 @@ def _matrix(tensor: tirx.Buffer, transposed: bool) -> Matrix:
     pitch, bits = tensors.strides(tensor)[-2], tensor.dtype.bits
     pitch_bytes = pitch.value * bits // 8 if isinstance(pitch, tirx.IntImm) else 0
     return Matrix(str(tensor.dtype), max(bits, 8), transposed, gcd(pitch_bytes, LINE_BYTES))
+
+
+def _starts_well(store: Store, program: tirx.PrimFunc) -> bool:
+    """A TMA store must start inside the tensor, on a multiple of 16 bytes."""
+    analyzer = sym.Analyzer()
+    for loop in collect(program.body, tirx.For):
+        analyzer.bind(loop.loop_var, ir.Range.from_min_extent(loop.min, loop.extent), True)
+    aligned = store.origin[-1] * store.tensor.dtype.bits % 128 == 0
+    return all(map(analyzer.can_prove, [aligned, *(index >= 0 for index in store.origin)]))
 
 
 def _may_stage(output: tirx.Buffer) -> bool:

@@ -78,7 +78,7 @@ def _consumer_registers(plan: Plan, work: Workload) -> int:
     results = plan.tile_m * plan.tile_n * work.results // threads
     dots = results * work.method.parts(plan.tile_k)
     if has_tensor_memory(work.arch):
-        dots = _SLAB_REGISTERS * work.results
+        dots = min(_SLAB_REGISTERS, plan.tile_n // 2) * work.results
     epilogue = _STEP_REGISTERS * min(work.epilogue_steps + 2 * (not plan.store_stages), 3)
     if not work.method.promotion_depth:
         return _SPARE_REGISTERS + dots + epilogue

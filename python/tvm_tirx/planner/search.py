@@ -21,6 +21,10 @@ _SWIZZLE_BITS = 1024
 _DEPTH_IN_FLIGHT = 896
 
 
+class NoPlan(ScheduleError):
+    """No legal plan has the fixed fields."""
+
+
 def ranked_plans(work: Workload, fixed: Fields) -> list[Plan]:
     """Legal plans, the fastest by the cost model first."""
     costs: dict[Plan, float] = {}
@@ -34,7 +38,7 @@ def ranked_plans(work: Workload, fixed: Fields) -> list[Plan]:
             else:
                 costs[plan] = estimate_us(plan, turned, machine_of(work.arch))
     if not costs:
-        raise ScheduleError(refusal)
+        raise NoPlan(refusal)
     return sorted(costs, key=costs.__getitem__)
 
 

@@ -40,7 +40,6 @@ class Workload:
     results: int
     outputs: tuple[Matrix, ...]
     method: Method
-    loops: int = 1  # over K, each with a ring of its own
     epilogue_steps: int = 0  # its loads and calls
     copies_side_inputs: bool = False  # threads fill some tiles, beside TMA
     loads_by_tma: bool = True

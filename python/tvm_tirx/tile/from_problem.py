@@ -1,8 +1,8 @@
 """Write a problem as a tile program, under a plan."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import groupby
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -33,11 +33,12 @@ def tile_program(problem: Problem, plan: Plan, arch: str, by_tma: bool = True) -
 
     views, method = Views(problem), method_for(problem, arch)
     results = {c: tiling.new_tile("sum", c.result.ty.dtype) for c in problem.contractions}
+    by_depth: dict[object, dict[Contraction, tirx.Buffer]] = defaultdict(dict)
+    for contraction, tile in results.items():
+        by_depth[tvm_ffi.StructuralKey(contraction.k.extent)][contraction] = tile
     loops = (
-        KLoop(tiling, views, method, dict(group), has_tensor_memory(arch), by_tma).code()
-        for _, group in groupby(
-            results.items(), lambda item: tvm_ffi.StructuralKey(item[0].k.extent)
-        )
+        KLoop(tiling, views, method, group, has_tensor_memory(arch), by_tma).code()
+        for group in by_depth.values()
     )
     body = seq(
         map(tirx.AllocBuffer, results.values()),

@@ -6,7 +6,7 @@ from typing import NoReturn
 from tvm import ir, tirx
 
 from ..errors import ScheduleError
-from ..ir import Code, collect, constant, map_blocks, seq, statements, substitute
+from ..ir import Code, collect, constant, map_blocks, proves, seq, statements, substitute, variables
 from .ops import (
     Dot,
     Elementwise,
@@ -41,6 +41,7 @@ def normalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
         body = substitute(body.body, {body.loop_var: body.min + index.astype(body.loop_var.ty)})
     _check_block(body)
     _check_flow(list(tile_ops(body)))
+    _check_reads_of_outputs(body, set())
     grid += [(tirx.Var("unit", "int32"), constant(1)) for _ in range(len(grid), 2)]
     for index, extent in reversed(grid):
         body = tirx.For(index, 0, extent, tirx.ForKind.PARALLEL, body)
@@ -81,6 +82,8 @@ def _check_op(op: TileOp) -> None:
             _refuse(f"{op.tensor.name} needs 2 to 5 dimensions, and an origin with one index each")
         case Load() if op.tile.dtype != op.tensor.dtype:
             _refuse(f"{op.tile.name} is {op.tile.dtype}, but {op.tensor.name} is {op.tensor.dtype}")
+        case Load() if not proves(op.origin[-1] * op.tile.dtype.bits % 128 == 0):
+            _refuse(f"TMA needs each load of {op.tensor.name} to start on a multiple of 16 bytes")
         case Load() if op.eviction not in _EVICTIONS:
             _refuse(f"eviction must be one of {_EVICTIONS}, not {op.eviction!r}")
         case Dot():
@@ -109,6 +112,8 @@ def _check_flow(ops: list[TileOp]) -> None:
         for tile in read_tiles(op):
             if tile not in written:
                 _refuse(f"{tile.name} is read before it is written")
+        if isinstance(op, Dot) and op.result not in written and proves(op.accumulate):
+            _refuse(f"the first dot into {op.result.name} has nothing to add to; use `k > 0`")
         tile = written_tile(op)
         held = tile is not None and tile not in operands and not isinstance(op, Load)
         if held and shape(tile) != shape(dots[0].result):
@@ -116,6 +121,21 @@ def _check_flow(ops: list[TileOp]) -> None:
                 f"{tile.name} must have the shape of the dots' results, {shape(dots[0].result)}"
             )
         written.add(tile)
+
+
+def _check_reads_of_outputs(block: tirx.Stmt, stored: set[tirx.Buffer]) -> Code:
+    """A store completes at no set time, so nothing after it may read its tensor."""
+    for stmt in statements(block):
+        op = as_tile_op(stmt)
+        if op is None and isinstance(stmt, tirx.For):
+            stored.update(inner.tensor for inner in tile_ops(stmt) if isinstance(inner, Store))
+        if op is None:
+            map_blocks(stmt, lambda body: _check_reads_of_outputs(body, stored))
+        elif isinstance(op, Store):
+            stored.add(op.tensor)
+        elif stale := stored & variables(stmt):
+            _refuse(f"{stale.pop().name} is read after a store to it, which may not have finished")
+    return None
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """Turn each whole-tile operation into the instructions of its role's threads."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -15,7 +16,7 @@ from ...ir import (
     seq,
     statements,
 )
-from ...tile.ops import Dot, Elementwise, Load, Store, SumSplits, as_tile_op, shape
+from ...tile.ops import Dot, Elementwise, Load, Store, SumSplits, TileOp, as_tile_op, shape
 from ..channels import Release
 from ..distribute import Pinned
 from ..kernel import Kernel
@@ -58,6 +59,9 @@ def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterat
 
     for stmt in statements(block):
         op = as_tile_op(stmt)
+        if isinstance(op, Load | Store):
+            # A cluster that overhangs the grid may look up an origin beyond the end of a table.
+            op = replace(op, origin=tuple(map(memory.read_all, op.origin)))
         if isinstance(stmt, tirx.AllocBuffer) and stmt.buffer in cores.registers:
             # A ring in tensor memory stays, since its slots are still to be resolved.
             yield stmt if stmt.buffer.scope() == "tmem" else None
@@ -69,12 +73,14 @@ def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterat
         elif run and isinstance(as_operation(stmt), Release):
             after_run.append(stmt)  # the run's last slab still reads the slot
         else:
-            yield end_run(), _lower_statement(stmt, cores, memory)
+            yield end_run(), _lower_statement(stmt, op, cores, memory)
     yield end_run()
 
 
-def _lower_statement(stmt: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Code:
-    match op := as_tile_op(stmt):
+def _lower_statement(
+    stmt: tirx.Stmt, op: TileOp | None, cores: TensorCores, memory: GlobalMemory
+) -> Code:
+    match op:
         case Load():
             return load_by_tma(cores.kernel, op)
         case Elementwise():

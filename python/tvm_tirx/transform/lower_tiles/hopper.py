@@ -26,6 +26,7 @@ from .memory import pack
 from .mma import TensorCores
 from .sparse_wgmma import sparse_wgmma
 
+_MAX_RUNNING = 7
 _PTX_TYPES = {
     "float16": "f16",
     "bfloat16": "bf16",
@@ -113,7 +114,7 @@ class Hopper(TensorCores):
 
         def finish(count: int) -> Iterator[Code]:
             if count:
-                yield ptx("wgmma.wait_group.sync.aligned", len(running) - count)
+                yield _wait_until_running(len(running) - count)
                 yield map(_settle, {self.registers[dot.result]: None for dot in running[:count]})
                 del running[:count]
             if not running:
@@ -151,12 +152,16 @@ def _overlap_iterations(loop: tirx.For, running: list[Dot], releases: list[Code]
     overlapped = (
         [op for op in ops if isinstance(op, Wait)],
         dots,
-        ptx("wgmma.wait_group.sync.aligned", len(dots)),
+        _wait_until_running(len(dots)),
         when(loop.loop_var > loop.min, [Release(op.channel, previous=True) for op in freed]),
     )
     running += dots
     releases.append(when(loop.extent > 0, freed))
     return map_blocks(loop, lambda _: overlapped)
+
+
+def _wait_until_running(dots: int) -> Code:
+    return ptx("wgmma.wait_group.sync.aligned", min(dots, _MAX_RUNNING))
 
 
 def _only_feeds_dots(block: tirx.Stmt) -> bool:

@@ -19,7 +19,7 @@ _FILLERS = {Role.PRODUCER: "tma", Role.COPIER: "threads", Role.MMA: "tcgen05"}
 
 @dataclass
 class Handovers:
-    """Tiles of one block that go from the same role to the same role share a channel."""
+    """Tiles of one block that go from the same role to the same role at once share a channel."""
 
     kernel: Kernel
     declarations: list[Code] = field(default_factory=list)
@@ -36,7 +36,8 @@ class Handovers:
                 body.append(stmt if as_tile_op(stmt) else map_blocks(stmt, self.insert))
         before: dict[int, list[Code]] = defaultdict(list)
         after: dict[int, list[Code]] = defaultdict(list)
-        for ends, tiles in crossing.items():
+        groups = [(ends, g) for ends, tiles in crossing.items() for g in _in_phases(body, tiles)]
+        for ends, tiles in groups:
             writes, reads = _uses(body, tiles)
             loads = _loads(body, tiles) if ends[0] == Role.PRODUCER else []
             name = self._declare(
@@ -80,6 +81,17 @@ class Handovers:
             notes = {**self.kernel.allocations[tile].annotations, "channel": name}
             self.declarations.append(tirx.AllocBuffer(tile, notes))
         return name
+
+
+def _in_phases(body: list[tirx.Stmt], tiles: list[tirx.Buffer]) -> list[list[tirx.Buffer]]:
+    """Groups that are written whole before any of them is read, so that one slot can carry each."""
+    groups: list[list[tirx.Buffer]] = []
+    for tile in sorted(tiles, key=lambda tile: max(_uses(body, [tile])[0])):
+        if groups and max(_uses(body, [tile])[0]) < min(_uses(body, groups[-1])[1]):
+            groups[-1].append(tile)
+        else:
+            groups.append([tile])
+    return groups
 
 
 def _uses(body: list[tirx.Stmt], tiles: list[tirx.Buffer]) -> tuple[list[int], list[int]]:
