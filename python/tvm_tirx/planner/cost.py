@@ -76,7 +76,15 @@ def _step(plan: Plan, work: Workload, machine: Machine, busy_sms: float, waves: 
         fetched * busy_sms / machine.l2_load_bytes,
         (machine.latency + mma) / max(plan.stages - 1, 0.5),
         machine.step + copies * machine.copy,
+        machine.latency * _scale_loads(plan, work),
     )
+
+
+def _scale_loads(plan: Plan, work: Workload) -> float:
+    """How often in a stage a consumer loads block scales, which it does only one block ahead."""
+    if work.method.promotion_depth and any(matrix.scale_rows for matrix in work.a + work.b):
+        return plan.tile_k / work.method.promotion_depth
+    return 0
 
 
 def _mma(plan: Plan, work: Workload, machine: Machine) -> float:
@@ -94,7 +102,7 @@ def _pause(plan: Plan, work: Workload, machine: Machine) -> float:
     time = machine.pause if sparse_wgmma or work.method.promotion_depth else 0
     if work.method.promotion_depth:
         # A scale that varies along the tile's rows is loaded for each column.
-        by_column = any(b.scale_rows % plan.tile_n for b in work.b)
+        by_column = work.scales_by_column(plan.tile_n)
         fmas = plan.tile_m * plan.tile_n * work.results
         time += fmas / machine.fmas * (12 * work.method.parts(plan.tile_k) if by_column else 1)
     return time / plan.cooperating_consumers**2

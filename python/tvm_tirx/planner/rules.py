@@ -83,6 +83,8 @@ def _consumer_registers(plan: Plan, work: Workload) -> int:
     if not work.method.promotion_depth:
         return _SPARE_REGISTERS + dots + epilogue
     scales = _SCALE_REGISTERS * any(matrix.scale_rows for matrix in work.a + work.b)
+    if work.scales_by_column(plan.tile_n):
+        scales += plan.tile_n // 4  # A thread holds a quarter of the columns.
     return _SPARE_REGISTERS + results + max(dots + scales, epilogue)
 
 

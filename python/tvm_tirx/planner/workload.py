@@ -61,6 +61,10 @@ class Workload:
     def b_bits(self) -> int:
         return sum(matrix.bits for matrix in self.b)
 
+    def scales_by_column(self, tile_n: int) -> bool:
+        """Whether the columns of one tile may have different block scales."""
+        return any(b.scale_rows % tile_n for b in self.b)
+
     def registers(self, consumers: int) -> Registers:
         copier = self.copies_side_inputs or not self.loads_by_tma
         others = self.loads_by_tma or has_tensor_memory(self.arch)
