@@ -61,7 +61,8 @@ def describe_problem(problem: Problem, arch: str) -> Description:
         outputs=tuple(_matrix(v.tensor, v.axes[-1] is problem.m) for v in views.outputs),
         method=method,
         epilogue_steps=sum(
-            len(collect(out.value, (ir.TensorLoad, ir.Call))) for out in problem.outputs
+            len(collect(out.value, ir.TensorLoad)) + 2 * len(collect(out.value, ir.Call))
+            for out in problem.outputs
         ),
         copies_side_inputs=_copies_side_inputs(problem, method, arch),
         stores_by_tma=stores_by_tma,

@@ -1,7 +1,7 @@
 """The plan: every choice that the passes leave open, as one printable value."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,9 @@ from ..errors import ScheduleError
 
 PLAN_ATTRIBUTE = "tvm_tirx.plan"
 
-_CHOICES: dict[str, tuple[Any, ...]] = {
+_COUNTS: Sequence[Any] = range(1, 2**16)
+_CHOICES: dict[str, Sequence[Any]] = {
+    "store_stages": range(2**16),
     "consumers": (1, 2, 3),
     "cta_group": (1, 2),
     "scheduler": ("persistent", "one_shot", "launch_control"),
@@ -91,6 +93,8 @@ class Plan(tvm_ffi.ObjectConvertible):
 
 
 _TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Plan)}
+_VALUES = {name: (False, True) if kind is bool else _COUNTS for name, kind in _TYPES.items()}
+_VALUES |= _CHOICES
 
 
 def check_fields(fields: Mapping[str, Any]) -> None:
@@ -100,11 +104,10 @@ def check_fields(fields: Mapping[str, Any]) -> None:
             raise ScheduleError(f"a plan has no field {name!r}; it has {', '.join(_TYPES)}")
         if type(value) is not _TYPES[name]:
             raise ScheduleError(f"{name} must be of type {_TYPES[name].__name__}, not {value!r}")
-        if name in _CHOICES and value not in _CHOICES[name]:
-            raise ScheduleError(f"{name} must be one of {_CHOICES[name]}, not {value!r}")
-        least = 0 if name == "store_stages" else 1
-        if _TYPES[name] is int and not least <= value < 2**16:
-            raise ScheduleError(f"{name} must be from {least} to {2**16 - 1}, not {value}")
+        if value not in (allowed := _VALUES[name]):
+            span = f"from {allowed[0]} to {allowed[-1]}"
+            choice = span if isinstance(allowed, range) else f"one of {allowed}"
+            raise ScheduleError(f"{name} must be {choice}, not {value!r}")
 
 
 def requested_fields(func: tirx.PrimFunc) -> dict[str, Any]:

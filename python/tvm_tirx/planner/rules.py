@@ -28,7 +28,7 @@ MAX_SLOTS = 16  # of one ring; more hides no more latency
 _BOOKKEEPING_BYTES = 1024  # barriers, mailboxes and the padding between rings
 _SPARE_REGISTERS = 32  # for addresses, cursors and the epilogue
 _WGMMA_SPARE_REGISTERS = 26
-_STEP_REGISTERS = 16  # for each load or call in the epilogue, and twice for a direct store
+_STEP_REGISTERS = 16  # for each step of the epilogue; a direct store counts as two
 _SLAB_REGISTERS = 32
 _SCALE_REGISTERS = 8
 

@@ -1,7 +1,6 @@
 """Rank the legal plans of a workload, keeping whatever fields the user has fixed."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -132,7 +131,7 @@ def _completed(outline: dict[str, Any], work: Workload, fixed: Fields) -> Plan:
         "accumulators": 2 if ring_fits else 1,
         "scheduler": "one_shot" if plan.cluster_size > 2 or plan.split_k > 1 else "persistent",
     }
-    return replace(plan, **{**derived, **fixed})
+    return Plan(**{**outline, **derived, **fixed})
 
 
 def _locality(plan: Plan, work: Workload, fixed: Fields) -> dict[str, Any]:

@@ -12,10 +12,12 @@ SLAB_ROW_BYTES = 128  # and stores each strip in slabs this wide
 SLAB_BYTES = STRIP_ROWS * SLAB_ROW_BYTES
 
 
+@cache
 def has_tensor_memory(arch: str) -> bool:
     return hardware.limits(arch).tensor_memory_columns > 0
 
 
+@cache
 def mma_rows(arch: str) -> int:
     """The rows that one MMA computes for one CTA."""
     return 128 if has_tensor_memory(arch) else 64

@@ -40,7 +40,7 @@ class Workload:
     results: int
     outputs: tuple[Matrix, ...]
     method: Method
-    epilogue_steps: int = 0  # its loads and calls
+    epilogue_steps: int = 0  # one for each of its loads, and two for each call
     copies_side_inputs: bool = False  # threads fill some tiles, beside TMA
     loads_by_tma: bool = True
     stores_by_tma: bool = True
