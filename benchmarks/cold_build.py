@@ -15,7 +15,8 @@ from tvm_tirx.backend.cuda.nvrtc import compile_cuda
 
 PRODUCTS = {
     "256 cubed": ("256x256x256", "static"),
-    "8192x28672x4096": ("8192x28672x4096", "static"),
+    "4096 cubed": ("4096x4096x4096", "static"),
+    "32768 cubed": ("32768x32768x32768", "static"),
     "Mx4096x4096, M symbolic": ("1x4096x4096", "symbolic"),
 }
 

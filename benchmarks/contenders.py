@@ -11,20 +11,19 @@ import triton
 import triton_matmul
 from operands import Operands
 from suite import Shape
-from timing import host_microseconds, race
+from timing import Launch, flusher, host_microseconds, race
 from tvm_program import default_plan, matmul_program
 
 import tvm_tirx
 from tvm_tirx.target import architecture
 from tvm_tirx.tuning import CompilePool, Trial, measure_plans
 
-type Launch = Callable[[], object]
-
 
 class Bench:
     """Compiles everything but the tuner's candidates up front, so that timing has a quiet host."""
 
-    def __init__(self, shapes: list[Shape], pool: CompilePool) -> None:
+    def __init__(self, shapes: list[Shape], pool: CompilePool, clean_l2: bool) -> None:
+        self.race = functools.partial(race, flush=flusher(clean_l2))
         self.pool, self.arch = pool, architecture("cuda")
         device = torch.cuda.get_device_properties(0)
         self.capability, self.sms = 10 * device.major + device.minor, device.multi_processor_count
@@ -50,7 +49,7 @@ class Bench:
         for name, launch in launches.items():
             # PyTorch lets cuBLAS round the parts of a split sum to 16 bits, and we leave it so.
             operands.check(name, launch, rounds_partials=name == "cublas")
-        return {"microseconds": race(launches, seconds), **row}
+        return {"microseconds": self.race(launches, seconds), **row}
 
     def host_times(self, shape: Shape) -> dict[str, float]:
         operands = Operands(shape)
@@ -77,9 +76,9 @@ class Bench:
             with contextlib.suppress(triton.OutOfResources):
                 launch = triton_matmul.launcher(variant, shape, tensors, self.sms)
                 launches[str(variant.config)] = launch
-        heats = race(launches, seconds=0.03, least_rounds=3)
+        heats = self.race(launches, seconds=0.03, least_rounds=3)
         finalists = {name: launches[name] for name in sorted(heats, key=heats.__getitem__)[:3]}
-        final = race(finalists, seconds=0.04)
+        final = self.race(finalists, seconds=0.04)
         winner = min(final, key=final.__getitem__)
         return winner, launches[winner]
 

@@ -38,6 +38,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         help=f"N shapes, log-uniform: M in {suite.RANDOM_M}, N and K in {suite.RANDOM_N_AND_K}",
     )
     add("--seed", type=int, default=0, help="of the random shapes")
+    add("--clean-l2", action="store_true", help="flush L2 by reading, not by writing")
     add("--speed-only", action="store_true", help="leave out host time and cold builds")
     add("--resume", action="store_true", help="keep the results in --out, and run the rest")
     add("--redraw", action="store_true", help="only redo the table and plot; needs no GPU")
@@ -67,7 +68,7 @@ def main(argv: list[str]) -> int:
 
 
 def measure(options: argparse.Namespace, results: Results, save: Callable[[], None]) -> None:
-    results["machine"] = describe_machine()
+    results["machine"] = describe_machine() | {"L2": "clean" if options.clean_l2 else "dirty"}
     from cold_build import measure_cold_builds
     from contenders import Bench
 
@@ -81,7 +82,7 @@ def measure(options: argparse.Namespace, results: Results, save: Callable[[], No
         print(f"[{time.perf_counter() - start:5.1f} s] {name}: {outcome}", flush=True)
 
     with CompilePool() as pool:
-        bench = Bench([*shapes, _HOST_TIME_SHAPE], pool)
+        bench = Bench([*shapes, _HOST_TIME_SHAPE], pool, options.clean_l2)
         note("Compiled", f"{len(shapes)} shapes")
         for shape in shapes:
             row = attempt(bench.run, shape, options.seconds, candidates)

@@ -95,7 +95,7 @@ def _shape_table(results: Results) -> str:
 
 
 def _host_table(times: dict[str, float]) -> str:
-    rows = [[LABELS[name], f"{time:.1f}"] for name, time in times.items()]
+    rows = [[LABELS[name], f"{time:.2f}"] for name, time in times.items()]
     return _table(["Host time a call", "µs"], rows)
 
 

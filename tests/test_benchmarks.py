@@ -81,7 +81,7 @@ def test_redrawing_needs_no_gpu_and_reports_the_failure(tmp_path):
 
 def test_cold_builds_are_measured():
     builds = cold_build.measure_cold_builds("sm_90a")
-    assert len(builds) == 3
+    assert builds.keys() == cold_build.PRODUCTS.keys()
     for build in builds.values():
         assert build["seconds"] > 0.05
         assert build["peak_mib"] > build["imports_mib"] > 0

@@ -9,13 +9,26 @@ import tvm
 import tvm_ffi
 
 # Several times any L2. Writing it also takes longer than the host needs to queue the next launch.
-_FLUSH_BYTES = 256 << 20
+FLUSH_BYTES = 256 << 20
 _FLUSH_MICROSECONDS = 100
 _MOST_ROUNDS = 1000
 
+type Launch = Callable[[], object]
+
+
+def overwrite_l2() -> None:
+    """Leaves the cache full of lines that await writing back, as a kernel's output does."""
+    from cuda.bindings import driver
+
+    scratch, stream = _flush_buffer().data_ptr(), tvm_ffi.get_raw_stream(tvm.cuda())
+    _checked(*driver.cuMemsetD32Async(scratch, 0, FLUSH_BYTES // 4, stream))
+
 
 def race[Name](
-    contenders: Mapping[Name, Callable[[], object]], seconds: float = 0.3, least_rounds: int = 5
+    contenders: Mapping[Name, Launch],
+    seconds: float = 0.3,
+    least_rounds: int = 5,
+    flush: Launch = overwrite_l2,
 ) -> dict[Name, float]:
     """The median time of each contender, in microseconds, from about `seconds` of launches.
 
@@ -25,11 +38,12 @@ def race[Name](
     names = list(contenders)
     for launch in contenders.values():
         launch()  # The first launch loads the kernel.
-    one_round = sum(_time_each(list(contenders.values()))) + _FLUSH_MICROSECONDS * len(names)
+    one_round = sum(_time_each([*contenders.values()], flush)) + _FLUSH_MICROSECONDS * len(names)
     rounds = max(least_rounds, min(int(seconds * 1e6 / one_round), _MOST_ROUNDS))
     turns = [name for number in range(rounds) for name in order_of_round(names, number)]
     samples: dict[Name, list[float]] = {name: [] for name in names}
-    for name, time in zip(turns, _time_each([contenders[name] for name in turns]), strict=True):
+    times = _time_each([contenders[name] for name in turns], flush)
+    for name, time in zip(turns, times, strict=True):
         samples[name].append(time)
     return {name: statistics.median(times) for name, times in samples.items()}
 
@@ -41,17 +55,17 @@ def order_of_round[Name](names: list[Name], number: int) -> list[Name]:
     return order[::-1] if turn % 2 else order
 
 
-def _time_each(launches: Sequence[Callable[[], object]]) -> list[float]:
+def _time_each(launches: Sequence[Launch], flush: Launch) -> list[float]:
     from cuda.bindings import driver
 
     tvm.cuda().sync()  # This also makes the GPU's context current on this thread.
-    scratch, stream = _flush_buffer().data_ptr(), tvm_ffi.get_raw_stream(tvm.cuda())
+    stream = tvm_ffi.get_raw_stream(tvm.cuda())
     events = [_checked(*driver.cuEventCreate(0)) for _ in range(2 * len(launches))]
     spans = list(zip(events[::2], events[1::2], strict=True))
     try:
-        _checked(*driver.cuMemsetD32Async(scratch, 0, _FLUSH_BYTES // 4, stream))  # A head start.
+        flush()  # A head start.
         for launch, (start, end) in zip(launches, spans, strict=True):
-            _checked(*driver.cuMemsetD32Async(scratch, 0, _FLUSH_BYTES // 4, stream))
+            flush()
             _checked(*driver.cuEventRecord(start, stream))
             launch()
             _checked(*driver.cuEventRecord(end, stream))
@@ -64,7 +78,7 @@ def _time_each(launches: Sequence[Callable[[], object]]) -> list[float]:
 
 @functools.cache
 def _flush_buffer() -> tvm.runtime.Tensor:
-    return tvm.runtime.empty((_FLUSH_BYTES,), "uint8", tvm.cuda())
+    return tvm.runtime.empty((FLUSH_BYTES,), "uint8", tvm.cuda())
 
 
 def _checked(status: Any, value: Any = None) -> Any:
