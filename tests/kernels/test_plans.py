@@ -29,9 +29,17 @@ BLACKWELL_OPTIONS = {
 }
 
 
-def shape_for(machine):
+def shape_for(machine, plan):
     """Ragged, with several tiles to an SM."""
-    return (392, 200, 264) if machine is SIMULATOR else (3208, 2120, 456)
+    if machine is GPU:
+        return 3208, 2120, 456
+    if plan["split_k"] == 1 and plan.get("scheduler") != "one_shot":
+        return 392, 200, 264
+    # Here each tile has its own CTAs, and the checkers take minutes on more than eight of them.
+    rows, columns = plan["cluster_m"], plan["cluster_n"]
+    clusters = 2 if rows * columns * plan["split_k"] <= 4 else 1
+    sides = plan["tile_m"] * rows - 8, plan["tile_n"] * columns * clusters - 8
+    return *(sides[::-1] if plan["swap"] else sides), 264
 
 
 @on_each_machine
@@ -40,7 +48,7 @@ def test_option(machine, name):
     if name in BLACKWELL_OPTIONS and machine.arch == "sm_90a":
         pytest.skip("Hopper lacks it")
     plan = PLAIN | (OPTIONS | BLACKWELL_OPTIONS)[name]
-    check_matmul(machine, shape_for(machine), plan, check=True)
+    check_matmul(machine, shape_for(machine, plan), plan, check=True)
 
 
 def check_random_plan(machine, seed):
@@ -49,9 +57,8 @@ def check_random_plan(machine, seed):
         "trans_b": seed % 4 < 2,
         "out_dtype": ["bfloat16", "float16", "float32"][seed % 3],
     }
-    shape = shape_for(machine)
-    plan = draw_legal_plan(matmul(*shape, **form), machine.arch, seed)
-    check_matmul(machine, shape, plan, check=True, **form)
+    plan = draw_legal_plan(matmul(*shape_for(machine, PLAIN), **form), machine.arch, seed)
+    check_matmul(machine, shape_for(machine, vars(plan)), plan, check=True, **form)
 
 
 @pytest.mark.parametrize("seed", range(6))
