@@ -1,5 +1,7 @@
 """The two places where a kernel can run, behind one interface, and how results are judged."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +10,9 @@ from programs import SIZES, arguments, matmul
 
 import tvm_tirx
 from tvm_tirx.target import architecture, device_target
+
+# The checkers triple a case's time, so by default only some plans and formats get them.
+ALL_CHECKERS = "TVM_TIRX_ALL_CHECKERS" in os.environ
 
 
 class Simulator:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from binaries import assert_lean
 from format_programs import mixed_matmul, scaled_matmul, sparse_matmul, tiled_offset
-from machines import GPU, SIMULATOR, on_each_machine, poison
+from machines import ALL_CHECKERS, GPU, SIMULATOR, on_each_machine, poison
 from programs import matmul
 
 import tvm_tirx
@@ -41,6 +41,7 @@ def wide(array):
 
 def run(machine, func, plan, inputs, a, b, check=True, term_error=0.0):
     """Compare with `a @ b.T`, allowing each element an error in proportion to its own terms."""
+    check = check and (ALL_CHECKERS or plan is PAIR)
     if plan is PAIR and machine.arch == "sm_90a":
         plan = ALONE | {"cluster_m": 2}
     func = func.with_attr("tvm_tirx.plan", plan)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from machines import GPU, SIMULATOR, check_matmul, on_each_machine, poison
+from machines import ALL_CHECKERS, GPU, SIMULATOR, check_matmul, on_each_machine, poison
 from plans import PLAIN, draw_legal_plan
 from programs import arguments, matmul
 
@@ -48,7 +48,8 @@ def test_option(machine, name):
     if name in BLACKWELL_OPTIONS and machine.arch == "sm_90a":
         pytest.skip("Hopper lacks it")
     plan = PLAIN | (OPTIONS | BLACKWELL_OPTIONS)[name]
-    check_matmul(machine, shape_for(machine, plan), plan, check=True)
+    check = ALL_CHECKERS or name in ("ping_pong", "launch_control_pairs", "pairs_split_k")
+    check_matmul(machine, shape_for(machine, plan), plan, check=check)
 
 
 def check_random_plan(machine, seed):
@@ -58,7 +59,7 @@ def check_random_plan(machine, seed):
         "out_dtype": ["bfloat16", "float16", "float32"][seed % 3],
     }
     plan = draw_legal_plan(matmul(*shape_for(machine, PLAIN), **form), machine.arch, seed)
-    check_matmul(machine, shape_for(machine, vars(plan)), plan, check=True, **form)
+    check_matmul(machine, shape_for(machine, vars(plan)), plan, check=ALL_CHECKERS, **form)
 
 
 @pytest.mark.parametrize("seed", range(6))
