@@ -68,7 +68,7 @@ def test_the_table_gives_means_losses_and_failures():
     assert "| Default / cuBLAS | 2 | 1.500 | 0.562 | 4.000 |" in text
     assert "Shapes lost, Default / cuBLAS: 3x16x64x64:nn (0.562)." in text
     assert "**Failed**, 8x8x8: ArithmeticError: default has 3 wrong elements" in text
-    assert "| Default | 4.3 |" in text
+    assert "| Default | 4.30 |" in text
 
 
 def test_redrawing_needs_no_gpu_and_reports_the_failure(tmp_path):
