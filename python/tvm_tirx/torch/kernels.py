@@ -1,6 +1,6 @@
 """Builds kernels on first use, and brings PyTorch's tensors into the forms that they take."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,6 +12,7 @@ from ..pipeline import NAME
 from ..target import resolve_target
 
 type Program = Callable[..., tirx.PrimFunc]
+type Kernel = Callable[..., None]
 
 _ALIGNMENT_BYTES = 16
 _LIBRARY = torch.library.Library("tvm_tirx", "FRAGMENT")
@@ -45,42 +46,46 @@ def refuse_backward(name: str, *_: object) -> NoReturn:
     )
 
 
-def launch(program: Program, options: tuple[Hashable, ...], *arguments: Any) -> None:
-    """Runs `program(target, *options)` where the last argument is, on the current stream."""
+def launch(program: Program, options: tuple[Hashable, ...], *arguments: Any) -> Kernel:
+    """Runs `program(target, *options)` where the last tensor is, on the current stream.
+
+    Returns the kernel, for later calls with such arguments.
+    """
     device = [x for x in arguments if isinstance(x, torch.Tensor)][-1].device
     kernel = _kernel(program, options, device)
-    if device.type != "cuda" or device.index == torch.cuda.current_device():
-        return kernel(*arguments)
-    with torch.cuda.device(device):  # TVM would leave it current.
-        kernel(*arguments)
+    kernel(*arguments)
+    return kernel
 
 
 @cache
-def _kernel(
-    program: Program, options: tuple[Hashable, ...], device: torch.device
-) -> Callable[..., None]:
+def _kernel(program: Program, options: tuple[Hashable, ...], device: torch.device) -> Kernel:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"tvm_tirx runs on CUDA devices and on the CPU, not on {device}")
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     target = resolve_target("sm_{}{}".format(*capability)) if capability else Target("llvm")
     func = program(target, *options).with_attr("global_symbol", "main")
-    kernel: Callable[..., None] = tirx.build(func, target, pipeline=NAME)["main"]
-    return kernel
+    kernel: Kernel = tirx.build(func, target, pipeline=NAME)["main"]
+    return partial(_on, device, kernel) if capability and torch.cuda.device_count() > 1 else kernel
 
 
-def memo_for(tensors: Sequence[torch.Tensor | None], *options: Hashable) -> dict[str, Any]:
-    """Shared by calls whose tensors lie alike, since checks cost more than a small kernel."""
-    forms = [
-        (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % _ALIGNMENT_BYTES)
-        if x is not None
-        else None
-        for x in tensors
-    ]
-    return _memo(*forms, *options)
+def _on(device: torch.device, kernel: Kernel, *arguments: Any) -> None:
+    if device.index == torch.cuda.current_device():
+        return kernel(*arguments)
+    with torch.cuda.device(device):  # TVM would leave it current.
+        kernel(*arguments)
+
+
+def form_of(tensor: torch.Tensor | None) -> Hashable:
+    """All that decides the checks, the copies and the kernel that a tensor needs."""
+    if tensor is None:
+        return None
+    offset = tensor.data_ptr() % _ALIGNMENT_BYTES
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, offset
 
 
 @lru_cache(4096)
-def _memo(*_: Hashable) -> dict[str, Any]:
+def memo_for(*_: Hashable) -> dict[str, Any]:
+    """Shared by calls with the same forms and options, as checks cost more than a small kernel."""
     return {}
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import programs
-from .kernels import addressable, check, check_alike, compact, define, launch, memo_for
+from .kernels import addressable, check, check_alike, compact, define, form_of, launch, memo_for
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32
 
@@ -42,7 +42,7 @@ def _views_are_free(x: Tensor) -> bool:
 
 
 def _is_autocast(x: Tensor) -> bool:
-    return x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
+    return (x.is_cuda or x.is_cpu) and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
 
 
 def _autocast(*tensors: Tensor | None) -> list[Tensor | None]:
@@ -82,12 +82,15 @@ def _run(
     residual: Tensor | None = None,
     up: Tensor | None = None,
 ) -> Tensor:
-    given = x, weight, up, bias, residual
-    if known := (memo := memo_for(given, activation)).get("without copies"):
-        shape, options = known
-        out, others = x.new_empty(shape), [y for y in (weight, up, bias) if y is not None]
-        others += [] if residual is None else [_rows(residual)]
-        launch(programs.linear, options, _rows(x), *others, _rows(out))
+    memo = memo_for(
+        form_of(x), form_of(weight), form_of(up), form_of(bias), form_of(residual), activation
+    )
+    if known := memo.get("without copies"):
+        shape, kernel = known
+        out = x.new_empty(*shape)  # PyTorch parses separate integers faster than a shape.
+        extras = [y for y in (up, bias) if y is not None]
+        extras += [] if residual is None else [_rows(residual)]
+        kernel(_rows(x), weight, *extras, _rows(out))
         return out
     out = _output(x, weight, bias, activation, residual, up)
     if not out.numel():
@@ -100,10 +103,11 @@ def _run(
     others = [compact(bias)] if bias is not None else []
     others += [compact(_rows(residual))] if residual is not None else []
     options = sizes, layouts, activation, bias is not None, residual is not None
-    launch(programs.linear, options, *operands, *others, _rows(out))
-    pairs = zip([*operands, *others], (y for y in given if y is not None), strict=True)
+    kernel = launch(programs.linear, options, *operands, *others, _rows(out))
+    given = (y for y in (x, weight, up, bias, residual) if y is not None)
+    pairs = zip([*operands, *others], given, strict=True)
     if k and all(passed.data_ptr() == own.data_ptr() for passed, own in pairs):
-        memo["without copies"] = out.shape, options
+        memo["without copies"] = out.shape, kernel
     return out
 
 

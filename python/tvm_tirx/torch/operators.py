@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 
 from . import programs
-from .kernels import addressable, check, check_alike, compact, define, dtype_of, launch, memo_for
+from .kernels import (
+    addressable,
+    check,
+    check_alike,
+    compact,
+    define,
+    dtype_of,
+    form_of,
+    launch,
+    memo_for,
+)
 
 type PerAxis = int | Sequence[int]
 
@@ -176,17 +186,18 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | Non
         aligned = not any(step % 8 or step >= 2**31 for step in outer) and x.data_ptr() % 16 == 0
         return x if inner == 1 and aligned else x.new_empty(x.shape).copy_(x)
 
-    if known := (memo := memo_for((q, k, v), is_causal, scale)).get("without copies"):
-        strides, options = known
-        launch(programs.attention, options, q, k, v, out := q.new_empty_strided(q.shape, strides))
+    memo = memo_for(form_of(q), form_of(k), form_of(v), is_causal, scale)
+    if known := memo.get("without copies"):
+        shape, strides, kernel = known
+        kernel(q, k, v, out := q.new_empty_strided(shape, strides))
         return out
     out = _attended(q, k, v)
     if not (q.numel() and k.numel()):
         return out.zero_()
     options, inputs = (q.shape[3], is_causal, dtype_of(q), scale), [*map(addressed, (q, k, v))]
-    launch(programs.attention, options, *inputs, out)
+    kernel = launch(programs.attention, options, *inputs, out)
     if all(passed is own for passed, own in zip(inputs, (q, k, v), strict=True)):
-        memo["without copies"] = out.stride(), options
+        memo["without copies"] = tuple(out.shape), out.stride(), kernel
     return out
 
 
