@@ -51,7 +51,8 @@ def _build_once(arch: str, shape: str, kind: str) -> dict[str, float]:
     func = matmul_program(Shape.parse(shape), symbolic_m=kind == "symbolic")
     imports_mib, start = _peak_mib(), time.perf_counter()
     lib = tvm.tirx.build(func, {"kind": "cuda", "arch": arch}, pipeline="tvm_tirx")
-    compile_cuda(lib.imports[0].inspect_source())  # With a GPU, the build has done this already.
+    # With a GPU, the build has done this already.
+    compile_cuda(lib.imports[0].inspect_source(), in_parallel=True)
     seconds = time.perf_counter() - start
     return {"seconds": seconds, "peak_mib": _peak_mib(), "imports_mib": imports_mib}
 

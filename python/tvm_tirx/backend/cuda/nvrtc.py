@@ -30,8 +30,9 @@ _OPTIONS = (
     "--minimal",
     "--no-cache",  # The driver's cache would start CUDA in this process and lose ptxas's report.
     "--ptxas-options=--verbose",
-    "--split-compile=0",  # The kernels of one module compile on threads of their own.
 )
+_IN_PARALLEL = "--split-compile=0"
+_KERNEL = re.compile(r'^extern "C" __global__ .*\{$', re.MULTILINE)
 
 # What TVM's source expects of <cuda.h> and <math.h>, which NVRTC lacks.
 _PRELUDE = """\
@@ -80,25 +81,32 @@ def install() -> None:
     previous = tvm_ffi.get_global_func(_CALLBACK)
 
     def route(source: str) -> Any:
-        return compile_cuda(source).cubin if _MARKED_ARCH.search(source) else previous(source)
+        is_ours = _MARKED_ARCH.search(source)
+        return compile_cuda(source, in_parallel=True).cubin if is_ours else previous(source)
 
     tvm_ffi.register_global_func(_CALLBACK, route, override=True)
 
 
-@functools.lru_cache(maxsize=32)
-def compile_cuda(source: str) -> Binary:
-    """Compiles the source of a claimed module. Needs no GPU."""
+def compile_cuda(source: str, in_parallel: bool = False) -> Binary:
+    """Compiles the source of a claimed module. Needs no GPU.
+
+    Several kernels compile sooner `in_parallel`, but ptxas then prints its warnings of lost speed,
+    and leaves them out of the log.
+    """
     marker = _MARKED_ARCH.search(source)
     if marker is None:
         raise ValueError(
             'This CUDA source names no arch. Build it with pipeline="tvm_tirx", which marks it.'
         )
+    split = [_IN_PARALLEL] if in_parallel and len(_KERNEL.findall(source)) > 1 else []
+    return _compile(source, f"--gpu-architecture={marker[1]}", *_OPTIONS, *split)
+
+
+@functools.lru_cache(maxsize=32)
+def _compile(source: str, *options: str) -> Binary:
     for misprint, meaning in _MISPRINTS.items():
         source = source.replace(misprint, meaning)
-    source, options = (
-        _PRELUDE + _without_libcuxx(source),
-        [f"--gpu-architecture={marker[1]}", *_OPTIONS],
-    )
+    source = _PRELUDE + _without_libcuxx(source)
     if entry := store.read(key := store.key_of(source, options, versions())):
         return Binary(entry["ptx"].decode(), entry["cubin"], entry["log"].decode())
     binary = _run_nvrtc(source, [*options, *_include_options()])
