@@ -8,8 +8,11 @@ from binaries import assert_lean
 from format_programs import mixed_matmul, scaled_matmul, sparse_matmul, tiled_offset
 from machines import ALL_CHECKERS, GPU, SIMULATOR, on_each_machine, poison
 from programs import matmul
+from tvm import runtime, te, tirx
 
 import tvm_tirx
+from tvm_tirx.tile import products
+from tvm_tirx.tile.side_inputs import has_negative_scale, scale_tile
 
 E4M3, E5M2, E8M0 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
 FP4, E2M3, E3M2 = "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"
@@ -126,7 +129,9 @@ def test_scales_outside_the_sum(machine, scaling):
     )
 
 
-def check_scaled(machine, plan, dtypes, scale_dtype, block, k, b_rows=1, tiled=False):
+def check_scaled(
+    machine, plan, dtypes, scale_dtype, block, k, b_rows=1, tiled=False, padding=np.nan, edit=None
+):
     m, n, k = shape_for(machine, k)
     blocks = -(-k // block)
     operands, stored, exact = [], [], []
@@ -135,13 +140,15 @@ def check_scaled(machine, plan, dtypes, scale_dtype, block, k, b_rows=1, tiled=F
             values((rows, k), dtype),
             scales((-(-rows // sharing), blocks), scale_dtype),
         )
+        if edit:
+            edit(len(stored), scale)
         if summing_error(machine, dtype):
             # It sums a block of small whole numbers exactly, which leaves only fp32's error.
             operand = wide(operand).round().astype(dtype)
         spread = wide(scale).repeat(sharing, 0).repeat(block, 1)[:rows, :k]
         if tiled:
-            # The padding is NaN, which must not reach the result.
-            flat = np.full(-(-rows // 128) * -(-blocks // 4) * 512, np.nan).astype(scale_dtype)
+            # The padding must not reach the result.
+            flat = np.full(-(-rows // 128) * -(-blocks // 4) * 512, padding).astype(scale_dtype)
             flat[tiled_offset(*np.indices(scale.shape), blocks)] = scale
             scale = flat
         operands.append(operand), stored.append(scale), exact.append(wide(operand) * spread)
@@ -186,26 +193,99 @@ def test_microscaled_with_scales_that_threads_gather(name, k, tiled, plan):
     check_scaled(SIMULATOR, plan, *MICROSCALED[name], k=k, tiled=tiled)
 
 
-def check_sparse(machine, plan, dtype, side, k, dense_k_major=True):
+@pytest.fixture
+def check_signs(monkeypatch):
+    """Hides the scales from the simulator's MMA, which would object to a sign by itself."""
+    monkeypatch.setattr(products, "scale_tile", lambda _, *rest: scale_tile(None, *rest))
+
+    def check(k, plan, negated=None):
+        def edit(side, scale):
+            scale[...] = 1
+            if negated and side == negated[0]:
+                scale[negated[1:]] = -1
+
+        check_scaled(SIMULATOR, plan, *MICROSCALED["nvfp4"], k=k, tiled=True, padding=-1, edit=edit)
+
+    return check
+
+
+by_tma_and_by_threads = pytest.mark.parametrize(
+    "k, plan", [(1280, ALONE | {"tile_n": 256}), (352, PAIR | {"swap": True})]
+)
+
+
+@by_tma_and_by_threads
+@pytest.mark.parametrize("place", [(0, 0, 0), (0, -1, -1), (0, 255, -2), (1, 131, 9), (1, -1, -1)])
+def test_blackwell_refuses_a_negative_scale(check_signs, k, plan, place):
+    with pytest.raises(ValueError, match="scale is negative"):
+        check_signs(k, plan, place)
+
+
+@by_tma_and_by_threads
+def test_the_padding_of_scales_may_be_negative(check_signs, k, plan):
+    check_signs(k, plan)
+
+
+def test_which_scales_are_negative():
+    codes = rng.integers(256, size=(2**14, 4), dtype="uint8")
+    words = te.placeholder(codes.shape[:1], "uint32")
+    found = te.compute(words.shape, lambda i: has_negative_scale(words[i]).astype("int32"))
+    out = runtime.tensor(np.full(len(codes), 111, "int32"))
+    kernel = tirx.build(te.create_prim_func([words, found]), "llvm")
+    kernel(runtime.tensor(codes.view("uint32").ravel()), out)
+    np.testing.assert_array_equal(out.numpy(), (codes.view(E4M3) < 0).any(1))
+
+
+def check_sparse(machine, plan, dtype, side, k, dense_k_major=True, edit=None):
     m, n, k = shape_for(machine, k)
     rows, others = (m, n) if side == "a" else (n, m)
     kept, dense = values((rows, k // 2), dtype), values((others, k), dtype)
     places = np.sort(rng.random((rows, k // 4, 4)).argsort()[..., :2]).reshape(rows, -1)
+    if edit:
+        edit(kept, places)
     positions = (places.reshape(rows, -1, 4) << [0, 2, 4, 6]).sum(-1).astype("uint8")
-    expanded = np.zeros((rows, k))
-    np.put_along_axis(expanded, np.arange(k // 2) // 2 * 4 + places, wide(kept), axis=1)
+    expanded, columns = np.zeros((rows, k)), np.arange(k // 2) // 2 * 4 + places
+    np.add.at(expanded, (np.arange(rows)[:, None], columns), wide(kept))
     func = sparse_matmul(m, n, k, dtype, side, dense_k_major)
     inputs = [kept, positions, dense if dense_k_major else dense.T.copy()]
     run(machine, func, plan, inputs, *(expanded, wide(dense))[:: 1 if side == "a" else -1])
 
 
-@on_each_machine
-@pytest.mark.parametrize(
-    "dtype, side, k, dense_k_major, plan",
-    [("float16", "a", 256, True, PAIR), ("bfloat16", "b", 208, False, ALONE)],
+sparse_forms = pytest.mark.parametrize(
+    "form", [(PAIR, "float16", "a", 256, True), (ALONE, "bfloat16", "b", 208, False)]
 )
-def test_sparse(machine, dtype, side, k, dense_k_major, plan):
-    check_sparse(machine, plan, dtype, side, k, dense_k_major)
+
+
+@on_each_machine
+@sparse_forms
+def test_sparse(machine, form):
+    def give_zeros_any_positions(kept, places):
+        kept[7:20, 6:], places[7:20, 6:] = 0, rng.integers(4, size=places[7:20, 6:].shape)
+
+    check_sparse(machine, *form, edit=give_zeros_any_positions)
+
+
+@pytest.mark.gpu
+@sparse_forms
+def test_hopper_takes_positions_in_any_order_and_repeated(form):
+    """The ISA leaves a repeated one undefined, so only this says that both values are summed."""
+    if GPU.arch != "sm_90a":
+        pytest.skip("Blackwell refuses them")
+
+    def shuffle(_, places):
+        places[...] = rng.integers(4, size=places.shape)
+
+    check_sparse(GPU, *form, edit=shuffle)
+
+
+@sparse_forms
+@pytest.mark.parametrize("row, first, pair", [(0, 0, (0, 0)), (130, 42, (3, 1)), (-1, -2, (2, 2))])
+def test_blackwell_refuses_positions_that_do_not_increase(form, row, first, pair):
+    def edit(_, places):
+        places[row, [first, first + 1]] = pair
+
+    with pytest.raises(ValueError, match="do not increase"):
+        check_sparse(SIMULATOR, *form, edit=edit)
 
 
 @pytest.mark.gpu

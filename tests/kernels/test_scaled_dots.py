@@ -164,6 +164,14 @@ def test_on_blackwell(formats):
     assert "HGMMA" in sass_of(tvm_tirx.explain(scaled_matmul(*formats), "sm_90a"))
 
 
+def test_on_blackwell_a_negative_scale_gives_nan_in_its_row_alone():
+    rng = np.random.default_rng(0)
+    (a, sa, exact_a), (b, sb, exact_b) = (operand(rng, n, FP4, E4M3, 16, False) for n in (M, N))
+    sa[9, 7], exact_a[9], c = -1, np.nan, np.zeros((M, N), "f")
+    SIMULATOR.run(scaled_matmul(FP4, E4M3, FP4, E4M3, 16), [a, b, sa, sb, c])
+    np.testing.assert_array_equal(np.isnan(c), np.isnan(exact_a @ exact_b.T))
+
+
 def test_only_fp4_takes_scales_of_e4m3():
     with pytest.raises(ScheduleError, match=r"test_scaled_dots.py:\d+: only fp4 takes scales"):
         tvm_tirx.lower(scaled_matmul(E4M3, E4M3, E4M3, None, 16), "sm_90a")

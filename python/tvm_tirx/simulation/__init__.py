@@ -14,6 +14,7 @@ from ..planner.warps import has_tensor_memory
 from ..target import TargetLike, architecture
 from ..transform.lower_descriptors import lower_descriptors
 from .arguments import aligned, bind_arguments, flatten_tensors, new_array, with_distinct_names
+from .assertions import assertions_raised
 from .launch import for_one_launch
 from .maths import with_simulated_maths
 from .narrow_floats import with_decoded_fp8
@@ -58,7 +59,8 @@ def _simulate(
         kernel, copies = bind_scratch(kernel, arrays | stand_ins)
         kernel, maps = bind_maps(kernel, copies)
         kernel = lower_descriptors(kernel, simulated=True, arch=arch)
-        outputs = _run(kernel.with_attr("tirx.cuda_arch", arch), copies, maps, check)
+        with assertions_raised(kernel.with_attr("tirx.cuda_arch", arch)) as kernel:
+            outputs = _run(kernel, copies, maps, check)
         for name, array in arrays.items():
             if array.flags.writeable:
                 array[...] = outputs[name]

@@ -48,6 +48,14 @@ class Reciprocal(Operation):
     value: ir.Expr
 
 
+class Require(Operation):
+    """Zero, where `holds`. Otherwise the kernel fails an assertion, with that reason."""
+
+    result_dtype = "uint32"
+    holds: ir.Expr
+    reason: str
+
+
 class Box(Operation):
     """How a copy walks its tensor: the type of a descriptor. Axes are outermost first.
 

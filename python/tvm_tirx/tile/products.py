@@ -10,7 +10,8 @@ from tvm import ir, sym, tirx
 
 from ..ir import Code, constant, divide, proves, serial, substitute, variables
 from ..problem import Axis, Contraction, Scale
-from .method import Method
+from .data_checks import check_positions, check_scales
+from .method import E4M3, Method
 from .ops import Dot, elementwise, new_tile
 from .prologues import Decoder
 from .routes import copied_in, elements_of_a, packed_like, read_in
@@ -62,7 +63,18 @@ class KLoop:
             yield elementwise(total, lambda _, __: tirx.const(0, "float32"))
         yield map(tirx.AllocBuffer, self._row_scales.values()), self._fetch_row_scales(constant(0))
         yield [decoder.start() for decoder in self._decoders.values()]
+        yield map(self._data_checks, self.results) if self.tensor_memory else None
         yield serial(self.steps, self._step, "k")
+
+    def _data_checks(self, contraction: Contraction) -> Iterator[Code]:
+        tiling, method = self.tiling, self.method
+        windows = [replace(window, first_k=constant(0)) for window in self._windows(constant(0), 0)]
+        if contraction.sparsity:
+            values = self.views.operands[contraction][tiling.plan.swap]
+            yield check_positions(contraction.sparsity, values, windows[0], tiling)
+        for scale, window in zip(self._scales(contraction), windows, strict=True):
+            if scale and method.scale_dtype == E4M3:
+                yield check_scales(scale, method, window, tiling)
 
     def _block_and_tap(self, step: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         return divide(self.tiling.split * self.steps + step, self.taps)

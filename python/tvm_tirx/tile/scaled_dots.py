@@ -29,8 +29,10 @@ from .ops import (
     tile_ops,
 )
 from .program import Uses, map_statements, mapped_tensors
-from .side_inputs import SCALES_A_WORD, scale_words, unit_scale
+from .side_inputs import SCALES_A_WORD, has_negative_scale, scale_words, unit_scale
 from .tensors import FP4
+
+_E4M3_NAN = 0x7F
 
 
 @dataclass(frozen=True, eq=False)
@@ -245,7 +247,11 @@ def _mma_scales(
         if side.scales is None:
             return unit_scale(method)
         scale = loaded_value(load, row, k // block) if load else side.scales[row, k // block]
-        return constant(tirx.reinterpret("uint8", scale), "uint32")
+        bits = constant(tirx.reinterpret("uint8", scale), "uint32")
+        if method.scale_dtype != E4M3:
+            return bits
+        # The MMA would drop the sign. Only the author knows which rows count, so it is no error.
+        return tirx.Select(has_negative_scale(bits), constant(_E4M3_NAN, "uint32"), bits)
 
     return scale_words(method, *side.extents, byte)
 

@@ -19,8 +19,10 @@ from .method import Method
 from .ops import SCALE_ROWS, SCALE_WORDS, Load, elementwise, new_tile
 from .views import View, view_of
 
+type ScaleBits = Callable[[ir.Expr, ir.Expr], ir.Expr]  # as uint32, by row and step of K
+
 SCALES_A_WORD = 4
-_ANY_POSITIONS = 0x44  # legal codes, for the zeros beyond the matrix
+_EACH_GROUP = 0x11111111  # the lowest bit of each code in a word of positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,9 @@ class Window:
     def has(self, k: ir.Expr | int) -> ir.Expr:
         return self.first_k + k < self.k.extent
 
+    def has_row(self, row: ir.Expr) -> ir.Expr:
+        return self.first_row + row < self.rows.extent
+
 
 def scales_load_by_tma(scale: Scale | None, method: Method, k: Axis) -> bool:
     """Padding along K must not be loaded: the program never reads it, so it may hold a NaN."""
@@ -69,27 +74,40 @@ def scale_tile(scale: Scale | None, method: Method, window: Window) -> tuple[tir
     if scale is not None and scales_load_by_tma(scale, method, window.k):
         tile = _new_scale_tile(method, window.row_count, window.depth)
         group_depth = SCALES_A_WORD * method.scale_block
-        view = _tiled_words(scale, window, group_depth)
+        view = tiled_words(scale, method, window)
         corner = window.first_row // SCALE_ROWS, window.first_k // group_depth * SCALE_WORDS
         origin = (*(window.batch[axis] for axis in view.axes), *corner)
         return tile, [view.declaration, Load(tile, view.tensor, origin)]
 
-    stored = None if scale is None else as_bytes(scale.value.source, scale.value.source.data)
+    if scale is None:
+        return scale_words(method, window.row_count, window.depth, lambda *_: unit_scale(method))
+    declaration, byte = scale_bits(scale, method, window)
+    tile, fill = scale_words(method, window.row_count, window.depth, byte)
+    return tile, [declaration, fill]
+
+
+def scale_bits(scale: Scale, method: Method, window: Window) -> tuple[Code, ScaleBits]:
+    """A declaration, and the scales that it lets threads read. Beyond the operand they are 1."""
+    stored = as_bytes(scale.value.source, scale.value.source.data)
 
     def byte(row: ir.Expr, k: ir.Expr) -> ir.Expr:
-        if scale is None or stored is None:
-            return unit_scale(method)
-        bits = stored.buffer[tuple(window.scale_at(scale, row, k).indices)]
-        return tirx.if_then_else(window.has(k), constant(bits, "uint32"), unit_scale(method))
+        bits = constant(stored.buffer[tuple(window.scale_at(scale, row, k).indices)], "uint32")
+        inside = tirx.all(window.has_row(row), window.has(k))
+        return tirx.if_then_else(inside, bits, unit_scale(method))
 
-    tile, fill = scale_words(method, window.row_count, window.depth, byte)
-    return tile, [stored, fill]
+    return stored, byte
 
 
-def scale_words(
-    method: Method, rows: int, depth: int, byte: Callable[[ir.Expr, ir.Expr], ir.Expr]
-) -> tuple[tirx.Buffer, Code]:
-    """A tile of scales that threads assemble. `byte(row, k)` gives each one's bits, as uint32."""
+def has_negative_scale(word: ir.Expr) -> ir.Expr:
+    """Among up to four of e4m3. Zero and NaN are not negative, whatever their signs."""
+    each = constant(0x01010101, "uint32")
+    size = word & each * 0x7F
+    is_nonzero, is_nan = size + each * 0x7F, size + each  # in the top bit of each byte
+    return (word & (is_nonzero ^ is_nan) & each * 0x80) != 0
+
+
+def scale_words(method: Method, rows: int, depth: int, byte: ScaleBits) -> tuple[tirx.Buffer, Code]:
+    """A tile of scales that threads assemble."""
 
     def word(block: ir.Expr, column: ir.Expr) -> ir.Expr:
         group, within = column // SCALE_WORDS, column % SCALE_WORDS
@@ -135,12 +153,11 @@ def positions_tile(
 
     def half(row: ir.Expr, number: ir.Expr) -> ir.Expr:
         low, high = (constant(view.tensor[place(row, 2 * number + i)], "uint32") for i in (0, 1))
-        legal = constant(_ANY_POSITIONS, "uint32")
-        return tirx.Select(low == 0, legal, low) | tirx.Select(high == 0, legal, high) << 8
+        return low | high << 8
 
     def word(lane: ir.Expr, column: ir.Expr) -> ir.Expr:
         row, number = lane // 16 * 16 + lane % 8, column * 2 + lane // 8 % 2
-        return _join([half(row, number), half(row + 8, number)])
+        return _with_legal_codes(_join([half(row, number), half(row + 8, number)]))
 
     if tensor_memory:
         tile = new_tile("positions", window.row_count, window.depth // 32, "uint32")
@@ -151,11 +168,19 @@ def positions_tile(
     return tile, [view.declaration, elementwise(tile, lambda i, j: view.tensor[place(i, j)])]
 
 
-def _tiled_words(scale: Scale, window: Window, group_depth: int) -> View:
+def _with_legal_codes(word: ir.Expr) -> ir.Expr:
+    """Groups of zeros, such as those beyond the matrix, may have codes that the MMA forbids."""
+    codes, each = tirx.Var("codes", "uint32"), constant(_EACH_GROUP, "uint32")
+    first, second = codes & each * 3, codes >> 2 & each * 3
+    increasing = ((second + each * 3 - first) >> 2 & each) * 15
+    return tirx.Let(codes, word, codes & increasing | each * 4 & ~increasing)
+
+
+def tiled_words(scale: Scale, method: Method, window: Window) -> View:
     assert scale.tiled is not None
     access = scale.tiled
     batch = tuple(axis for axis in window.batch if axis in access.strides)
-    words = window.k.extent // group_depth * SCALE_WORDS
+    words = window.k.extent // (SCALES_A_WORD * method.scale_block) * SCALE_WORDS
     tensor = tirx.decl_buffer(
         [*(axis.extent for axis in batch), tirx.ceildiv(window.rows.extent, SCALE_ROWS), words],
         "uint32",

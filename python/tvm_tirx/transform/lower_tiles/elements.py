@@ -7,9 +7,10 @@ from itertools import product
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...backend.cuda.assertion import fail_assertion
 from ...ir import Code, as_operation, collect, constant, local, ptx, substitute, unrolled, when
 from ...planner.warps import STRIP_ROWS
-from ...tile.ops import Elementwise, Exp2, Reciprocal, Reduce, is_tile, shape
+from ...tile.ops import Elementwise, Exp2, Reciprocal, Reduce, Require, is_tile, shape
 from ..channels import held_offset
 from ..layouts import FragmentLayout, SharedLayout
 from .memory import GlobalMemory, from_lane, pack_pair, read_shared, write_shared
@@ -63,12 +64,15 @@ class Elements:
 
 
 def with_instructions(expr: ir.Expr) -> tuple[Code, ir.Expr]:
-    """Code for the operations that are one PTX instruction, and `expr` using their results."""
+    """Code for the operations that need a statement, and `expr` using their results."""
     code: list[Code] = []
 
     def issue(call: ir.Call, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
-        call = mutator.default_mutate(call)
-        if (name := _INSTRUCTIONS.get(type(as_operation(call)))) is None:
+        op = as_operation(call := mutator.default_mutate(call))
+        if isinstance(op, Require):
+            code.append(when(tirx.Not(op.holds), fail_assertion(op.reason)))
+            return constant(0, op.result_dtype)
+        if (name := _INSTRUCTIONS.get(type(op))) is None:
             return call
         result = local("result", "float32")
         code.extend([tirx.AllocBuffer(result), ptx(name, result[0], *call.args)])
@@ -80,7 +84,9 @@ def with_instructions(expr: ir.Expr) -> tuple[Code, ir.Expr]:
         code.append(tirx.Bind(let.var, value))
         return mutator.mutate(let.body)
 
-    if any(type(as_operation(call)) in _INSTRUCTIONS for call in collect(expr, ir.Call)):
+    if any(
+        type(as_operation(call)) in (*_INSTRUCTIONS, Require) for call in collect(expr, ir.Call)
+    ):
         expr = tvm_ffi.structural_mutate(expr, [(tirx.Let, bind), (ir.Call, issue)])
     return code, expr
 
