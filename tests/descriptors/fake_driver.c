@@ -18,6 +18,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device) { return puts("retain")
 int cuDevicePrimaryCtxRelease_v2(int device) { return puts("release"), 0; }
 int cuCtxPushCurrent_v2(void *context) { return contexts++, 0; }
 int cuCtxPopCurrent_v2(void **context) { return contexts--, 0; }
+int cuCtxGetCurrent(long *context) { return *context = contexts, 0; }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
   if (attribute == 16) return *value = 132, puts("count SMs"), 0;

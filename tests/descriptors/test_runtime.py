@@ -138,6 +138,20 @@ except RuntimeError as error:
     assert run(program) == ["count SMs", "cuDeviceGet failed with FAKE_ERROR (101)"]
 
 
+def test_the_device_is_set_again_only_for_another_device_context_or_thread(run):
+    program = """
+import threading
+tvm_ffi.register_global_func("__tvm_set_device", lambda *given: print(*given), override=True)
+set_device = tvm_ffi.get_global_func("tvm_tirx.set_device")
+for device in (0, 0, 1, 1, 0):
+    set_device(device)
+ctypes.CDLL("libcuda.so.1").cuCtxPushCurrent_v2(None)
+set_device(0), set_device(0)
+threading.Thread(target=set_device, args=[0]).start()
+"""
+    assert run(program) == ["2 0", "2 1", "2 0", "2 0", "2 0"]
+
+
 SCRATCH = """
 acquire, release, set_allocator = (
     tvm_ffi.get_global_func(f"tvm_tirx.{name}")

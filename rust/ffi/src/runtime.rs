@@ -1,15 +1,16 @@
 //! What compiled host code calls at each launch. Success takes no lock.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use tirx_hardware::tensor_map::{
     DataType, Fill, Im2Col, Interleave, L2Promotion, MAX_RANK, Swizzle, Tensor, TensorMap,
 };
-use tvm_ffi::{Error, String, TYPE_ERROR};
+use tvm_ffi::{DLDeviceType, Error, Function, String, TYPE_ERROR};
 
 use crate::boundary::{Arguments, Failure, Result, convert, define};
-use crate::driver::{Driver, EncodedMap};
+use crate::driver::{Context, Driver, EncodedMap};
 use crate::recent::recall_or;
 
 pub fn register() -> tvm_ffi::Result<()> {
@@ -18,6 +19,7 @@ pub fn register() -> tvm_ffi::Result<()> {
     define("compute_capability", |args| {
         Driver::get()?.compute_capability(args.take()?)
     })?;
+    define("set_device", |args| set_device(args.take()?))?;
     define("sm_count", |args| sm_count(args.take()?))
 }
 
@@ -138,6 +140,21 @@ fn sizes(args: &mut Arguments, count: usize) -> Result<[i64; MAX_RANK]> {
         *size = args.take()?;
     }
     Ok(sizes)
+}
+
+/// Asks TVM to set the device, unless the context that this gave last time is still current.
+fn set_device(device_id: i32) -> Result<i32> {
+    thread_local! {
+        static LAST: Cell<Option<(i32, Context)>> = const { Cell::new(None) };
+    }
+    let driver = Driver::get()?;
+    if LAST.get() != Some((device_id, driver.current_context()?)) {
+        let device = (DLDeviceType::kDLCUDA as i32, device_id);
+        Function::get_global("__tvm_set_device")?.call_tuple(device)?;
+        LAST.set(Some((device_id, driver.current_context()?)));
+    }
+    // TVM's `call_packed` is typed int32.
+    Ok(0)
 }
 
 fn sm_count(device_id: i32) -> Result<i32> {

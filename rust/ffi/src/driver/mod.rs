@@ -16,7 +16,7 @@ use memory::{CopyOfRows, PoolProperties};
 pub use memory::{Rows, StreamMemory};
 
 type Status = i32;
-type Context = *mut c_void;
+pub type Context = *mut c_void;
 type Stream = *mut c_void;
 type Pool = *mut c_void;
 
@@ -75,6 +75,7 @@ driver_api! {
     cuCtxPushCurrent_v2(Context);
     cuCtxPopCurrent_v2(*mut Context);
     cuCtxGetDevice(*mut i32);
+    cuCtxGetCurrent(*mut Context);
     cuStreamIsCapturing(Stream, *mut i32);
     cuMemPoolCreate(*mut Pool, *const PoolProperties);
     cuMemPoolSetAttribute(Pool, i32, *const u64);
@@ -130,6 +131,13 @@ impl Driver {
             driver.has_faulty_gpu |= FAULTY_COMPUTE_MAJORS.contains(&major);
         }
         Ok(driver)
+    }
+
+    /// Null if the thread has none.
+    pub fn current_context(&self) -> Result<Context> {
+        let mut context = null_mut();
+        let status = unsafe { (self.api.cuCtxGetCurrent)(&mut context) };
+        self.check("cuCtxGetCurrent", status).map(|()| context)
     }
 
     pub fn sm_count(&self, ordinal: i32) -> Result<i32> {
