@@ -353,6 +353,17 @@ def narrow_view(stored, viewed):
     return Case(main, [memory.ravel()], lambda _: values[1:, 1::2].astype("float32"))
 
 
+def narrow_ramp():
+    """No load keeps TVM's simplifier away from the conversion."""
+
+    @T.prim_func
+    def main(C: T.Buffer((24,), FP4)):
+        for i in range(24):
+            C[i] = T.Cast(FP4, T.Cast("float32", i - 12) * 0.5)
+
+    return Case(main, [], lambda: ((np.arange(24) - 12) * 0.5).astype(FP4))
+
+
 def view_of_a_narrow_temporary():
     @T.prim_func
     def main(A: T.Buffer((48,), "float32"), C: T.Buffer((5, 4), "float32")):
@@ -509,6 +520,7 @@ CASES = {
     **{f"from_{dtype}": lambda dtype=dtype: every_code(dtype) for dtype in NARROW_FLOATS},
     **{f"to_{dtype}": lambda dtype=dtype: rounding_to(dtype) for dtype in NARROW_FLOATS},
     "from_float8_e8m0fnu": lambda: every_code("float8_e8m0fnu"),
+    "fp4_ramp": narrow_ramp,
     "fp8_arithmetic": fp8_arithmetic,
     "mxfp8": lambda: block_scaled((E4M3, E5M2), E8M0, 32, tiled=True),
     "mxfp6": lambda: block_scaled(FP6, E8M0, 32, k=100),

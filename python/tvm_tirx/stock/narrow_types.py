@@ -157,10 +157,14 @@ def _write(view: Buffer, buffer: Buffer, indices: list[Expr], value: Expr) -> St
     width, pieces = _pieces(buffer, indices)
     if width == 8:
         return BufferStore(view, value.astype("uint8"), [pieces[0][0]])
-    code, mask = Var("code", "int32"), tirx.const(2**width - 1, "int32")
-    stmts = [tirx.Bind(code, value)]
+    # TVM's simplifier would visit the `Let`s of a bound value twice, and fail.
+    code = tirx.decl_buffer((1,), "int32", "code", scope="local", layout=None)
+    mask, stmts = (
+        tirx.const(2**width - 1, "int32"),
+        [AllocBuffer(code), BufferStore(code, value, [0])],
+    )
     for at, (byte, shift) in enumerate(pieces):
         kept = tirx.BufferLoad(view, [byte]).astype("int32") & ~(mask << shift)
-        merged = kept | (((code >> at * width) & mask) << shift)
+        merged = kept | (((code[0] >> at * width) & mask) << shift)
         stmts.append(BufferStore(view, merged.astype("uint8"), [byte]))
     return syntax.sequence(stmts)
