@@ -5,15 +5,17 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
 import tvm
+from format_programs import scaled_matmul, sparse_matmul
 from programs import added_to_the_output, matmul, symbolic_sizes_and_stride
 
 import tvm_tirx
 from tvm_tirx import Plan, ScheduleError
+from tvm_tirx.formats import from_device
 from tvm_tirx.target import architecture
 from tvm_tirx.tuning import CompilePool, RecordError, TuningRecord, measure_plans, tune, tuner
 from tvm_tirx.tuning import tensor_kernels as kernels
@@ -188,6 +190,18 @@ def test_every_kind_of_mismatch_is_counted(device):
 
 def on_cpu(func):
     return build_library(func, "llvm", stock=True)["main"]
+
+
+def test_the_checker_makes_positions_and_scales_that_blackwell_takes():
+    _, positions, *_ = Checker(sparse_matmul(64, 64, 128, "float16"), tvm.cpu()).arguments
+    codes = np.stack(divmod(positions.numpy(), 16))
+    assert set(codes.ravel()) == {
+        first | second << 2 for first, second in combinations(range(4), 2)
+    }
+    nvfp4 = scaled_matmul(64, 64, 256, "float4_e2m1fn", "float4_e2m1fn", "float8_e4m3fn", 16)
+    for scales in Checker(nvfp4, tvm.cpu()).arguments[2:4]:
+        values = from_device(scales).astype("float32")
+        assert values.min() >= 0 and values.std() > 0.5
 
 
 @pytest.mark.parametrize("program", [lambda: matmul(24, 40, 512), added_to_the_output])

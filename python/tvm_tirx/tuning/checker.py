@@ -1,5 +1,6 @@
 """Random arguments for a function, and a check of its outputs against a reference kernel's."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ml_dtypes
@@ -10,9 +11,12 @@ from tvm.runtime import Device, Tensor
 
 from tvm_tirx.errors import ScheduleError
 from tvm_tirx.ir.rewrite import collect, variables
-from tvm_tirx.problem import recognise
+from tvm_tirx.problem import Problem, recognise
+from tvm_tirx.tile.method import E4M3
 from tvm_tirx.tuning import tensor_kernels
 from tvm_tirx.tuning.pool import Kernel
+
+type Fill = Callable[[Tensor, int], None]
 
 # Covers the order of an fp32 sum, tf32 operands and the tensor cores' truncation.
 _LEAST_EPSILON = 2**-10
@@ -22,11 +26,15 @@ class Checker:
     """Holds the `arguments` that every candidate is run on, first checked and then timed."""
 
     def __init__(self, func: tirx.PrimFunc, device: Device) -> None:
-        outputs = recognise(func).outputs
+        problem = recognise(func)
+        outputs, fills = problem.outputs, dict(_special_fills(problem))
         self._device = device
         self._read = variables([output.value for output in outputs])
         self._epsilons = {output.target.buffer: _epsilon(output.value) for output in outputs}
-        self._values = {param: _argument(param, device, at) for at, param in enumerate(func.params)}
+        self._values = {
+            param: _argument(param, device, at, fills.get(param, tensor_kernels.fill_random))
+            for at, param in enumerate(func.params)
+        }
         self._expected: dict[Var, tuple[Tensor, float]] = {}
         self.arguments = list(self._values.values())
 
@@ -60,11 +68,24 @@ class Checker:
         kernel(*values.values())
 
 
-def _argument(param: Var, device: Device, seed: int) -> Any:
+def _special_fills(problem: Problem) -> Iterator[tuple[Var, Fill]]:
+    """For the tensors in which Blackwell refuses arbitrary values."""
+    for contraction in problem.contractions:
+        if contraction.sparsity:
+            yield contraction.sparsity.positions.buffer, tensor_kernels.fill_positions
+        scales = [scale.value for scale in (contraction.a_scale, contraction.b_scale) if scale]
+        for load in collect(scales, TensorLoad):
+            if str(load.ty) == E4M3:
+                yield load.source, tensor_kernels.fill_scales
+
+
+def _argument(
+    param: Var, device: Device, seed: int, fill: Fill = tensor_kernels.fill_random
+) -> Any:
     if not tirx.is_buffer_var(param):
         return 0.75 if "float" in str(param.ty) else 1
     tensor = tvm.runtime.empty([int(size) for size in param.shape], param.dtype, device)
-    tensor_kernels.fill_random(tensor, seed)
+    fill(tensor, seed)
     return tensor
 
 

@@ -15,11 +15,22 @@ from tvm_tirx.tuning.pool import Kernel, build_library
 
 _PARTIAL_SUMS = 1 << 17
 _INTEGER_POISON = 113
+_INCREASING_CODES = 0xEDC984  # the six, a hexadecimal digit each
 
 
 def fill_random(tensor: Tensor, seed: int) -> None:
     """Floats are close to standard normal. Integers are small, and wide ones safe as indices."""
     _kernel(_random_program, str(tensor.dtype), _target(tensor))(seed, _flat(tensor))
+
+
+def fill_scales(tensor: Tensor, seed: int) -> None:
+    """As `fill_random`, with no signs."""
+    _kernel(_scales_program, str(tensor.dtype), _target(tensor))(seed, _flat(tensor))
+
+
+def fill_positions(tensor: Tensor, seed: int) -> None:
+    """Each byte has two 2:4 groups, whose positions increase."""
+    _kernel(_positions_program, str(tensor.dtype), _target(tensor))(seed, _flat(tensor))
 
 
 def fill_poison(tensor: Tensor) -> None:
@@ -57,17 +68,36 @@ def _kernel(program: Callable[[str], tirx.PrimFunc], dtype: str, target: str) ->
 
 
 def _random_program(dtype: str) -> tirx.PrimFunc:
+    if "float" in dtype:
+        return _seeded(dtype, _normal)
+    return _seeded(dtype, lambda draws: draws[0] % 7 - 3 if dtype == "int8" else draws[0] % 2)
+
+
+def _scales_program(dtype: str) -> tirx.PrimFunc:
+    return _seeded(dtype, lambda draws: tirx.abs(_normal(draws)))
+
+
+def _positions_program(dtype: str) -> tirx.PrimFunc:
+    def code(draw: Expr) -> Expr:
+        return tirx.const(_INCREASING_CODES, "int32") >> draw % 6 * 4 & 15
+
+    return _seeded(dtype, lambda draws: code(draws[0]) | code(draws[1]) << 4)
+
+
+def _seeded(dtype: str, value: Callable[[list[Expr]], Expr]) -> tirx.PrimFunc:
+    """Each element is the `value` of four random numbers of 16 bits."""
     seed = tirx.Var("seed", "int64")
 
     def element(index: Expr) -> Expr:
         bits = _scramble((index + (seed << 40)).astype("uint64"))
-        quarters = [((bits >> _u64(at)) & _u64(0xFFFF)).astype("int32") for at in range(0, 64, 16)]
-        if "float" in dtype:
-            centred = sum(quarters, tirx.const(-2 * 0xFFFF)).astype("float32")
-            return (centred * (math.sqrt(3) / 0xFFFF)).astype(dtype)
-        return (quarters[0] % 7 - 3 if dtype == "int8" else quarters[0] % 2).astype(dtype)
+        draws = [((bits >> _u64(at)) & _u64(0xFFFF)).astype("int32") for at in range(0, 64, 16)]
+        return value(draws).astype(dtype)
 
     return te.create_prim_func([seed, te.compute((tirx.Var("size", "int64"),), element)])
+
+
+def _normal(draws: list[Expr]) -> Expr:
+    return sum(draws, tirx.const(-2 * 0xFFFF)).astype("float32") * (math.sqrt(3) / 0xFFFF)
 
 
 def _scramble(word: Expr) -> Expr:
