@@ -108,3 +108,32 @@ def test_the_callback_routes_by_the_marker(foreign_sources):
 def test_importing_loads_no_cuda_bindings():
     check = f"import sys, {nvrtc.__name__}; sys.exit('cuda.bindings.nvrtc' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+FAILING = """
+import numpy, tvm, tvm_tirx
+from tvm.script import tirx as T
+from tvm_tirx.backend.cuda.assertion import fail_assertion
+
+@T.prim_func
+def main(A: T.Buffer((32,), "int32")):
+    T.device_entry()
+    T.cta_id([1])
+    i = T.thread_id([32])
+    if A[i] < 0:
+        T.evaluate(fail_assertion("this is the reason"))
+
+kernel = tvm.tirx.build(main, tvm_tirx.target.device_target(), pipeline="tvm_tirx")
+for last in (0, -1):
+    kernel(tvm.runtime.tensor(numpy.int32([0] * 31 + [last]), tvm.cuda()))
+    tvm.cuda().sync()
+    print("passed", flush=True)
+"""
+
+
+@pytest.mark.gpu
+def test_a_failed_assertion_prints_its_reason_and_raises(tmp_path):
+    (path := tmp_path / "failing.py").write_text(FAILING)
+    done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=120)
+    assert done.stdout.count("passed") == 1
+    assert "this is the reason" in done.stderr and "device-side assert" in done.stderr

@@ -103,7 +103,9 @@ def _compiled(module: bytes) -> bytes:
     rest = stream.read()
     end = next(i for i in range(len(rest)) if rest[i : i + 8] == _count(len(rest) - i - 8))
     return (
-        _sized(b"cubin") + rest[:end] + _sized(nvrtc.compile_cuda(rest[end + 8 :].decode()).cubin)
+        _sized(b"cubin")
+        + rest[:end]
+        + _sized(nvrtc.compile_cuda(rest[end + 8 :].decode(), in_parallel=True).cubin)
     )
 
 

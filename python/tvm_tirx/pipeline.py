@@ -16,11 +16,12 @@ from .stock.scheduled import watching_for_dlight
 from .target import TargetLike, architecture, resolve_target
 from .transform.borrow_addresses import borrow_addresses
 from .transform.descriptor_arguments import accept_descriptors
-from .transform.host_queries import lower_host_queries, set_device_if_needed
+from .transform.host_queries import lower_host_queries
 from .transform.identifiers import as_identifiers, name_kernels
 from .transform.lower_descriptors import lower_descriptors
 from .transform.packed_arguments import accept_packed_arguments
 from .transform.parameters import accept_any_address, accept_empty_tensors, honour_strides
+from .transform.set_device import set_device_if_needed
 
 if TYPE_CHECKING:
     from .compiler import Compilation

@@ -207,7 +207,7 @@ def product(
 
 LAUNCH = """
 import numpy as np
-tvm_ffi.register_global_func("__tvm_set_device", lambda *_: 0, override=True)
+tvm_ffi.register_global_func("tvm_tirx.set_device", lambda *_: 0, override=True)
 tvm_ffi.register_global_func("product_kernel", lambda *_: print("launch") or 0)
 get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)

@@ -9,8 +9,8 @@ from tvm.script import tirx as T
 
 from ..backend.cuda.assertion import reason_of
 
-# Its own MMA may meet a negative scale before our check does.
-_FAILURES = "GPU assertion condition failed", "sets the padding MSB"
+_TRAPPED = "GPU assertion condition failed"
+_SIGN_REFUSED = "sets the padding MSB"  # by its own MMA, which may come before our check
 
 
 @contextmanager
@@ -27,6 +27,11 @@ def assertions_raised(kernel: tirx.PrimFunc) -> Iterator[tirx.PrimFunc]:
     try:
         yield kernel.with_body(tvm_ffi.structural_map(kernel.body, (ir.Call, trap)))
     except RuntimeError as error:
-        if reasons and any(failure in str(error) for failure in _FAILURES):
+        if reasons and _TRAPPED in str(error):
             raise ValueError(" Or ".join(sorted(reasons))) from None
+        if _SIGN_REFUSED in str(error):
+            raise ValueError(
+                "an e4m3 block scale is negative, or is a zero, a NaN or padding with a sign, "
+                "which only the simulator refuses. Clear the signs."
+            ) from None
         raise

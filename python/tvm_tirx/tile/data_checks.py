@@ -17,6 +17,7 @@ from .side_inputs import (
     Window,
     has_negative_scale,
     positions_view,
+    row_of_word,
     scale_bits,
     scales_load_by_tma,
     tiled_words,
@@ -25,7 +26,7 @@ from .tensors import tile_count
 from .tiling import Tiling
 from .views import View
 
-_COLUMNS = 16  # of a tile that is checked at once, so each thread has that many loads in flight
+_COLUMNS = 16  # of the tile that is checked at once, so that a thread has many loads in flight
 _NEGATIVE_SCALE = (
     "an e4m3 block scale is negative, and Blackwell's MMA would drop its sign. "
     "Negate the scale and its block of values."
@@ -47,10 +48,10 @@ def check_scales(scale: Scale, method: Method, window: Window, tiling: Tiling) -
     view = tiled_words(scale, method, window)
 
     def word(block: ir.Expr, column: ir.Expr) -> ir.Expr:
-        row = block * SCALE_ROWS + column % 4 * 32 + column % SCALE_ROWS // 4
+        is_used = window.has_row(row_of_word(block, column))
         batch = (window.batch[axis] for axis in view.axes)
         stored = view.tensor[*batch, window.first_row // SCALE_ROWS + block, column]
-        return tirx.if_then_else(window.has_row(row), stored, constant(0, "uint32"))
+        return tirx.if_then_else(is_used, stored, constant(0, "uint32"))
 
     scan = _Scan(tiling, window, window.row_count // SCALE_ROWS, view.tensor.shape[-1])
     return view.declaration, scan.code(word, _has_no_sign, _NEGATIVE_SCALE)

@@ -15,7 +15,7 @@ from tvm import ir, tirx
 from ..ir import Code, constant, proves, substitute
 from ..problem import Axis, Scale, Sparsity
 from . import tensors
-from .method import Method
+from .method import E4M3, Method
 from .ops import SCALE_ROWS, SCALE_WORDS, Load, elementwise, new_tile
 from .views import View, view_of
 
@@ -110,13 +110,18 @@ def scale_words(method: Method, rows: int, depth: int, byte: ScaleBits) -> tuple
     """A tile of scales that threads assemble."""
 
     def word(block: ir.Expr, column: ir.Expr) -> ir.Expr:
-        group, within = column // SCALE_WORDS, column % SCALE_WORDS
-        row = block * SCALE_ROWS + within % 4 * 32 + within // 4
-        first = group * (SCALES_A_WORD * method.scale_block)
-        return _join([byte(row, first + i * method.scale_block) for i in range(SCALES_A_WORD)])
+        row = row_of_word(block, column)
+        first = column // SCALE_WORDS * (SCALES_A_WORD * method.scale_block)
+        bits = _join([byte(row, first + i * method.scale_block) for i in range(SCALES_A_WORD)])
+        return bits & 0x7F7F7F7F if method.scale_dtype == E4M3 else bits  # which has no sign here
 
     tile = _new_scale_tile(method, rows, depth)
     return tile, elementwise(tile, word)
+
+
+def row_of_word(block: ir.Expr, column: ir.Expr) -> ir.Expr:
+    """The operand's row whose scales lie at that place of a tile."""
+    return block * SCALE_ROWS + column % 4 * 32 + column % SCALE_WORDS // 4
 
 
 def unit_scale(method: Method) -> ir.Expr:

@@ -61,16 +61,3 @@ def lower_host_queries(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return call
 
     return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, answer)))
-
-
-def set_device_if_needed(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM's launcher sets the device at every call, which costs more than asking if it must."""
-
-    def replace(call: ir.Call) -> ir.Expr:
-        first = call.args[0] if call.args else None
-        is_setter = isinstance(first, ir.StringImm) and first.value == "__tvm_set_device"
-        return tirx.call_packed("tvm_tirx.set_device", call.args[2]) if is_setter else call
-
-    if func.attrs["target"].kind.name == "cuda":
-        return func
-    return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, replace)))

@@ -1,0 +1,15 @@
+"""TVM's launcher sets the device at every call, which costs more than asking whether it must."""
+
+import tvm_ffi
+from tvm import ir, tirx
+
+
+def set_device_if_needed(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    def replace(call: ir.Call) -> ir.Expr:
+        first = call.args[0] if call.args else None
+        is_setter = isinstance(first, ir.StringImm) and first.value == "__tvm_set_device"
+        return tirx.call_packed("tvm_tirx.set_device", call.args[2]) if is_setter else call
+
+    if func.attrs["target"].kind.name == "cuda":
+        return func
+    return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, replace)))
