@@ -17,6 +17,7 @@ from .build import (
 )
 from .operation import Operation, Statement, as_operation
 from .rewrite import (
+    calls_by_name,
     collect,
     map_blocks,
     proves,
@@ -33,6 +34,7 @@ __all__ = [
     "Operation",
     "Statement",
     "as_operation",
+    "calls_by_name",
     "collect",
     "constant",
     "divide",

@@ -25,6 +25,11 @@ def variables(node: Any) -> set[ir.Var]:
     return set(collect(node, ir.Var))
 
 
+def calls_by_name(call: ir.Call, name: str) -> bool:
+    """Whether it calls the packed or CUDA function `name`, which comes before the arguments."""
+    return bool(call.args) and isinstance(call.args[0], ir.StringImm) and call.args[0].value == name
+
+
 def substitute(node: Any, values: Mapping[ir.Var, ir.Expr]) -> Any:
     return tvm_ffi.structural_map(node, (ir.Var, lambda var: values.get(var, var)))
 

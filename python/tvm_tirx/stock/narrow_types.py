@@ -159,10 +159,8 @@ def _write(view: Buffer, buffer: Buffer, indices: list[Expr], value: Expr) -> St
         return BufferStore(view, value.astype("uint8"), [pieces[0][0]])
     # TVM's simplifier would visit the `Let`s of a bound value twice, and fail.
     code = tirx.decl_buffer((1,), "int32", "code", scope="local", layout=None)
-    mask, stmts = (
-        tirx.const(2**width - 1, "int32"),
-        [AllocBuffer(code), BufferStore(code, value, [0])],
-    )
+    mask = tirx.const(2**width - 1, "int32")
+    stmts = [AllocBuffer(code), BufferStore(code, value, [0])]
     for at, (byte, shift) in enumerate(pieces):
         kept = tirx.BufferLoad(view, [byte]).astype("int32") & ~(mask << shift)
         merged = kept | (((code[0] >> at * width) & mask) << shift)

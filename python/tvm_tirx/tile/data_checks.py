@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 
 from ..ir import Code, constant, serial
-from ..problem import Axis, Scale, Sparsity
+from ..problem import Scale, Sparsity
 from .method import Method
 from .ops import SCALE_ROWS, Require, elementwise, new_tile
 from .side_inputs import (
@@ -61,18 +61,17 @@ def check_positions(sparsity: Sparsity, values: View, window: Window, tiling: Ti
     """A group of two zeros may have any, which also covers those beyond the matrix."""
     positions = positions_view(sparsity, tuple(window.batch), window.rows)
 
-    def element(view: View, along: Axis, row: ir.Expr, index: ir.Expr) -> ir.Expr:
-        at = {**window.batch, window.rows: window.first_row + row, along: index}
-        return view.tensor[tuple(at[axis] for axis in view.axes)]
-
     def byte(row: ir.Expr, index: ir.Expr) -> ir.Expr:
-        return constant(element(positions, sparsity.position_bytes, row, index), "uint32")
+        at = window.indices(positions, row, sparsity.position_bytes, index)
+        return constant(positions.tensor[at], "uint32")
 
     def in_order(bits: ir.Expr, row: ir.Expr, index: ir.Expr) -> ir.Expr:
         def group(first: int) -> ir.Expr:
             low, high = (constant(bits) >> 2 * (first + i) & 3 for i in (0, 1))
-            kept = (element(values, sparsity.kept, row, index * 4 + first + i) for i in (0, 1))
-            zeros = tirx.all(*(value.astype("float32") == 0 for value in kept))
+            kept = (
+                window.indices(values, row, sparsity.kept, index * 4 + first + i) for i in (0, 1)
+            )
+            zeros = tirx.all(*(values.tensor[at].astype("float32") == 0 for at in kept))
             return tirx.if_then_else(low < high, True, zeros)
 
         return tirx.all(group(0), group(2))

@@ -46,6 +46,13 @@ class Window:
         }
         return substitute(scale.value, {var: constant(at, "int64") for var, at in place.items()})
 
+    def indices(
+        self, view: View, row: ir.Expr | int, along: Axis, index: ir.Expr
+    ) -> tuple[ir.Expr, ...]:
+        """In a view of the operand's rows, of one of the window's and `index` on the other axis."""
+        at = {**self.batch, self.rows: self.first_row + row, along: index}
+        return tuple(at[axis] for axis in view.axes)
+
     def factor(self, scale: Scale, row: ir.Expr | int) -> ir.Expr:
         """A row's scale for the whole window, in float32. Beyond K the program reads none."""
         return tirx.if_then_else(self.has(0), self.scale_at(scale, row, 0).astype("float32"), 0)
@@ -71,16 +78,15 @@ def scales_load_by_tma(scale: Scale | None, method: Method, k: Axis) -> bool:
 
 
 def scale_tile(scale: Scale | None, method: Method, window: Window) -> tuple[tirx.Buffer, Code]:
-    if scale is not None and scales_load_by_tma(scale, method, window.k):
+    if scale is None:
+        return scale_words(method, window.row_count, window.depth, lambda *_: unit_scale(method))
+    if scales_load_by_tma(scale, method, window.k):
         tile = _new_scale_tile(method, window.row_count, window.depth)
         group_depth = SCALES_A_WORD * method.scale_block
         view = tiled_words(scale, method, window)
         corner = window.first_row // SCALE_ROWS, window.first_k // group_depth * SCALE_WORDS
         origin = (*(window.batch[axis] for axis in view.axes), *corner)
         return tile, [view.declaration, Load(tile, view.tensor, origin)]
-
-    if scale is None:
-        return scale_words(method, window.row_count, window.depth, lambda *_: unit_scale(method))
     declaration, byte = scale_bits(scale, method, window)
     tile, fill = scale_words(method, window.row_count, window.depth, byte)
     return tile, [declaration, fill]
@@ -150,11 +156,7 @@ def positions_tile(
     view = positions_view(sparsity, tuple(window.batch), window.rows)
 
     def place(row: ir.Expr | int, byte: ir.Expr | int) -> tuple[ir.Expr, ...]:
-        at = {
-            window.rows: window.first_row + row,
-            sparsity.position_bytes: window.first_k // 8 + byte,
-        }
-        return tuple({**window.batch, **at}[axis] for axis in view.axes)
+        return window.indices(view, row, sparsity.position_bytes, window.first_k // 8 + byte)
 
     def half(row: ir.Expr, number: ir.Expr) -> ir.Expr:
         low, high = (constant(view.tensor[place(row, 2 * number + i)], "uint32") for i in (0, 1))

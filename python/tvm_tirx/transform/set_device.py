@@ -3,11 +3,12 @@
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..ir import calls_by_name
+
 
 def set_device_if_needed(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def replace(call: ir.Call) -> ir.Expr:
-        first = call.args[0] if call.args else None
-        is_setter = isinstance(first, ir.StringImm) and first.value == "__tvm_set_device"
+        is_setter = calls_by_name(call, "__tvm_set_device")
         return tirx.call_packed("tvm_tirx.set_device", call.args[2]) if is_setter else call
 
     if func.attrs["target"].kind.name == "cuda":

@@ -3,6 +3,8 @@
 from tvm import ir
 from tvm.script import tirx as T
 
+from ...ir import calls_by_name
+
 _NAME = "fail_assertion"
 _SOURCE = f"""
 __forceinline__ __device__ void {_NAME}(const char* reason) {{
@@ -18,5 +20,4 @@ def fail_assertion(reason: str) -> ir.Expr:
 
 def reason_of(call: ir.Call) -> str | None:
     """None unless `fail_assertion` made the call."""
-    is_ours = call.args and isinstance(call.args[0], ir.StringImm) and call.args[0].value == _NAME
-    return call.args[1].value if is_ours else None
+    return call.args[1].value if calls_by_name(call, _NAME) else None

@@ -32,7 +32,6 @@ _OPTIONS = (
     "--ptxas-options=--verbose",
 )
 _IN_PARALLEL = "--split-compile=0"
-_KERNEL = re.compile(r'^extern "C" __global__ .*\{$', re.MULTILINE)
 
 # What TVM's source expects of <cuda.h> and <math.h>, which NVRTC lacks.
 _PRELUDE = """\
@@ -93,13 +92,13 @@ def compile_cuda(source: str, in_parallel: bool = False) -> Binary:
     Several kernels compile sooner `in_parallel`, but ptxas then prints its warnings of lost speed,
     and leaves them out of the log.
     """
-    marker = _MARKED_ARCH.search(source)
-    if marker is None:
+    marks = _MARKED_ARCH.findall(source)  # one for each function
+    if not marks:
         raise ValueError(
             'This CUDA source names no arch. Build it with pipeline="tvm_tirx", which marks it.'
         )
-    split = [_IN_PARALLEL] if in_parallel and len(_KERNEL.findall(source)) > 1 else []
-    return _compile(source, f"--gpu-architecture={marker[1]}", *_OPTIONS, *split)
+    split = [_IN_PARALLEL] if in_parallel and len(marks) > 1 else []
+    return _compile(source, f"--gpu-architecture={marks[0]}", *_OPTIONS, *split)
 
 
 @functools.lru_cache(maxsize=32)
