@@ -50,16 +50,17 @@ def kernels_of_ours(mod, target):
     return "".join(part.inspect_source() for library in libraries for part in library.imports)
 
 
-def test_products_and_attention_are_claimed_and_the_rest_is_left():
+def test_every_kernel_is_built_by_our_pipeline():
     source = kernels_of_ours(block(), HOPPER)
     assert "wgmma" in source and "matmul_" in source and "relu" in source
-    assert "attention" in source and "softmax" not in source
+    assert "attention" in source and "softmax" in source
 
 
 def test_a_convolution_with_its_channels_first_is_claimed():
     source = kernels_of_ours(convolution(), tvm.target.Target({"kind": "cuda", "arch": "sm_100"}))
     assert "im2col" in source and "tcgen05" in source
-    assert not kernels_of_ours(convolution(), tvm.target.Target({"kind": "cuda", "arch": "sm_80"}))
+    older = kernels_of_ours(convolution(), tvm.target.Target({"kind": "cuda", "arch": "sm_80"}))
+    assert "conv2d" in older and "im2col" not in older
 
 
 def test_axes_may_count_from_the_end():

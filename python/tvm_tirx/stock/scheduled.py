@@ -10,14 +10,13 @@ from tvm import IRModule, ir, s_tir, tirx
 from tvm_tirx.ir import collect
 
 SCHEDULED = "tirx.is_scheduled"
-CLAIMED = "tvm_tirx.claimed"  # on a module, says that our Relax pipeline has had its pick
 
 
 def watching_for_dlight(build: Callable[..., Any], name: str) -> Callable[..., Any]:
     @wraps(build)
     def wrapper(mod: Any, target: Any = None, pipeline: Any = "default") -> Any:
         is_ours = pipeline == name and isinstance(mod, IRModule)
-        functions = mod.functions_items() if is_ours and CLAIMED not in (mod.attrs or {}) else ()
+        functions = mod.functions_items() if is_ours else ()
         if lost := sorted(var.name_hint for var, func in functions if _is_lost(func)):
             warnings.warn(
                 f"dlight has already scheduled the products in {', '.join(lost)}, so they will "

@@ -1,0 +1,23 @@
+"""Builds a module's PrimFuncs with our TIR pipeline, and links them in as a library."""
+
+from tvm import IRModule, relax, tirx
+from tvm.target import Target
+
+from .. import pipeline
+from ..target import resolve_target
+
+type Functions = dict[str, tirx.PrimFunc]
+
+
+def link(mod: IRModule, ours: Functions, target: Target) -> IRModule:
+    """Leaves only the host's shape functions to the TIR pipeline that follows."""
+    mod = mod.clone()
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_host_func"):
+            symbol = str(func.attrs["global_symbol"])
+            ours[symbol], mod[name] = func, relax.ExternFunc(symbol)
+    libraries = list(mod.attrs.get("external_mods", [])) if mod.attrs else []
+    if ours:
+        named = IRModule({name: f.with_attr("global_symbol", name) for name, f in ours.items()})
+        libraries.append(tirx.build(named, resolve_target(target), pipeline=pipeline.NAME))
+    return mod.with_attr("external_mods", libraries)
