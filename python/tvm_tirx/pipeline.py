@@ -16,6 +16,7 @@ from .stock.scheduled import watching_for_dlight
 from .target import TargetLike, architecture, resolve_target
 from .transform.borrow_addresses import borrow_addresses
 from .transform.descriptor_arguments import accept_descriptors
+from .transform.guard_scratch import guard_scratch
 from .transform.host_queries import lower_host_queries
 from .transform.identifiers import as_identifiers, name_kernels
 from .transform.lower_descriptors import lower_descriptors
@@ -132,9 +133,10 @@ def _lower_module(mod: IRModule) -> IRModule:
         accept_empty_tensors,
         accept_packed_arguments,
         accept_descriptors,
+        set_device_if_needed,
     ):
         merged = tirx.transform.Apply(edit)(merged)
-    return name_kernels(merged)
+    return guard_scratch(name_kernels(merged))
 
 
 def _lower_stock(mod: IRModule) -> IRModule:
@@ -150,6 +152,6 @@ def _lower_generated(mod: IRModule) -> IRModule:
     # NVRTC unrolls loops and shares subexpressions anyway, in a fraction of the time.
     config = {"tirx.UnrollLoop": {"explicit_unroll": False}}
     with tvm.transform.PassContext(config=config, disabled_pass=["tirx.CommonSubexprElim"]):
-        lowered = tirx.transform.Apply(set_device_if_needed)(_lower_explicit(mod))
+        lowered = _lower_explicit(mod)
     # `__restrict__` gives loads that may pass a dependent launch's wait for the kernel before it.
     return tirx.transform.Apply(lambda func: func.without_attr("tirx.noalias"))(lowered)

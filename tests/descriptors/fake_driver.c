@@ -1,24 +1,23 @@
-/* A stand-in for libcuda, with one GPU. It prints the calls that matter and fills maps with ones. */
+/* A stand-in for libcuda, with two GPUs. It prints the calls that matter and fills maps with ones. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static int contexts;
+static int contexts, capture_mode;
 
 #define PRINT_ALL(values, count) \
   for (unsigned i = 0; i < (count); i++) printf(" %lld", (long long)(values)[i])
 
 int cuInit(unsigned flags) { return 0; }
 int cuGetErrorName(int status, const char **name) { return *name = "FAKE_ERROR", 0; }
-int cuDeviceGetCount(int *count) { return *count = 1, 0; }
-int cuDeviceGet(int *device, int ordinal) { return *device = 0, ordinal ? 101 : 0; }
+int cuDeviceGetCount(int *count) { return *count = 2, 0; }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, ordinal & ~1 ? 101 : 0; }
 int cuPointerGetAttribute(int *ordinal, int attribute, uint64_t address) { return *ordinal = 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return puts("retain"), 0; }
 int cuDevicePrimaryCtxRelease_v2(int device) { return puts("release"), 0; }
 int cuCtxPushCurrent_v2(void *context) { return contexts++, 0; }
 int cuCtxPopCurrent_v2(void **context) { return contexts--, 0; }
-int cuCtxGetCurrent(long *context) { return *context = contexts, 0; }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
   if (attribute == 16) return *value = 132, puts("count SMs"), 0;
@@ -57,9 +56,22 @@ int cuCtxGetDevice(int *device) {
   return *device = 0, getenv("FAKE_NO_CONTEXT") && !contexts ? 201 : 0;
 }
 int cuStreamIsCapturing(long stream, int *status) { return *status = stream == 7, 0; }
-int cuMemFreeAsync(long address, long stream) { return printf("free %ld %ld\n", address, stream), 0; }
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+  int old = capture_mode;
+  return capture_mode = *mode, *mode = old, 0;
+}
+
+/* Another thread is always capturing, in the global mode. */
+#define REFUSE_UNLESS_RELAXED if (capture_mode != 2) return 900
+
+int cuMemFreeAsync(long address, long stream) {
+  REFUSE_UNLESS_RELAXED;
+  return printf("free %ld %ld\n", address, stream), stream == 13 ? 400 : 0;
+}
 
 int cuMemPoolCreate(long *pool, int *properties) {
+  REFUSE_UNLESS_RELAXED;
   printf("pool");
   PRINT_ALL(properties, 4);
   return puts(""), *pool = 99, 0;
@@ -70,7 +82,8 @@ int cuMemPoolSetAttribute(long pool, int attribute, long *value) {
 }
 
 int cuMemAllocFromPoolAsync(long *address, long size, long pool, long stream) {
-  return printf("take %ld %ld %ld\n", size, pool, stream), *address = 1024, 0;
+  REFUSE_UNLESS_RELAXED;
+  return printf("take %ld %ld %ld\n", size, pool, stream), *address = 4 * size, 0;
 }
 
 int cuMemcpyDtoDAsync_v2(long to, long from, long size, long stream) {

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 import tvm
+from tvm import tirx
 from tvm.script import tirx as T
 
 from tvm_tirx import TensorMapEncodeIm2ColAttr, TensorMapEncodeTiledAttr
 from tvm_tirx.backend.cuda import native
+from tvm_tirx.ir import seq
+from tvm_tirx.transform.argument_checks import require
 from tvm_tirx.transform.lower_descriptors import lower_descriptors
 
 TILED = TensorMapEncodeTiledAttr("bfloat16", 2, swizzle=3, l2_promotion=2, oob_fill=1)
@@ -138,18 +141,14 @@ except RuntimeError as error:
     assert run(program) == ["count SMs", "cuDeviceGet failed with FAKE_ERROR (101)"]
 
 
-def test_the_device_is_set_again_only_for_another_device_context_or_thread(run):
+def test_the_device_is_set_only_if_the_thread_is_not_on_it(run):
     program = """
-import threading
 tvm_ffi.register_global_func("__tvm_set_device", lambda *given: print(*given), override=True)
-set_device = tvm_ffi.get_global_func("tvm_tirx.set_device")
-for device in (0, 0, 1, 1, 0):
-    set_device(device)
-ctypes.CDLL("libcuda.so.1").cuCtxPushCurrent_v2(None)
-set_device(0), set_device(0)
-threading.Thread(target=set_device, args=[0]).start()
+for device in (0, 1):
+    tvm_ffi.get_global_func("tvm_tirx.set_device")(device)
 """
-    assert run(program) == ["2 0", "2 1", "2 0", "2 0", "2 0"]
+    assert run(program) == ["2 1"]
+    assert run(program, FAKE_NO_CONTEXT="1") == ["2 0", "2 1"]
 
 
 SCRATCH = """
@@ -173,8 +172,55 @@ def test_scratch_memory_is_freed_on_its_stream_and_a_graph_owns_its_own(run):
         *("allocate 512 7", "launch 2048", "free 2048 7"),
         *("pool 1 0 1 0", f"set 99 4 {2**28}", "set 99 3 0"),
         *("take 256 99 5", "launch 1024", "free 1024 5"),
-        *("take 128 99 6", "launch 1024", "free 1024 6"),
+        *("take 128 99 6", "launch 512", "free 512 6"),
     ]
+
+
+def test_a_failed_free_raises_and_the_capture_mode_is_restored(run):
+    program = """
+launch(13, 256)
+ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode := ctypes.c_int()))
+print(mode.value)
+"""
+    assert run(SCRATCH + program)[-2:] == [
+        "freeing scratch memory failed with FAKE_ERROR (400)",
+        "0",
+    ]
+
+
+def test_a_launcher_that_does_not_enter_leaks_one_region_at_most(run):
+    lines = run(SCRATCH + "acquire(0, 256); acquire(0, 512); release(); release()")
+    assert lines[3:] == ["take 256 99 0", "free 1024 0", "take 512 99 0", "free 2048 0"]
+
+
+def holding(name, size_bytes, work):
+    """A launcher that holds two regions, of `size_bytes` and of twice that, around `work(n)`."""
+    n, body = tirx.Var("n", "int32"), []
+    for size in (size_bytes, 2 * size_bytes):
+        body.append(tirx.call_packed("tvm_tirx.acquire_scratch", 0, size))
+    release = tirx.call_packed("tvm_tirx.release_scratch")
+    func = tirx.PrimFunc([n], seq(body, work(n), release, release))
+    return func.with_attr("global_symbol", name)
+
+
+def test_scratch_memory_nests_and_is_freed_when_a_launcher_raises(run, tmp_path):
+    outer = holding("outer", 200, lambda n: tirx.call_cpacked("inner", n))
+    inner = holding("inner", 1000, lambda n: require(n > 0, "n is too small"))
+    built = tirx.build(tvm.IRModule({"outer": outer, "inner": inner}), "llvm", pipeline="tvm_tirx")
+    built.export_library(path := str(tmp_path / "nested.so"))
+    program = f"""
+outer = tvm_ffi.load_module({path!r}).outer
+for n, stream in (1, 5), (0, 5), (0, 13):
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda:0"), stream):
+        try:
+            outer(n)
+        except ValueError as error:
+            print(error)
+"""
+    lines = [" ".join(x.split()[:2]) for x in run(program) if not x.startswith(("pool", "set"))]
+    takes = ["take 200", "take 400", "take 1000", "take 2000"]
+    failure = [*takes, "free 4000", "free 8000", "free 800", "free 1600", "n is"]
+    assert lines == [*takes, "free 8000", "free 4000", "free 1600", "free 800", *failure * 2]
 
 
 def test_a_users_allocator_is_asked_and_checked(run):

@@ -34,7 +34,7 @@ class Address(Operation):
 
 
 class Scratch(Operation):
-    """Device memory, which is the kernel's until the launcher's `release_scratch`."""
+    """Device memory for one call. Regions nest, and `release_scratch` frees the newest."""
 
     result_dtype = "handle"
     size_bytes: ir.Expr

@@ -1,15 +1,21 @@
-"""TVM's launcher sets the device at every call, which costs more than asking whether it must."""
+"""Set the device only if the thread is on another.
+
+TVM's launcher sets it at every call, which is slower than asking, and leaves a green context.
+"""
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from ..ir import calls_by_name
 
+_CUDA = tvm_ffi.DLDeviceType.kDLCUDA
+
 
 def set_device_if_needed(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def replace(call: ir.Call) -> ir.Expr:
-        is_setter = calls_by_name(call, "__tvm_set_device")
-        return tirx.call_packed("tvm_tirx.set_device", call.args[2]) if is_setter else call
+        if calls_by_name(call, "__tvm_set_device") and call.args[1].value == _CUDA:
+            return tirx.call_packed("tvm_tirx.set_device", call.args[2])
+        return call
 
     if func.attrs["target"].kind.name == "cuda":
         return func

@@ -6,6 +6,7 @@
 pub mod attrs;
 pub mod boundary;
 mod driver;
+mod held;
 mod queries;
 mod recent;
 mod reflection;
@@ -23,6 +24,7 @@ pub fn register_runtime() -> Result<()> {
     once(&DONE, || {
         runtime::register()?;
         scratch::register()?;
+        held::register()?;
         stand_ins::register()
     })
 }

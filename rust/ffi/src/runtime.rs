@@ -1,6 +1,5 @@
 //! What compiled host code calls at each launch. Success takes no lock.
 
-use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
@@ -10,7 +9,7 @@ use tirx_hardware::tensor_map::{
 use tvm_ffi::{DLDeviceType, Error, Function, String, TYPE_ERROR};
 
 use crate::boundary::{Arguments, Failure, Result, convert, define};
-use crate::driver::{Context, Driver, EncodedMap};
+use crate::driver::{Driver, EncodedMap};
 use crate::recent::recall_or;
 
 pub fn register() -> tvm_ffi::Result<()> {
@@ -142,16 +141,11 @@ fn sizes(args: &mut Arguments, count: usize) -> Result<[i64; MAX_RANK]> {
     Ok(sizes)
 }
 
-/// Asks TVM to set the device, unless the context that this gave last time is still current.
+/// Asks TVM to set the device, unless the thread is on it. Setting it would leave a green context.
 fn set_device(device_id: i32) -> Result<i32> {
-    thread_local! {
-        static LAST: Cell<Option<(i32, Context)>> = const { Cell::new(None) };
-    }
-    let driver = Driver::get()?;
-    if LAST.get() != Some((device_id, driver.current_context()?)) {
+    if !Driver::get()?.is_current(device_id)? {
         let device = (DLDeviceType::kDLCUDA as i32, device_id);
         Function::get_global("__tvm_set_device")?.call_tuple(device)?;
-        LAST.set(Some((device_id, driver.current_context()?)));
     }
     // TVM's `call_packed` is typed int32.
     Ok(0)

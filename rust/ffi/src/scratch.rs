@@ -1,6 +1,5 @@
 //! Device memory that a kernel needs for one launch, from the user's allocator or from the driver.
 
-use std::cell::RefCell;
 use std::ffi::c_void;
 use std::sync::RwLock;
 
@@ -15,7 +14,7 @@ use crate::driver::{Driver, StreamMemory};
 
 const ALIGNMENT_BYTES: i64 = 128;
 
-/// Dropping it frees the memory, which the stream's earlier work may still use.
+#[must_use = "it must be freed"]
 pub enum Scratch {
     Users(Tensor),
     Drivers(StreamMemory),
@@ -29,11 +28,6 @@ unsafe impl Sync for Allocator {}
 
 static ALLOCATOR: RwLock<Option<Allocator>> = RwLock::new(None);
 
-thread_local! {
-    /// Held until the launch is queued. If the launcher raises before then, the next one frees it.
-    static HELD: RefCell<Option<Scratch>> = const { RefCell::new(None) };
-}
-
 pub fn register() -> tvm_ffi::Result<()> {
     define("set_allocator", |args| {
         let allocator = args.take::<Option<Function>>()?.map(Allocator);
@@ -41,17 +35,6 @@ pub fn register() -> tvm_ffi::Result<()> {
         let old = std::mem::replace(&mut *ALLOCATOR.write().expect("no panic"), allocator);
         drop(old);
         Ok(())
-    })?;
-    define("acquire_scratch", |args| {
-        let scratch = Scratch::new(args.take()?, args.take()?)?;
-        let address = scratch.address();
-        HELD.replace(Some(scratch));
-        Ok(address)
-    })?;
-    define("release_scratch", |_| {
-        HELD.take();
-        // TVM's `call_packed` is typed int32.
-        Ok(0)
     })
 }
 
@@ -77,6 +60,14 @@ impl Scratch {
         match self {
             Self::Users(tensor) => start_of(tensor),
             Self::Drivers(memory) => memory.address(),
+        }
+    }
+
+    /// The work that its stream already has may still use it.
+    pub fn free(self) -> Result<()> {
+        match self {
+            Self::Users(_) => Ok(()),
+            Self::Drivers(memory) => memory.free(),
         }
     }
 }

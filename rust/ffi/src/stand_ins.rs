@@ -1,36 +1,29 @@
 //! Aligned copies of tensors that start where TMA cannot address them, for one launch.
 
-use std::cell::RefCell;
 use std::ffi::c_void;
 
 use tvm_ffi::{DLDevice, DLDeviceType, current_stream};
 
 use crate::boundary::{Arguments, Result, define};
 use crate::driver::{Driver, Rows};
+use crate::held::{free, with_held};
 use crate::scratch::Scratch;
 
 /// The driver's limit on the pitch of a copy.
 const MAX_PITCH_BYTES: i64 = i32::MAX as i64;
-
-thread_local! {
-    /// If a launcher raises, its copies go with those of the next one that makes any.
-    static HELD: RefCell<Vec<Scratch>> = const { RefCell::new(Vec::new()) };
-}
 
 pub fn register() -> tvm_ffi::Result<()> {
     define("make_stand_in", |args| {
         let (device_id, tensor, size_bytes) = (args.take()?, address(args)?, args.take()?);
         let scratch = Scratch::new(device_id, size_bytes)?;
         let stand_in = scratch.address();
+        with_held(|held| held.aligned_copies.push(scratch));
         copy(device_id, stand_in as i64, tensor, size_bytes, &[])?;
-        HELD.with_borrow_mut(|held| held.push(scratch));
         Ok(stand_in)
     })?;
     define("copy_back", copy_back)?;
     define("release_stand_ins", |_| {
-        HELD.take();
-        // TVM's `call_packed` is typed int32.
-        Ok(0)
+        free(with_held(|held| std::mem::take(&mut held.aligned_copies)))
     })
 }
 

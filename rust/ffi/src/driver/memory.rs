@@ -13,6 +13,7 @@ const LOCATION_DEVICE: i32 = 1;
 const MEMORY_DEVICE: i32 = 2;
 const POOL_ALLOW_INTERNAL_DEPENDENCIES: i32 = 3;
 const POOL_RELEASE_THRESHOLD: i32 = 4;
+const CAPTURE_MODE_RELAXED: i32 = 2;
 const KEPT_BYTES: u64 = 256 << 20;
 
 /// A `CUmemPoolProps`.
@@ -52,7 +53,6 @@ struct EndOfCopy {
     pitch_bytes: usize,
 }
 
-/// Dropping it frees it, after the work that its stream has by then.
 pub struct StreamMemory {
     driver: &'static Driver,
     ordinal: i32,
@@ -64,13 +64,13 @@ impl StreamMemory {
     pub fn address(&self) -> *mut c_void {
         self.address as *mut c_void
     }
-}
 
-impl Drop for StreamMemory {
-    fn drop(&mut self) {
-        // SAFETY: the driver checks both values. It fails only once the stream or context is lost.
+    /// Frees it, after the work that its stream has by now.
+    pub fn free(self) -> Result<()> {
+        // SAFETY: the driver checks both values.
         let free = || unsafe { (self.driver.api.cuMemFreeAsync)(self.address, self.stream) };
-        let _ = self.driver.on_device(self.ordinal, free);
+        let status = self.driver.on_device(self.ordinal, free)?;
+        self.driver.check("freeing scratch memory", status)
     }
 }
 
@@ -159,11 +159,26 @@ impl Driver {
 
     /// Runs `call` in a context of the device, since the default stream belongs to the current one.
     fn on_device(&self, ordinal: i32, call: impl FnOnce() -> Status) -> Result<Status> {
-        let mut current = 0;
-        let status = unsafe { (self.api.cuCtxGetDevice)(&mut current) };
-        if status == SUCCESS && current == self.device(ordinal)? {
+        let call = || self.beside_captures(call);
+        if self.is_current(ordinal)? {
             return Ok(call());
         }
         self.in_primary_context(ordinal, call)
+    }
+
+    /// Runs `call` whatever is being captured on other streams.
+    ///
+    /// By default the driver refuses to allocate or free during any capture in the process, and
+    /// invalidates that capture, in case it relies on the call. None relies on another stream's
+    /// scratch memory.
+    fn beside_captures(&self, call: impl FnOnce() -> Status) -> Status {
+        let mut mode = CAPTURE_MODE_RELAXED;
+        let mut exchange = || unsafe { (self.api.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+        let mut status = exchange();
+        if status == SUCCESS {
+            status = call();
+            exchange();
+        }
+        status
     }
 }

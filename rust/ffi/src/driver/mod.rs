@@ -16,7 +16,7 @@ use memory::{CopyOfRows, PoolProperties};
 pub use memory::{Rows, StreamMemory};
 
 type Status = i32;
-pub type Context = *mut c_void;
+type Context = *mut c_void;
 type Stream = *mut c_void;
 type Pool = *mut c_void;
 
@@ -75,7 +75,7 @@ driver_api! {
     cuCtxPushCurrent_v2(Context);
     cuCtxPopCurrent_v2(*mut Context);
     cuCtxGetDevice(*mut i32);
-    cuCtxGetCurrent(*mut Context);
+    cuThreadExchangeStreamCaptureMode(*mut i32);
     cuStreamIsCapturing(Stream, *mut i32);
     cuMemPoolCreate(*mut Pool, *const PoolProperties);
     cuMemPoolSetAttribute(Pool, i32, *const u64);
@@ -133,11 +133,11 @@ impl Driver {
         Ok(driver)
     }
 
-    /// Null if the thread has none.
-    pub fn current_context(&self) -> Result<Context> {
-        let mut context = null_mut();
-        let status = unsafe { (self.api.cuCtxGetCurrent)(&mut context) };
-        self.check("cuCtxGetCurrent", status).map(|()| context)
+    /// Whether the thread's context, if it has one, is on the device.
+    pub fn is_current(&self, ordinal: i32) -> Result<bool> {
+        let mut current = 0;
+        let status = unsafe { (self.api.cuCtxGetDevice)(&mut current) };
+        Ok(status == SUCCESS && current == self.device(ordinal)?)
     }
 
     pub fn sm_count(&self, ordinal: i32) -> Result<i32> {
