@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -100,6 +101,7 @@ def document(**changes):
     [
         ("", "damaged"),
         (document()[:-5], "damaged"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
         ("[1, 2]", "not a tuning record"),
         ('{"name": "my-package"}', "not a tuning record"),
         (document(version=2), "version 2"),
@@ -119,6 +121,21 @@ def test_a_bad_record_is_reported_and_left_alone(path, text, complaint):
         with pytest.raises(RecordError, match=complaint):
             use()
     assert path.read_text() == text
+
+
+@pytest.mark.parametrize("field", ["version", "stages", "note"])
+def test_nesting_of_any_depth_gives_no_other_error(path, field):
+    """Python's JSON reader, its writer and `repr` each give up at a depth of their own."""
+    entry = {"plan": vars(PLAN) | {"stages": "@stages"}, "note": "@note"}
+    outline, refusals = document(version="@version", entries={"key": entry}), 0
+    for depth in (900, 1200, 1490, 3000, 20000):
+        values = {"version": "1", "stages": "3", "note": "0", field: "[" * depth + "]" * depth}
+        path.write_text(re.sub(r'"@(\w+)"', lambda x, values=values: values[x[1]], outline))
+        try:
+            TuningRecord(path).store(matmul(64, 64, 64), "sm_90a", PLAN)
+        except RecordError:
+            refusals += 1
+    assert refusals and list(path.parent.iterdir()) == [path]
 
 
 def test_a_mistyped_path_is_reported(path):

@@ -131,6 +131,46 @@ def test_readers_see_one_writer_whole():
             assert len(set(entry["a"] + entry["b"])) == 1
 
 
+def test_a_failed_write_leaves_no_draft(folder):
+    (folder / f"{KEY}.entry").mkdir(parents=True)  # which no file can replace
+    store.write(KEY, {"host": b"abc"})
+    assert [path.name for path in folder.iterdir()] == [f"{KEY}.entry"]
+
+
+def test_a_hit_with_nowhere_to_unpack_is_built_again(compiles, monkeypatch, tmp_path):
+    func = matmul(64, 64, 64)
+    assert compiles(func, "llvm")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert compiles(func, "llvm")
+
+
+@pytest.mark.parametrize("target", ["llvm", HOPPER])
+def test_the_key_asks_nothing_of_the_gpu(target, compiles, monkeypatch):
+    monkeypatch.setattr(tvm, "cuda", None)
+    assert compiles(matmul(64, 64, 64), target) and not compiles(matmul(64, 64, 64), target)
+
+
+@pytest.mark.gpu
+def test_a_cpu_build_and_cuda_can_be_on_either_side_of_a_fork():
+    script = """if True:
+        import os, tvm, programs
+
+        def build():
+            tvm.tirx.build(programs.matmul(8, 8, 8), "llvm", pipeline="tvm_tirx")
+
+        def use_cuda():
+            tvm.runtime.empty((8,), "float32", tvm.cuda())
+
+        for in_parent, in_child in (build, use_cuda), (use_cuda, build):
+            in_parent()
+            if os.fork() == 0:
+                in_child()
+                os._exit(0)
+            assert os.wait()[1] == 0"""
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=variables, check=True)
+
+
 def test_a_folder_that_cannot_be_made_costs_only_the_cache(compiles, monkeypatch):
     func = matmul(64, 64, 64)
     with tempfile.NamedTemporaryFile() as file:

@@ -4,9 +4,10 @@ from xml.etree import ElementTree
 
 import pytest
 from programs import matmul
+from tvm.script import tirx as T
 
 import tvm_tirx
-from tvm_tirx import cli
+from tvm_tirx import cli, tile
 
 PROGRAM = "from programs import matmul\nproduct = matmul(256, 256, 128)\n"
 
@@ -36,6 +37,7 @@ def test_the_details_agree_with_the_kernel(arch):
     assert f"{report.plan.stages} x (" in details and "producer: 1 warp," in details
     assert ("tensor memory: 512 of 512" in details) == (arch == "sm_100a")
     assert ("TCGen05InstrDescriptorAttrs" in details) == (arch == "sm_100a")
+    assert details.count("and its address: K_SW128") == 2
     assert "mbarrier" not in report.ir_after("plan_memory").script()
     assert "mbarrier" in report.ir_after("lower_channels").script()
     with pytest.raises(ValueError, match="choose from tile_program, distribute"):
@@ -51,6 +53,33 @@ def test_the_pictures_name_the_agents_and_permute_each_row():
     for row in range(8):
         order = sorted(range(8), key=lambda piece: across[f"{row}, {piece}"])
         assert order == [place ^ row for place in range(8)]
+
+
+def copy_in_blocks(shape, block, dtype):
+    @T.prim_func
+    def main(X: T.Buffer(shape, dtype), Y: T.Buffer(shape, dtype)):
+        for i in T.parallel(shape[0] // block[0]):
+            origin = T.meta_var([i * block[0]] + [0] * (len(shape) - 1))
+            tile.store(Y, origin, tile.load(X, origin, block) + 1)
+
+    return main
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize(
+    "shape, block, dtype",
+    [
+        ((4096,), (128,), "float32"),
+        ((12, 64), (3, 64), "float16"),
+        ((8, 2, 32), (2, 2, 32), "int8"),
+        ((35, 7), (5, 7), "float32"),
+    ],
+)
+def test_a_kernel_with_no_dot_has_details_and_pictures(shape, block, dtype, arch):
+    report = tvm_tirx.explain(copy_in_blocks(shape, block, dtype), arch)
+    assert "shared memory" in (details := report.details()) and "its address" not in details
+    for picture in (report.draw_pipeline(), *map(report.draw_swizzle, report.shared_tiles)):
+        assert texts(picture)
 
 
 def test_explain_and_build(command, tmp_path):

@@ -170,6 +170,8 @@ def test_a_stored_schedule_replays():
         ("tvm_tirx", "other", "not a schedule"),
         ("1,", "2,", "version 2"),
         ("72", "[72]", "damaged"),
+        pytest.param("72", "[" * 100_000, "not JSON", id="deep"),
+        pytest.param("1,", "[" * 900 + "]" * 900 + ",", r"version \[+\.\.\.", id="deep_version"),
         ("split", "__init__", "the primitive must be one of"),
         (", 72", "", "missing a required argument"),
     ],

@@ -7,6 +7,7 @@ bodies. TVM makes a module only from kernels, so a hit generates those, and swap
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
@@ -37,7 +38,8 @@ def cached(build: Build, name: str) -> Build:
         if key is None:
             return build(mod, target, pipeline)
         if entry := store.read(key):
-            return _restored(entry)
+            with suppress(OSError):  # With no room for its temporary file, a hit is a miss.
+                return _restored(entry)
         token = _device_modules.set(devices := list[IRModule]())
         try:
             library = build(mod, target, pipeline)
@@ -67,12 +69,12 @@ def _key(program: Any, target: Any) -> str | None:
     functions = list(mod.functions.values())
     if not all(isinstance(f, tirx.PrimFunc) and not is_explicit_tirx(f) for f in functions):
         return None
+    # A CUDA target that names no arch takes the GPU's here. No other starts CUDA.
     where = Target.current() if target is None else Target(target)
     passes = context.opt_level, context.required_pass, context.disabled_pass, context.config
     # The text has the names, and the hash has whatever printing rounds or leaves out.
     structure = mod.script(show_meta=True), tvm_ffi.structural_hash(mod, map_free_vars=True)
-    gpu = tvm.cuda().compute_version if tvm.cuda().exist else None
-    return store.key_of(structure, str(where), gpu, str(passes), versions(), own_files())
+    return store.key_of(structure, str(where), str(passes), versions(), own_files())
 
 
 def _is_edited() -> bool:

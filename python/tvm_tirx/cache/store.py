@@ -53,10 +53,13 @@ def write(key: str, entry: Entry) -> None:
     draft = folder() / f"{key}.{uuid.uuid4().hex}.entry"
     with suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with zipfile.ZipFile(draft, "w") as archive:
-            for name, data in {**entry, "contents": _contents(key, entry)}.items():
-                archive.writestr(name, data)
-        draft.replace(_path(key))
+        try:
+            with zipfile.ZipFile(draft, "w") as archive:
+                for name, data in {**entry, "contents": _contents(key, entry)}.items():
+                    archive.writestr(name, data)
+            draft.replace(_path(key))
+        finally:
+            draft.unlink(missing_ok=True)
         _evict()
 
 

@@ -16,7 +16,7 @@ from ..planner.search import ranked_plans
 from ..planner.warps import WARPGROUP_WARPS, divide_registers
 from ..problem import Problem
 from ..problem.graph import as_text
-from ..tile.ops import is_tile, shape
+from ..tile.ops import Dot, is_tile, shape
 from ..transform.channels import Channel, channels_of
 from ..transform.kernel import Kernel
 from ..transform.layouts import SharedLayout
@@ -54,8 +54,11 @@ class Anatomy:
 
     def layouts(self) -> dict[str, SharedLayout]:
         """Of the tiles in shared memory that have a layout of their own."""
-        rings = (ring for rings in self.channels.values() for ring in rings)
-        return {str(x.buffer.name): SharedLayout.of(x) for x in rings if "bits" in x.annotations}
+        return {str(ring.buffer.name): SharedLayout.of(ring) for ring in self._shared_rings}
+
+    @property
+    def _shared_rings(self) -> list[tirx.AllocBuffer]:
+        return [x for rings in self.channels.values() for x in rings if "bits" in x.annotations]
 
     def sections(self) -> dict[str, list[str]]:
         parts = {
@@ -112,10 +115,13 @@ class Anatomy:
                 yield f"{operands['name']}: {call.attrs!r}, {', '.join(sizes)}"
             else:
                 yield f"MMA {call.attrs.encode():#010x}: {call.attrs!r}"
-        for name, layout in self.layouts().items():
-            if layout.atom:
+        dots = (dot for dot in self.kernel.ops if isinstance(dot, Dot))
+        read_by_mma = {tile for dot in dots for tile in (dot.a, dot.b)}
+        for ring in self._shared_rings:
+            layout = SharedLayout.of(ring)
+            if layout.atom and ring.buffer in read_by_mma:
                 word = hardware.matrix_descriptor(self.kernel.arch, layout.atom, layout.panel_bytes)
-                yield f"{name} {word:#018x} and its address: {layout.atom.name}"
+                yield f"{ring.buffer.name} {word:#018x} and its address: {layout.atom.name}"
 
 
 def described(tile: tirx.Buffer) -> str:

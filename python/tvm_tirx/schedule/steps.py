@@ -1,6 +1,7 @@
 """A schedule as a list of values, which print as Python and are stored as JSON."""
 
 import json
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,8 @@ def from_json(text: str) -> list[Step]:
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise ScheduleError("the JSON is not a schedule")
     if (version := document.get("version")) != _VERSION:
-        raise ScheduleError(f"the schedule has version {version!r}, and we read {_VERSION}")
+        seen = reprlib.repr(version)
+        raise ScheduleError(f"the schedule has version {seen}, and we read {_VERSION}")
     rows = document.get("steps")
     if not isinstance(rows, list) or not all(map(_is_step, rows)):
         raise ScheduleError("the schedule is damaged: its steps are not lists of names and values")

@@ -53,7 +53,7 @@ class TuningRecord:
         """Adds or replaces the function's entry. `notes` are kept beside it, for people."""
         entry = {"tensors": _describe(func), **notes, "plan": dataclasses.asdict(plan)}
         self.check_writable()
-        with _locked(self.path.parent):
+        with self._refusing("written"), _locked(self.path.parent):
             entries = {**self._read(), _key(func, target): entry}
             document = {"format": _FORMAT, "version": _VERSION, "entries": entries}
             _replace(self.path, json.dumps(document, indent=2) + "\n")
@@ -68,22 +68,21 @@ class TuningRecord:
             raise RecordError(f"Cannot write {self.path}: it is read-only. Name another path.")
 
     def _read(self) -> dict[str, Any]:
-        try:
-            document = json.loads(self.path.read_bytes())
-        except FileNotFoundError:
-            return {}
-        except OSError as error:
-            raise self._refusal(f"cannot be read ({error.strerror})") from None
-        except ValueError as error:
-            raise self._refusal(f"is damaged, or is not JSON ({error})") from None
+        with self._refusing("read"):
+            try:
+                document = json.loads(self.path.read_bytes())
+            except FileNotFoundError:
+                return {}
+            except ValueError as error:
+                raise self._refusal(f"is damaged, or is not JSON ({error})") from None
+            return self._entries_of(document)
+
+    def _entries_of(self, document: Any) -> dict[str, Any]:
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise self._refusal("is not a tuning record")
         if (version := document.get("version")) != _VERSION:
             raise self._refusal(f"has version {version!r}, and this release reads {_VERSION}")
-        return self._checked(document.get("entries"))
-
-    def _checked(self, entries: Any) -> dict[str, Any]:
-        if not isinstance(entries, dict):
+        if not isinstance(entries := document.get("entries"), dict):
             raise self._refusal("is damaged: it has no table of entries")
         for key, entry in entries.items():
             try:
@@ -91,6 +90,16 @@ class TuningRecord:
             except (KeyError, TypeError, ValueError) as error:
                 raise self._refusal(f"is damaged: {key} holds no plan ({error})") from None
         return entries
+
+    @contextmanager
+    def _refusing(self, action: str) -> Iterator[None]:
+        """Turns a fault of the file system, or of JSON's depth, into a `RecordError`."""
+        try:
+            yield
+        except OSError as error:
+            raise self._refusal(f"cannot be {action} ({error.strerror})") from None
+        except RecursionError:
+            raise self._refusal(f"cannot be {action} (its JSON is nested too deeply)") from None
 
     def _refusal(self, fault: str) -> RecordError:
         return RecordError(f"{self.path} {fault}. It is unchanged; move it, or name another path.")
