@@ -19,7 +19,7 @@ from .cache import store
 from .cache.versions import versions
 from .compiler import candidate_plans
 from .pipeline import Program
-from .target import architecture, device_target
+from .target import architecture, device_target, why_no_gpu
 
 _EXTRAS = {"torch": "the PyTorch operators", "tirx_harness": "the simulator"}
 _TOOLS = {"g++": "exporting and tuning", "cargo": "the simulator"}
@@ -107,7 +107,7 @@ def doctor(_: argparse.Namespace) -> int:
     found: dict[str, object] = {"Python": sys.version.split()[0], **versions()}
     has_gpu = (target := device_target()) is not None
     found["GPU"] = f"{tvm.cuda().device_name}, {architecture(target)}" if target else "none"
-    found["driver"] = _driver_version() if has_gpu else "none, so kernels build but do not run"
+    found["driver"] = _driver_version() if has_gpu else f"kernels only build: {why_no_gpu()}"
     for name, use in _EXTRAS.items():
         found[name] = "installed" if find_spec(name) else f"missing, and needed for {use}"
     for name, use in _TOOLS.items():

@@ -45,7 +45,7 @@ class Compilation:
     def main_plan(self) -> Plan | None:
         """The plan for large tensors that TMA can address, in the last part that has one."""
         variants = (variant for part in self.parts or [self] for variant in part.variants)
-        plans = [variant.plan for variant in variants if not variant.for_any_strides]
+        plans = [variant.plan for variant in variants if not variant.is_spare]
         return plans[-1] if plans else None
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm.target import Target
 
-from .backend.cuda import hardware
+from .backend.cuda import hardware, native
 from .errors import DescriptorError, Unsupported
 
 type TargetLike = Target | Mapping[str, Any] | str
@@ -57,6 +57,15 @@ def device_target() -> Target | None:
     return resolve_target(Target.from_device(device)) if device.exist else None
 
 
+def why_no_gpu() -> str:
+    """Why TVM finds none, which it does not say. An old driver looks to it like none."""
+    try:
+        native.call("compute_capability", 0)
+    except RuntimeError as error:
+        return str(error)
+    return "TVM's CUDA runtime is not loaded"
+
+
 def _config(target: TargetLike) -> dict[str, Any]:
     """The target's keys, read before TVM can refuse a spelling or guess an arch."""
     if isinstance(target, Mapping) and "kind" in target:
@@ -71,7 +80,8 @@ def _config(target: TargetLike) -> dict[str, Any]:
 def _device_arch() -> str:
     target = device_target()
     if target is None:
-        raise ValueError(f"The target names no arch, and there is no GPU to ask. {_REMEDY}")
+        reason = f"The target names no arch, and there is no GPU to ask: {why_no_gpu()}."
+        raise ValueError(f"{reason} {_REMEDY}")
     return str(target.attrs["arch"])
 
 

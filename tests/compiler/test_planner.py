@@ -82,3 +82,18 @@ def test_a_plan_is_a_value_that_prints_as_its_constructor():
 
 def test_a_small_output_with_a_deep_sum_splits_k():
     assert tvm_tirx.explain(matmul(64, 192, 20000), "sm_90a").plan.split_k > 1
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("shape", [(64, 64, 16384), ("m", 64, 16384), (64, 64, "k")])
+def test_a_large_cluster_has_a_spare_kernel_unless_it_was_asked_for(shape, arch):
+    assert tvm_tirx.explain(matmul(*shape), arch).plans[-1].cluster_size <= 2
+    asked = matmul(*shape[:2], 16384).with_attr("tvm_tirx.plan", {"split_k": 4})
+    assert {plan.split_k for plan in tvm_tirx.explain(asked, arch).plans} == {4}
+
+
+def test_thor_is_not_planned_as_a_b200():
+    """32 tiles of 128 x 128 leave most of 148 SMs idle, but fill 20."""
+    func = matmul(512, 1024, 8192)
+    b200, thor = (tvm_tirx.explain(func, arch).plan for arch in ("sm_100a", "sm_110a"))
+    assert b200.split_k > 1 == thor.split_k

@@ -10,6 +10,7 @@ static int contexts, capture_mode;
   for (unsigned i = 0; i < (count); i++) printf(" %lld", (long long)(values)[i])
 
 int cuInit(unsigned flags) { return 0; }
+int cuDriverGetVersion(int *version) { return *version = atoi(getenv("FAKE_CUDA") ?: "13000"), 0; }
 int cuGetErrorName(int status, const char **name) { return *name = "FAKE_ERROR", 0; }
 int cuDeviceGetCount(int *count) { return *count = 2, 0; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, ordinal & ~1 ? 101 : 0; }
@@ -21,6 +22,7 @@ int cuCtxPopCurrent_v2(void **context) { return contexts--, 0; }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
   if (attribute == 16) return *value = 132, puts("count SMs"), 0;
+  if (attribute == 160) return *value = 256 << 10, 0;
   return *value = atoi(getenv("FAKE_COMPUTE_MAJOR")), 0;
 }
 
@@ -51,6 +53,17 @@ int cuTensorMapEncodeIm2col(void *map, int type, unsigned rank, void *address, u
   printf(" %d %d %d %d\n", interleave, swizzle, promotion, fill);
   return memset(map, 0xFF, 128), 0;
 }
+
+#ifdef HAS_ALLOCATION_CLASSES
+int cuTensorMapSetAllocationClass(void *map, int wanted, int *given) {
+  return printf("class %d\n", wanted), 0;
+}
+#endif
+
+/* Stream 9 is of a green context with 6 SMs, which are placed together in pairs. */
+int cuStreamGetGreenCtx(long stream, long *green) { return *green = stream == 9, 0; }
+int cuDeviceGetDevResource(int device, int *sms, int type) { return sms[24] = 132, sms[26] = 8, 0; }
+int cuGreenCtxGetDevResource(long green, int *sms, int type) { return sms[24] = 6, sms[26] = 2, 0; }
 
 int cuCtxGetDevice(int *device) {
   return *device = 0, getenv("FAKE_NO_CONTEXT") && !contexts ? 201 : 0;

@@ -66,7 +66,10 @@ ONES = 2**1024 - 1
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runtime")
     source = Path(__file__).with_name("fake_driver.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
+    for driver, flags in {"13.0": [], "13.5": ["-DHAS_ALLOCATION_CLASSES"]}.items():
+        (folder / driver).mkdir()
+        output = folder / driver / "libcuda.so.1"
+        subprocess.run(["cc", "-shared", "-fPIC", *flags, source, "-o", output], check=True)
     module = tvm.IRModule({"tiled": lower_descriptors(tiled), "im2col": lower_descriptors(im2col)})
     exported = str(folder / "exported.so")
     tvm.compile(module, "llvm", tir_pipeline="tirx").export_library(exported)
@@ -75,8 +78,8 @@ def run(tmp_path_factory):
         native=str(native.LIBRARY_PATH), tvm_runtime=tvm_runtime, exported=exported
     )
 
-    def run(program, major=9, **variables):
-        variables |= {"LD_LIBRARY_PATH": str(folder), "FAKE_COMPUTE_MAJOR": str(major)}
+    def run(program, major=9, driver="13.0", **variables):
+        variables |= {"LD_LIBRARY_PATH": str(folder / driver), "FAKE_COMPUTE_MAJOR": str(major)}
         command = [sys.executable, "-u", "-c", prelude + program]
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -123,6 +126,28 @@ def test_small_tensors_lose_the_faulty_bit_on_blackwell(run):
 
 def test_small_im2col_tensors_lose_it_on_hopper_too(run):
     run("assert encode('im2col', 4096, 5) == ONES - 2**85")
+
+
+def test_a_driver_that_has_allocation_classes_is_asked_for_the_small_one(run):
+    program = """
+assert encode('tiled', 4096, 1024) == encode('tiled', 4096, 1025) == ONES
+assert encode('im2col', 4096, 5) == ONES
+"""
+    lines = [line.split()[:2] for line in run(program, major=10, driver="13.5")]
+    assert lines == [
+        ["tiled", "9"],
+        ["class", "1"],
+        ["tiled", "9"],
+        ["im2col", "6"],
+        ["class", "1"],
+    ]
+
+
+def test_an_old_driver_is_told_which_release_it_needs(run):
+    assert run("encode('tiled', 4096, 7)", FAKE_CUDA="12080") == [
+        "the NVIDIA driver is for CUDA 12.8, and our kernels need CUDA 13; "
+        "install release 580 or later"
+    ]
 
 
 def test_a_thread_without_a_context_borrows_one(run):

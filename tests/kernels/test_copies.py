@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import tvm
 from binaries import assert_lean, sass_of
 from machines import ALL_CHECKERS, GPU, SIMULATOR, on_each_machine, poison
 from tvm import ir, sym, tirx
@@ -10,6 +11,7 @@ from tvm.script import tirx as T
 
 import tvm_tirx
 from tvm_tirx import tile
+from tvm_tirx.backend.cuda import op
 from tvm_tirx.ir import collect
 from tvm_tirx.simulation.arguments import aligned
 from tvm_tirx.tile.addressing import row_parts, tma_refusal
@@ -230,6 +232,14 @@ def ragged_case(groups):
 def test_a_kernel_makes_maps_again_and_again(machine):
     (*inputs, y, z), expected = ragged_case(2000 if machine is GPU else 18)
     check(machine, ragged, inputs, [y, z], expected, stages=2)
+
+
+def test_a_kernel_edits_only_maps_of_the_small_allocation_class():
+    """The encoder gives that class to a tensor under 128 KiB, and an edit keeps it."""
+    calls = collect(tvm_tirx.explain(ragged, "sm_100a").ir_after("build_launcher"), tvm.ir.Call)
+    maps = [op.operands_of(x) for x in calls if op.ENCODE_TENSOR_MAP.same_as(x.op)]
+    templates = [x["dims"] for x in maps if "template" in str(x["name"])]
+    assert [list(map(int, dims)) for dims in templates] == [[128, 1]] * 2
 
 
 def test_a_map_at_a_misaligned_address_stops_the_kernel():

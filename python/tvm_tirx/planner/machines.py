@@ -1,7 +1,7 @@
 """What the cost model believes about each kind of GPU. Times are in microseconds.
 
 Hopper's figures are a fit to timings of many plans, with a cold L2. Blackwell's are not measured:
-they are Hopper's, scaled by the ratios of the two data sheets.
+they are Hopper's, scaled by the ratios of the data sheets, for a B200 and for a Jetson AGX Thor.
 """
 
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class Machine:
     def sms(self) -> int:
         return sum(self.sm_groups)
 
-    @cache  # noqa: B019  There are two machines, and they live for ever.
+    @cache  # noqa: B019  There are few machines, and they live for ever.
     def resident_clusters(self, size: int) -> int:
         return sum(group // size for group in self.sm_groups)
 
@@ -78,7 +78,17 @@ BLACKWELL = replace(
     dram_bytes=1.7 * HOPPER.dram_bytes,
     lone_consumer=1,
 )
+# Thor has up to 3 groups of 8 SMs, of which 20 work, 32 MiB of L2 and 273 GB/s of LPDDR5X.
+THOR = replace(
+    BLACKWELL,
+    sm_groups=(8, 6, 6),
+    l2_bytes=BLACKWELL.l2_bytes * 32 / 126,
+    l2_load_bytes=BLACKWELL.l2_load_bytes * 20 / BLACKWELL.sms,
+    dram_bytes=HOPPER.dram_bytes * 273 / 4800,
+)
 
 
 def machine_of(arch: str) -> Machine:
+    if arch == "sm_110a":
+        return THOR
     return BLACKWELL if has_tensor_memory(arch) else HOPPER

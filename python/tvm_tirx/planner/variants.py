@@ -9,13 +9,15 @@ from ..problem import Problem
 from ..tile.from_problem import tile_program
 from ..tile.legalise import legalise
 from ..tile.streams import stream_program
+from ..transform.host_queries import MaxCluster
 from .describe import describe_problem
 from .plan import PLAN_ATTRIBUTE, Plan, requested_fields
-from .search import ranked_plans
+from .search import Fields, ranked_plans
 from .streams import plan_for_stream
 from .tile_programs import plan_for_tiles
 
 _SIZE_CLASSES = (16, 128, 768)  # the largest M of each, where M is known only at launch
+_SURE_CLUSTER = 2  # CTAs: no part of a GPU is smaller than one pair of SMs
 _ALWAYS = tirx.const(True, "bool")
 
 
@@ -26,7 +28,7 @@ class Variant:
     guard: ir.Expr
     plan: Plan
     program: tirx.PrimFunc
-    for_any_strides: bool = False
+    is_spare: bool = False  # It runs only where the main ones cannot.
 
 
 def plan_problem(problem: Problem, arch: str) -> list[Variant]:
@@ -49,15 +51,38 @@ def plan_problem(problem: Problem, arch: str) -> list[Variant]:
         Variant(simplify(tirx.all(aligned, serves)), plan, tile_program(problem, plan, arch))
         for serves, plan in plans
     ]
+    by_tma, last_fixed = True, fixed
     if not proves(aligned):
         by_tma = proves(loads_aligned)
-        alone = {"cluster_m": 1, "cluster_n": 1, "dependent_launch": plans[0][1].dependent_launch}
+        work = replace(work, loads_by_tma=by_tma, stores_by_tma=False)
+        last_fixed = {
+            "cluster_m": 1,
+            "cluster_n": 1,
+            "dependent_launch": plans[0][1].dependent_launch,
+        }
         if not by_tma:
-            alone["consumers"] = 1  # which leaves the copying threads all the registers they want
-        plan = ranked_plans(replace(work, loads_by_tma=by_tma, stores_by_tma=False), alone, 1)[0]
+            last_fixed["consumers"] = (
+                1  # which leaves the copying threads all the registers they want
+            )
+        plan = ranked_plans(work, last_fixed, 1)[0]
         program = tile_program(problem, plan, arch, by_tma)
-        variants.append(Variant(_ALWAYS, plan, program, for_any_strides=True))
-    return variants
+        variants.append(Variant(_ALWAYS, plan, program, is_spare=True))
+    if _needs_room(variants[-1].plan, fixed):
+        plan = ranked_plans(work, {**last_fixed, "split_k": 1}, 1)[0]
+        variants.append(Variant(_ALWAYS, plan, tile_program(problem, plan, arch, by_tma), True))
+    return [*(_if_it_has_room(variant, fixed) for variant in variants[:-1]), variants[-1]]
+
+
+def _needs_room(plan: Plan, fixed: Fields) -> bool:
+    """Whether we chose a cluster that a green context or a MIG instance may be too small for."""
+    return plan.cluster_size > _SURE_CLUSTER and plan.split_k > 1 and "split_k" not in fixed
+
+
+def _if_it_has_room(variant: Variant, fixed: Fields) -> Variant:
+    if not _needs_room(variant.plan, fixed):
+        return variant
+    has_room = MaxCluster().call() >= variant.plan.cluster_size
+    return replace(variant, guard=simplify(tirx.all(variant.guard, has_room)))
 
 
 def _plan_stream(problem: Problem, arch: str) -> list[Variant]:
@@ -68,7 +93,7 @@ def _plan_stream(problem: Problem, arch: str) -> list[Variant]:
         plan, _ = plan_for_stream(
             problem, direct | {"dependent_launch": plan.dependent_launch}, arch
         )
-        variants.append(Variant(_ALWAYS, plan, stream_program(problem, plan), for_any_strides=True))
+        variants.append(Variant(_ALWAYS, plan, stream_program(problem, plan), is_spare=True))
     return variants
 
 

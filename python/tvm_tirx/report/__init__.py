@@ -109,7 +109,7 @@ def explain(func: Program, target: TargetLike) -> Report:
 
 
 def _anatomy_of(done: Compilation) -> Anatomy:
-    main = [variant for variant in done.variants if not variant.for_any_strides][-1]
+    main = [variant for variant in done.variants if not variant.is_spare][-1]
     return Anatomy(main.program, done.problem)
 
 

@@ -7,14 +7,19 @@ from tvm import ir, tirx
 
 from ..backend.cuda import op
 from ..ir import Code, as_operation, constant, seq, simplify, statements, substitute
-from ..transform.host_queries import SmCount
+from ..transform.host_queries import MaxCluster, SmCount
 
 
 def for_one_launch(func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr], sms: int) -> tirx.PrimFunc:
     """`sizes` has a constant for each symbolic size and each scalar parameter."""
 
     def count(call: ir.Call) -> ir.Expr:
-        return constant(sms) if isinstance(as_operation(call), SmCount) else call
+        match as_operation(call):
+            case SmCount():
+                return constant(sms)
+            case MaxCluster():  # The simulator runs a cluster of any size.
+                return constant(2**16)
+        return call
 
     tensors = [param for param in func.params if param not in sizes]
     body = tvm_ffi.structural_map(func.body, (ir.Call, count))

@@ -20,6 +20,12 @@ class SmCount(Operation):
     result_dtype = "int32"
 
 
+class MaxCluster(Operation):
+    """The most CTAs that the caller's stream is sure to place together in a cluster."""
+
+    result_dtype = "int32"
+
+
 class ComputeCapability(Operation):
     """Of the device that holds the arguments, as in 90."""
 
@@ -51,6 +57,8 @@ def lower_host_queries(func: tirx.PrimFunc) -> tirx.PrimFunc:
                 return device()
             case SmCount():
                 return tirx.call_packed("tvm_tirx.sm_count", device())
+            case MaxCluster():
+                return tirx.call_packed("tvm_tirx.max_cluster", device())
             case ComputeCapability():
                 return tirx.call_packed("tvm_tirx.compute_capability", device())
             case Scratch():

@@ -139,7 +139,10 @@ class _Maps:
         return code, tirx.BufferStore(cursor, 1, [1]), held
 
     def _template(self, wanted: TensorMap) -> ir.Expr:
-        """A map with the same box, of one row of the scratch memory."""
+        """A map with the same box, of one row of the scratch memory.
+
+        So small a tensor gets the small allocation class, which is safe for any other.
+        """
         shape = (*[1] * (len(wanted.tensor.shape) - 1), _TEMPLATE_COLUMNS)
         row = tirx.decl_buffer(shape, wanted.tensor.dtype, "template", layout=None)
         self.templates.append(tirx.DeclBuffer(row, data=self.scratch))

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use tirx_hardware::tensor_map::{
     DataType, Fill, Im2Col, Interleave, L2Promotion, MAX_RANK, Swizzle, Tensor, TensorMap,
 };
-use tvm_ffi::{DLDeviceType, Error, Function, String, TYPE_ERROR};
+use tvm_ffi::{DLDevice, DLDeviceType, Error, Function, String, TYPE_ERROR, current_stream};
 
 use crate::boundary::{Arguments, Failure, Result, convert, define};
 use crate::driver::{Driver, EncodedMap};
@@ -17,6 +17,10 @@ pub fn register() -> tvm_ffi::Result<()> {
     define("encode_im2col", |args| encode_map(args, encode_im2col))?;
     define("compute_capability", |args| {
         Driver::get()?.compute_capability(args.take()?)
+    })?;
+    define("max_cluster", |args| {
+        let device = DLDevice::new(DLDeviceType::kDLCUDA, args.take()?);
+        Driver::get()?.max_cluster(device.device_id, current_stream(&device))
     })?;
     define("set_device", |args| set_device(args.take()?))?;
     define("sm_count", |args| sm_count(args.take()?))

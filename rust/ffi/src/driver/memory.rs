@@ -158,7 +158,7 @@ impl Driver {
     }
 
     /// Runs `call` in a context of the device, since the default stream belongs to the current one.
-    fn on_device(&self, ordinal: i32, call: impl FnOnce() -> Status) -> Result<Status> {
+    pub(super) fn on_device(&self, ordinal: i32, call: impl FnOnce() -> Status) -> Result<Status> {
         let call = || self.beside_captures(call);
         if self.is_current(ordinal)? {
             return Ok(call());

@@ -1,9 +1,10 @@
 //! The few calls that we make to the CUDA driver, which is loaded when the first is needed.
 
+mod allocation_class;
 mod memory;
+mod partitions;
 
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::ops::RangeInclusive;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
@@ -12,8 +13,10 @@ use tirx_hardware::tensor_map::{Im2Col, MAX_RANK, Tensor, TensorMap};
 use tvm_ffi::{Error, RUNTIME_ERROR};
 
 use crate::boundary::{Failure, Result};
+use allocation_class::AllocationClasses;
 use memory::{CopyOfRows, PoolProperties};
 pub use memory::{Rows, StreamMemory};
+use partitions::Resource;
 
 type Status = i32;
 type Context = *mut c_void;
@@ -28,12 +31,9 @@ const DEVICE_ATTRIBUTE_COMPUTE_MAJOR: i32 = 75;
 const DEVICE_ATTRIBUTE_COMPUTE_MINOR: i32 = 76;
 const POINTER_ATTRIBUTE_DEVICE_ORDINAL: i32 = 9;
 
-/// On Blackwell the driver sets a bit that lets TMA fault on a small strided tensor. The notes of
-/// driver 595.71.05 still list this, and no fixed release is known, so the GPU decides.
-/// For im2col maps, NVIDIA's CUTLASS clears the bit on Hopper as well, and so do we.
-const FAULTY_COMPUTE_MAJORS: RangeInclusive<i32> = 10..=12;
-const FAULTY_BELOW_BYTES: i64 = 128 * 1024;
-const FAULTY_BIT: usize = 85;
+/// CUDA 13.0, whose NVRTC makes our machine code, and the first release of the driver to run it.
+const OLDEST_CUDA: i32 = 13000;
+const OLDEST_RELEASE: i32 = 580;
 
 /// A `CUtensorMap`.
 #[derive(Clone, Copy)]
@@ -54,7 +54,7 @@ macro_rules! driver_api {
             fn load(library: *mut c_void) -> Result<Self> {
                 Ok(Self { $($name: {
                     type Signature = unsafe extern "C" fn($($argument),*) -> Status;
-                    let address = symbol(library, stringify!($name))?;
+                    let address = required_symbol(library, stringify!($name))?;
                     // SAFETY: the signature is that of `cuda.h`.
                     unsafe { std::mem::transmute::<*mut c_void, Signature>(address) }
                 },)* })
@@ -77,6 +77,9 @@ driver_api! {
     cuCtxGetDevice(*mut i32);
     cuThreadExchangeStreamCaptureMode(*mut i32);
     cuStreamIsCapturing(Stream, *mut i32);
+    cuStreamGetGreenCtx(Stream, *mut Context);
+    cuDeviceGetDevResource(i32, *mut Resource, i32);
+    cuGreenCtxGetDevResource(Context, *mut Resource, i32);
     cuMemPoolCreate(*mut Pool, *const PoolProperties);
     cuMemPoolSetAttribute(Pool, i32, *const u64);
     cuMemAllocFromPoolAsync(*mut u64, usize, Pool, Stream);
@@ -96,7 +99,7 @@ driver_api! {
 
 pub struct Driver {
     api: Api,
-    has_faulty_gpu: bool,
+    classes: AllocationClasses,
 }
 
 // SAFETY, of every call below: each pointer is to a live local of the size that `cuda.h` asks for.
@@ -117,19 +120,17 @@ impl Driver {
                 "cannot load libcuda.so.1; running a kernel needs an NVIDIA driver",
             ));
         }
+        check_version(library)?;
         let mut driver = Self {
             api: Api::load(library)?,
-            has_faulty_gpu: false,
+            classes: AllocationClasses::default(),
         };
         driver.check("cuInit", unsafe { (driver.api.cuInit)(0) })?;
         let mut count = 0;
         driver.check("cuDeviceGetCount", unsafe {
             (driver.api.cuDeviceGetCount)(&mut count)
         })?;
-        for ordinal in 0..count {
-            let major = driver.attribute(ordinal, DEVICE_ATTRIBUTE_COMPUTE_MAJOR)?;
-            driver.has_faulty_gpu |= FAULTY_COMPUTE_MAJORS.contains(&major);
-        }
+        driver.classes = AllocationClasses::find(&driver, library, count)?;
         Ok(driver)
     }
 
@@ -163,8 +164,8 @@ impl Driver {
         tensor: &Tensor<i64>,
         tile: &[i64],
     ) -> Result<EncodedMap> {
-        let (name, faulty) = ("cuTensorMapEncodeTiled", self.has_faulty_gpu);
-        self.encode(name, map, tensor, faulty, |encoded| unsafe {
+        let name = "cuTensorMapEncodeTiled";
+        self.encode(name, map, tensor, false, |encoded| unsafe {
             (self.api.cuTensorMapEncodeTiled)(
                 encoded,
                 map.data_type as u32,
@@ -216,9 +217,15 @@ impl Driver {
         name: &str,
         map: &TensorMap,
         tensor: &Tensor<i64>,
-        faulty: bool,
-        call: impl Fn(&mut EncodedMap) -> Status,
+        is_im2col: bool,
+        encode: impl Fn(&mut EncodedMap) -> Status,
     ) -> Result<EncodedMap> {
+        let call = |encoded: &mut EncodedMap| match encode(encoded) {
+            SUCCESS => self
+                .classes
+                .fit(encoded, map.footprint_bytes(tensor), is_im2col),
+            failure => failure,
+        };
         let mut encoded = EncodedMap::ZERO;
         let mut status = call(&mut encoded);
         if status == INVALID_CONTEXT {
@@ -232,10 +239,6 @@ impl Driver {
             }));
         }
         self.check(name, status)?;
-        // The allocation's size is not known, but it is at least the tensor's.
-        if faulty && map.footprint_bytes(tensor) < FAULTY_BELOW_BYTES {
-            encoded.0[FAULTY_BIT / 8] &= !(1 << (FAULTY_BIT % 8));
-        }
         Ok(encoded)
     }
 
@@ -292,16 +295,35 @@ impl Driver {
     }
 }
 
-fn symbol(library: *mut c_void, name: &str) -> Result<*mut c_void> {
+fn check_version(library: *mut c_void) -> Result<()> {
+    type GetVersion = unsafe extern "C" fn(*mut i32) -> Status;
+    let (address, mut version) = (required_symbol(library, "cuDriverGetVersion")?, 0);
+    // SAFETY: the signature is that of `cuda.h`. It fails only for a null pointer.
+    unsafe { std::mem::transmute::<*mut c_void, GetVersion>(address)(&mut version) };
+    if version < OLDEST_CUDA {
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        return Err(too_old(&format!("is for CUDA {major}.{minor}")));
+    }
+    Ok(())
+}
+
+fn symbol(library: *mut c_void, name: &str) -> Option<*mut c_void> {
     let terminated = CString::new(name).expect("an identifier has no NUL");
     // SAFETY: the library is open, and is never closed.
     let address = unsafe { libc::dlsym(library, terminated.as_ptr()) };
-    if address.is_null() {
-        return Err(runtime_error(&format!(
-            "the NVIDIA driver lacks {name}; install one for CUDA 12 or later"
-        )));
-    }
-    Ok(address)
+    (!address.is_null()).then_some(address)
+}
+
+fn required_symbol(library: *mut c_void, name: &str) -> Result<*mut c_void> {
+    symbol(library, name).ok_or_else(|| too_old(&format!("lacks {name}")))
+}
+
+fn too_old(seen: &str) -> Failure {
+    runtime_error(&format!(
+        "the NVIDIA driver {seen}, and our kernels need CUDA {}; install release \
+         {OLDEST_RELEASE} or later",
+        OLDEST_CUDA / 1000
+    ))
 }
 
 fn array<T: Default>(sizes: &[i64], narrow: impl Fn(i64) -> T) -> [T; MAX_RANK] {

@@ -1,0 +1,73 @@
+"""Kernels in a part of the GPU."""
+
+from contextlib import contextmanager
+
+import pytest
+import tvm_ffi
+from cuda.bindings import driver
+from machines import GPU
+from programs import matmul
+from tvm.script import tirx as T
+
+import tvm_tirx
+
+pytestmark = pytest.mark.gpu
+torch = pytest.importorskip("torch")
+_IGNORE_COSCHEDULING = 1
+
+
+def checked(status, *results):
+    assert status == driver.CUresult.CUDA_SUCCESS
+    return results[0] if len(results) == 1 else results
+
+
+@contextmanager
+def green_context(sms, flags):
+    """Makes it current, with a stream of its own, and sees that it is still current afterwards."""
+    torch.cuda.synchronize()
+    kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    whole = checked(*driver.cuDeviceGetDevResource(0, kind))
+    parts = checked(*driver.cuDevSmResourceSplitByCount(1, whole, flags, sms))[0]
+    green = checked(
+        *driver.cuGreenCtxCreate(checked(*driver.cuDevResourceGenerateDesc(parts, 1)), 0, 1)
+    )
+    stream = checked(*driver.cuGreenCtxStreamCreate(green, 1, 0))
+    checked(*driver.cuCtxPushCurrent(context := checked(*driver.cuCtxFromGreenCtx(green))))
+    try:
+        with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda:0"), int(stream)):
+            yield
+        assert int(checked(*driver.cuCtxGetCurrent())) == int(context)
+        checked(*driver.cuStreamSynchronize(stream))
+    finally:
+        driver.cuCtxPopCurrent()
+        driver.cuStreamDestroy(stream)
+        driver.cuGreenCtxDestroy(green)
+
+
+@pytest.mark.parametrize(
+    "sms, flags", [(8, 0), (2, _IGNORE_COSCHEDULING), (16, _IGNORE_COSCHEDULING)]
+)
+def test_a_product_that_splits_k_over_a_large_cluster(sms, flags):
+    func = matmul(64, 64, 16384, "float16", "float32")
+    assert tvm_tirx.explain(func, GPU.arch).plan.cluster_size > 2
+    kernel, (a, b) = GPU.build(func), torch.randint(-2, 3, (2, 64, 16384), device="cuda").half()
+    for in_part in (True, False, True):
+        c = torch.full((64, 64), torch.nan, device="cuda")
+        if in_part:
+            with green_context(sms, flags):
+                kernel(*map(tvm_ffi.from_dlpack, (a, b, c)))
+        else:
+            kernel(a, b, c)
+        assert torch.equal(c.double(), a.double() @ b.double().T)
+
+
+def test_the_fallback_stays_in_the_context():
+    @T.prim_func
+    def main(X: T.Buffer((64,), "int32")):
+        for i in range(1, 64):
+            X[i] += X[i - 1]
+
+    kernel, x = GPU.build(main), torch.ones(64, dtype=torch.int32, device="cuda")
+    with green_context(8, 0):
+        kernel(tvm_ffi.from_dlpack(x))
+    assert x.tolist() == list(range(1, 65))
