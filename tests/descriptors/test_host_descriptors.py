@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import weakref
 from math import prod
 from pathlib import Path
 
@@ -180,6 +181,42 @@ def test_tvm_tensors_with_a_shape_and_strides_of_their_own(cpu_matmul):
     cpu_matmul(a, A_TYPE.from_tensor(tvm.runtime.tensor(b)), C_TYPE.from_tensor(c))
     rows = flat[8:368].reshape(9, 40)[:, :16].astype(np.float64)
     assert_rounded(c.numpy(), rows @ b.astype(np.float64).T, depth=16)
+
+
+def test_a_remembered_layout_follows_the_address_and_is_checked_for_alignment():
+    kind = Tiled("float32", (8, 32))
+
+    @T.prim_func
+    def main(data: kind):
+        data.store([0, 0], data.load([0, 0]) * 2)
+
+    kernel, memory = build(main), aligned((32, 32), "float32")
+    expected = memory.copy()
+    makers = (
+        kind.from_tensor,
+        lambda x: TensorDescriptor.from_tensor(x, [8, 32]),
+        lambda x: TensorDescriptor(x, x.shape, [32, 1], (8, 32)),
+    )
+    for make in makers:
+        windows = np.s_[:4, :16], np.s_[8:12, :16], np.s_[:4, :16], np.s_[:4, :8], np.s_[9:13, 4:20]
+        descriptors = [make(tvm_ffi.from_dlpack(memory[window])) for window in windows]
+        for window, descriptor in zip(windows, descriptors, strict=True):
+            kernel(descriptor)
+            expected[window] *= 2
+        with pytest.raises(DescriptorError, match="a multiple of 16 bytes"):
+            make(tvm_ffi.from_dlpack(memory[:4, 1:17]))
+    np.testing.assert_array_equal(memory, expected)
+
+
+def test_a_remembered_tensor_is_told_apart_by_type_and_is_not_kept_alive():
+    alive = weakref.ref(array := np.zeros((8, 32), "float32"))
+    tensor = tvm_ffi.from_dlpack(array)
+    for options in ({}, {"padding": "nan"}, {"swizzle_bytes": 32}, {}):
+        for block in (8, 32), (16, 32):
+            made = TensorDescriptor.from_tensor(tensor, block, **options)
+            assert made.type == Tiled("float32", block, **options)
+    del array, tensor, made
+    assert alive() is None
 
 
 def test_packed_fp4_is_described_in_values():
@@ -400,6 +437,7 @@ ENCODE = """
 import sys
 sys.modules["torch"] = None
 import tvm_tirx
+from tvm_tirx.descriptors.checked import CheckedView
 from tvm_tirx.descriptors.views import View
 for kind, shape, strides in [
     (tvm_tirx.TensorDescriptor.Type("bfloat16", (512, 96), padding="nan"), (7, 40), (48, 1)),
@@ -412,7 +450,7 @@ for kind, shape, strides in [
     ),
 ]:
     view = View(4096, (2, 0), kind.dtype, shape, strides)
-    assert len(kind.descriptor.of_view(None, view, kind).encode()) == 128
+    assert len(kind.descriptor.over(None, CheckedView.of(view, kind)).encode()) == 128
 """
 
 

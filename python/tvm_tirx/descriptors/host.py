@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import cached_property
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import tvm_ffi
 
 from ..backend.cuda.op import encoder_call
 from ..errors import DescriptorError
-from .signature import fingerprint
+from .checked import CheckedView, recall, remember
 from .types import DescriptorType, Im2ColType, map_form
 from .views import View
 
@@ -45,26 +45,43 @@ class HostDescriptor:
         **options: Any,
     ) -> None:
         """Describe the memory from the first element of `base` on. Strides count elements."""
-        view = View.of(base, dtype).rearranged(shape, strides)
-        self._describe(base, view, self.Type(view.dtype, block_shape, **options))
+        sizes = _frozen(shape), _frozen(strides), _frozen(block_shape)
+        request = self.Type, sizes, dtype, repr(options) if options else None
+        self._base = base
+        self._checked = recall(base, request) or remember(
+            base, request, partial(self._check, base, dtype, block_shape, options, shape, strides)
+        )
 
     @classmethod
     def from_tensor(
         cls, tensor: Any, block_shape: Sequence[int], *, dtype: str | None = None, **options: Any
     ) -> Self:
         """`dtype` names what a uint8 tensor holds, such as packed fp4."""
-        view = View.of(tensor, dtype)
-        return cls.of_view(tensor, view, cls.Type(view.dtype, block_shape, **options))
+        request = cls.Type, _frozen(block_shape), dtype, repr(options) if options else None
+        checked = recall(tensor, request) or remember(
+            tensor, request, partial(cls._check, tensor, dtype, block_shape, options)
+        )
+        return cls.over(tensor, checked)
 
     @classmethod
-    def of_view(cls, base: Any, view: View, kind: DescriptorType) -> Self:
-        descriptor = cls.__new__(cls)
-        descriptor._describe(base, view, kind)
+    def over(cls, base: Any, checked: CheckedView) -> Self:
+        descriptor = object.__new__(cls)
+        descriptor._base, descriptor._checked = base, checked
         return descriptor
 
-    def _describe(self, base: Any, view: View, kind: DescriptorType) -> None:
-        self._base, self._view, self._type = base, view.canonical(), kind
-        kind.validate(self._view)
+    @classmethod
+    def _check(
+        cls,
+        base: Any,
+        dtype: str | None,
+        block_shape: Sequence[int],
+        options: dict[str, Any],
+        *arrangement: Sequence[int],
+    ) -> CheckedView:
+        """`arrangement` is a shape and strides to take the place of those of `base`, or nothing."""
+        view = View.of(base, dtype)
+        view = view.rearranged(*arrangement) if arrangement else view
+        return CheckedView.of(view, cls.Type(view.dtype, block_shape, **options))
 
     @property
     def base(self) -> Any:
@@ -72,36 +89,33 @@ class HostDescriptor:
 
     @property
     def type(self) -> DescriptorType:
-        return self._type
+        return self._checked.type
 
     @property
     def dtype(self) -> str:
-        return self._type.dtype
+        return self.type.dtype
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        return self._type.block_shape
+        return self.type.block_shape
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._view.shape
+        return self._checked.layout.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return self._view.strides
+        return self._checked.layout.strides
 
     def __repr__(self) -> str:
         return f"<{self.type} over shape {self.shape}, strides {self.strides}>"
 
     def encode(self) -> bytes:
         """The driver's tensor map, for `tile.reinterpret_tensor_descriptor`."""
-        if not self._view.is_on_gpu:
+        view = self._checked.view
+        if not view.is_on_gpu:
             raise DescriptorError(f"{self}: the driver maps only GPU memory; move the tensor there")
-        form, view, encoded = (
-            map_form(self.type),
-            self._view,
-            ctypes.create_string_buffer(_MAP_BYTES),
-        )
+        form, encoded = map_form(self.type), ctypes.create_string_buffer(_MAP_BYTES)
         destination, address = map(ctypes.c_void_p, (ctypes.addressof(encoded), view.address))
         operands = {"name": "", "tensor_map": destination, "address": address, "box": form.box}
         operands |= {"dims": view.dims, "strides": view.stride_bytes}
@@ -121,23 +135,26 @@ class HostDescriptor:
 
     def __tvm_ffi_value__(self) -> tuple[Any, ...]:
         """What tvm-ffi passes in its place."""
-        return self._items
+        base, checked = self._base, self._checked
+        if isinstance(base, np.ndarray):
+            base = self._bits()
+        return base, checked.pointer, checked.fingerprint
 
     def __getstate__(self) -> None:
         raise TypeError("a descriptor holds an address, so it cannot be copied; make another")
 
-    @cached_property
-    def _items(self) -> tuple[Any, ...]:
-        if self._view.address is None:
+    def _bits(self) -> np.ndarray:
+        """The NumPy array `base`, in a type that DLPack has."""
+        if self._checked.layout.address is None:
             raise TypeError(
                 f"{self} is over a NumPy array with a byte for each value, which only `simulate` "
                 f"takes. Describe `formats.pack(array)`, with dtype={self.dtype!r}."
             )
-        base = self.base
-        if isinstance(base, np.ndarray):
-            base = base.view(f"u{base.itemsize}")
-        self._dltensor = self._view.as_dltensor()
-        return base, ctypes.c_void_p(ctypes.addressof(self._dltensor)), fingerprint(repr(self.type))
+        return self._base.view(f"u{self._base.itemsize}")
+
+
+def _frozen(sizes: Any) -> Any:
+    return tuple(sizes) if type(sizes) is list else sizes
 
 
 class TensorDescriptor(HostDescriptor):

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 
@@ -17,6 +17,7 @@ from ..tile.language.descriptors import Descriptor
 from ..tile.language.parameters import annotated
 from ..tile.ops import Box, Load, new_tile, shape
 from ..tile.tensors import FP4
+from .checked import CheckedView, recall, remember
 from .signature import DeclareDescriptor
 from .views import View, dtype_name
 
@@ -113,7 +114,14 @@ class DescriptorType:
         return tirx.decl_buffer(shape, self.dtype, data_alignment=_ALIGNMENT_BYTES, **layout)
 
     def from_tensor(self, tensor: Any) -> "HostDescriptor":
-        return self.descriptor.of_view(tensor, View.of(tensor, self.dtype), self)
+        # What is remembered keeps this type alive, so no other can take its id.
+        checked = recall(tensor, id(self)) or remember(
+            tensor, id(self), partial(self._check, tensor)
+        )
+        return self.descriptor.over(tensor, checked)
+
+    def _check(self, tensor: Any) -> CheckedView:
+        return CheckedView.of(View.of(tensor, self.dtype), self)
 
     @property
     def rank(self) -> int:

@@ -13,6 +13,7 @@ mod reflection;
 mod runtime;
 mod scratch;
 mod stand_ins;
+mod tensors;
 
 use std::sync::Once;
 
@@ -25,6 +26,7 @@ pub fn register_runtime() -> Result<()> {
         runtime::register()?;
         scratch::register()?;
         held::register()?;
+        tensors::register()?;
         stand_ins::register()
     })
 }

@@ -4,13 +4,11 @@ use std::ffi::c_void;
 use std::sync::RwLock;
 
 use tvm_ffi::collections::tensor::Tensor;
-use tvm_ffi::tvm_ffi_sys::{TVMFFIObject, dlpack::DLTensor};
-use tvm_ffi::{
-    DLDevice, DLDeviceType, Error, Function, ObjectArc, ObjectRefCore, VALUE_ERROR, current_stream,
-};
+use tvm_ffi::{DLDevice, DLDeviceType, Error, Function, VALUE_ERROR, current_stream};
 
 use crate::boundary::{Result, convert, define};
 use crate::driver::{Driver, StreamMemory};
+use crate::tensors::start_of;
 
 const ALIGNMENT_BYTES: i64 = 128;
 
@@ -102,14 +100,4 @@ fn checked(given: Option<Tensor>, device: DLDevice, size_bytes: i64) -> Result<T
         ));
     }
     Ok(tensor)
-}
-
-/// The crate's `data_ptr` leaves out the offset.
-fn start_of(tensor: &Tensor) -> *mut c_void {
-    // SAFETY: in tvm-ffi's ABI, a tensor is an object's header and then a `DLTensor`.
-    let fields = unsafe {
-        let header = ObjectArc::as_raw(Tensor::data(tensor)).cast::<TVMFFIObject>();
-        &*header.add(1).cast::<DLTensor>()
-    };
-    fields.data.wrapping_byte_add(fields.byte_offset as usize)
 }

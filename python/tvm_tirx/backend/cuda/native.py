@@ -19,11 +19,11 @@ library.register_runtime()
 
 def call(name: str, *arguments: Any) -> Any:
     """Calls the function that Rust registered as `tvm_tirx.<name>`."""
-    return _function(name)(*arguments)
+    return function(name)(*arguments)
 
 
 @functools.cache
-def _function(name: str) -> tvm_ffi.Function:
+def function(name: str) -> tvm_ffi.Function:
     register_compiler()
     return tvm_ffi.get_global_func(f"tvm_tirx.{name}")
 
