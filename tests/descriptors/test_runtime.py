@@ -166,6 +166,15 @@ except RuntimeError as error:
     assert run(program) == ["count SMs", "cuDeviceGet failed with FAKE_ERROR (101)"]
 
 
+def test_the_largest_cluster_is_that_of_the_streams_context(run):
+    program = """
+for stream in (5, 9, 5):
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda:0"), stream):
+        print(tvm_ffi.get_global_func("tvm_tirx.max_cluster")(0))
+"""
+    assert run(program) == ["8", "2", "8"]
+
+
 def test_the_device_is_set_only_if_the_thread_is_not_on_it(run):
     program = """
 tvm_ffi.register_global_func("__tvm_set_device", lambda *given: print(*given), override=True)

@@ -153,7 +153,9 @@ def test_the_key_asks_nothing_of_the_gpu(target, compiles, monkeypatch):
 @pytest.mark.gpu
 def test_a_cpu_build_and_cuda_can_be_on_either_side_of_a_fork():
     script = """if True:
-        import os, tvm, programs
+        import os, sys
+        sys.modules["torch"] = None  # with which importing tvm-ffi would itself start CUDA
+        import tvm, programs
 
         def build():
             tvm.tirx.build(programs.matmul(8, 8, 8), "llvm", pipeline="tvm_tirx")
