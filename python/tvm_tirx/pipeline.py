@@ -11,6 +11,7 @@ from tvm.tirx import compilation_pipeline
 from .backend.cuda import nvrtc
 from .cache import builds
 from .descriptors.signature import record_descriptors
+from .relax.types import accept_bfloat16
 from .stock import lower_stock
 from .stock.scheduled import watching_for_dlight
 from .target import TargetLike, architecture, resolve_target
@@ -39,6 +40,7 @@ def register() -> None:
     relax.register_pipeline(NAME)(_relax_factory)
     tirx.build = watching_for_dlight(builds.cached(tirx.build, NAME), NAME)
     nvrtc.install()
+    accept_bfloat16()
 
 
 def lower(func: Program, target: TargetLike) -> IRModule:
@@ -96,7 +98,7 @@ def _factory() -> tuple[tvm.transform.Pass, Finalizer, Finalizer]:
 
 
 def _relax_factory() -> tvm.transform.Pass:
-    from .relax import lower_relax
+    from .relax.passes import lower_relax
 
     return _as_pass(lower_relax, f"{NAME}.relax")
 

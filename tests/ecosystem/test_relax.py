@@ -1,100 +1,175 @@
-import numpy as np
+"""Whole graphs through the Relax pipeline: what fuses, what folds, and which kernels result."""
+
 import pytest
+import torch
+import torch.nn.functional as F
 import tvm
-from machines import GPU
-from tvm import relax, tirx
+from relax_models import assert_close, built, check, constant, module, normal, on_each_device
+from tvm import relax, te
 from tvm.relax import op
 
-HOPPER = tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})
+from tvm_tirx.relax import passes
+
+HOPPER, BLACKWELL, AMPERE = (
+    tvm.target.Target({"kind": "cuda", "arch": arch}) for arch in ("sm_90a", "sm_100", "sm_80")
+)
 WIDTH, HEAD_SIZE = 128, 64
 
 
-def module(body, *shapes):
-    builder = relax.BlockBuilder()
-    params = [relax.Var(f"x{i}", relax.TensorType(x, "float16")) for i, x in enumerate(shapes)]
-    with builder.function("main", params):
-        with builder.dataflow():
-            result = builder.emit_output(body(*params))
-        builder.emit_func_output(result)
-    return builder.get()
-
-
-def block():
-    tokens = tirx.Var("tokens", "int64")
-
+def block(tokens=7):
     def body(x, weight, bias):
-        h = op.nn.relu(op.linear(x, weight, None, "float32") + bias.astype("float32"))
-        heads = op.reshape(h.astype("float16"), (1, tokens, WIDTH // HEAD_SIZE, HEAD_SIZE))
+        h = op.nn.relu(op.add(op.linear(x, weight, None, "float32"), op.astype(bias, "float32")))
+        heads = op.reshape(
+            op.astype(h, "float16"), (1, x.ty.shape[1], WIDTH // HEAD_SIZE, HEAD_SIZE)
+        )
         mixed = op.nn.attention(heads, heads, heads, causal_mask="TopLeft")
-        return op.nn.softmax(op.reshape(mixed, (1, tokens, WIDTH)))
+        mixed = op.nn.attention(heads, heads, mixed, causal_mask="BottomRight")
+        return op.nn.softmax(op.reshape(mixed, x.ty.shape))
 
-    return module(body, (1, tokens, WIDTH), (WIDTH, WIDTH), (WIDTH,))
-
-
-def convolution():
-    def body(x, weight):
-        return op.nn.relu(op.nn.conv2d(x, weight, padding=1, out_dtype="float32"))
-
-    return module(body, (2, 16, 9, 9), (32, 16, 3, 3))
-
-
-def softmax(x):
-    powers = np.exp(x - x.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
+    shapes = (1, tokens, WIDTH), (WIDTH, WIDTH), (WIDTH,)
+    inputs = [normal(*shape, dtype=torch.float16) / 3 for shape in shapes]
+    return module(body, *inputs, symbolic=[tokens]), inputs
 
 
 def kernels_of_ours(mod, target):
     with target:
         lowered = relax.get_pipeline("tvm_tirx")(mod)
-    libraries = (lowered.attrs or {}).get("external_mods", ())
+    libraries = lowered.attrs["external_mods"]
     return "".join(part.inspect_source() for library in libraries for part in library.imports)
 
 
+@pytest.fixture
+def unlinked(monkeypatch):
+    """The names of the PrimFuncs that the pipeline would build."""
+    monkeypatch.setattr(passes, "link", lambda mod, *_: mod)
+
+    def lower(mod):
+        with tvm.target.Target("llvm"):
+            mod = relax.get_pipeline("tvm_tirx")(mod)
+        return {name.name_hint for name in mod.functions} - {"main", "shape_func"}
+
+    return lower
+
+
 def test_every_kernel_is_built_by_our_pipeline():
-    source = kernels_of_ours(block(), HOPPER)
+    source = kernels_of_ours(block()[0], HOPPER)
     assert "wgmma" in source and "matmul_" in source and "relu" in source
-    assert "attention" in source and "softmax" in source
+    assert "tvm_tirx_attention_0" in source and "tvm_tirx_attention_1" not in source
+    assert "softmax" in source
 
 
-def test_a_convolution_with_its_channels_first_is_claimed():
-    source = kernels_of_ours(convolution(), tvm.target.Target({"kind": "cuda", "arch": "sm_100"}))
+@on_each_device
+def test_one_build_serves_each_length(device):
+    main = built(block()[0], device)
+    for tokens in (1, 77, 300):
+        _, inputs = block(tokens)
+        x, weight, bias = (x.double() for x in inputs)
+        h = F.linear(x, weight, bias).relu().half().double()
+        heads = h.unflatten(2, (-1, HEAD_SIZE)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        mixed = F.scaled_dot_product_attention(heads, heads, mixed, is_causal=True)
+        # What the last softmax takes is in float16, where values up to 8 are off by up to 2^-8.
+        assert_close(*main(*inputs), mixed.transpose(1, 2).flatten(2).softmax(-1), roundings=16)
+
+
+def shifted(x, bias):
+    """As a frontend that writes its own `te` would."""
+
+    def shift(x, bias):
+        return te.compute(x.shape, lambda n, c, h, w: x[n, c, h, w] + bias[c])
+
+    builder = relax.BlockBuilder.current()
+    return builder.emit_te(shift, builder.emit(x), bias)
+
+
+FILTERS = [normal(16, 16, 3, 3, seed=i) / 8 for i in range(2)]
+BIAS, IMAGES = normal(16), normal(2, 16, 9, 10)
+
+
+def residual(x):
+    first, second = map(constant, FILTERS)
+    vector, ones = constant(BIAS), constant(torch.ones_like(BIAS))
+    h = op.nn.relu(shifted(op.nn.conv2d(x, first, padding=1), vector))
+    y = op.nn.conv2d(op.nn.max_pool2d(h, 3, 1, 1), second, padding=1)
+    return op.nn.batch_norm(y, vector, vector, vector, ones, 1, training=False)[0] + h
+
+
+@on_each_device
+def test_convolutions_with_their_channels_first(device):
+    def reference(x):
+        first, second, bias = (y.double() for y in (*FILTERS, BIAS))
+        h = F.conv2d(x, first, bias, padding=1).relu()
+        y = F.conv2d(F.max_pool2d(h, 3, 1, 1), second, padding=1)
+        return F.batch_norm(y, bias, torch.ones_like(bias), bias, bias) + h
+
+    check(residual, reference, [IMAGES], device, roundings=16)
+
+
+def test_channels_stay_last_and_epilogues_fuse(unlinked):
+    names = unlinked(module(residual, IMAGES))
+    first, second = sorted((x for x in names if "conv2d" in x), key=lambda x: "batch_norm" in x)
+    assert "shift" in first and "relu" in first and "batch_norm" in second and "add" in second
+    # One transpose at each end, and none of a filter.
+    assert len([x for x in names if "transpose" in x]) == 2 and len(names) == 5
+
+
+def test_a_convolution_takes_the_tensor_cores_where_there_are_ours():
+    source = kernels_of_ours(module(residual, IMAGES), BLACKWELL)
     assert "im2col" in source and "tcgen05" in source
-    older = kernels_of_ours(convolution(), tvm.target.Target({"kind": "cuda", "arch": "sm_80"}))
+    older = kernels_of_ours(module(residual, IMAGES), AMPERE)
     assert "conv2d" in older and "im2col" not in older
 
 
-def test_axes_may_count_from_the_end():
-    def body(x, weight):
-        y = op.nn.conv2d(x, weight, out_dtype="float32")
-        return op.permute_dims(op.permute_dims(op.squeeze(y, -2), [0, -1, 1]), [1, 0, 2])
+@on_each_device
+@pytest.mark.parametrize("symbolic", [(), (5,)])
+def test_other_operators_between_convolutions(symbolic, device):
+    def body(x, weight, gamma):
+        y = op.nn.conv1d(x, weight, groups=2, padding=1)
+        normed = op.nn.group_norm(y, gamma, gamma, 2, 1, [2])
+        joined = op.concat([op.nn.softmax(normed, 1), op.flip(y, -1), op.cumsum(y, 2)], -1)
+        z = op.nn.conv1d(op.nn.pad(joined, [0, 0, 0, 0, 2, 1]), weight, 2, groups=2)
+        return relax.Tuple([op.permute_dims(z, [1, -1, 0]), op.mean(z, 2, True), op.sum(z, 1)])
 
-    assert "wgmma" in kernels_of_ours(module(body, (4, 16, 3, 6), (8, 16, 3, 3)), HOPPER)
+    def reference(x, weight, gamma):
+        y = F.conv1d(x, weight, groups=2, padding=1)
+        joined = torch.cat(
+            [F.group_norm(y, 2, gamma, gamma).softmax(1), y.flip(-1), y.cumsum(2)], 2
+        )
+        z = F.conv1d(F.pad(joined, (2, 1)), weight, stride=2, groups=2)
+        return z.permute(1, 2, 0), z.mean(2, True), z.sum(1)
+
+    inputs = [normal(*x, dtype=torch.float32) for x in ((5, 8, 11), (8, 4, 3), (8,))]
+    check(body, reference, inputs, device, 64, symbolic)
+
+
+def test_constants_fold_exactly():
+    values = torch.tensor([1.0, 256.0, torch.inf, 3.0]).bfloat16()
+
+    def body(x):
+        c = constant(values)
+        return x + ((c + constant(values.flip(0))) - c) * constant(values.new_tensor(3))
+
+    (actual,) = built(module(body, x := torch.zeros_like(values)), "cpu")(x)
+    expected = ((values + values.flip(0)) - values) * 3
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_folding_neither_multiplies_nor_widens_weights(unlinked):
+    square, codes = constant(normal(64, 64)), constant(torch.ones(1024, 1024, dtype=torch.int8))
+
+    def body(x):
+        weights = op.matmul(square, square), codes.astype("bfloat16"), op.exp(square)
+        return relax.Tuple([x, *weights])
+
+    assert unlinked(module(body, BIAS)) == {"matmul", "cast"}
 
 
 def test_the_tir_pipeline_alone_warns(recwarn, monkeypatch, tmp_path):
     monkeypatch.setenv("TVM_TIRX_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("TVM_TIRX_CACHE_MIB")
-    mod = module(lambda x, weight: op.nn.softmax(op.linear(x, weight)), (64, 64), (64, 64))
+    x = normal(64, 64, dtype=torch.float16)
+    mod = module(lambda x, weight: op.nn.softmax(op.linear(x, weight)), x, x)
     tvm.compile(mod, HOPPER, relax_pipeline="tvm_tirx", tir_pipeline="tvm_tirx")
     assert not [x for x in recwarn if "dlight" in str(x.message)]
     with pytest.warns(UserWarning, match='relax_pipeline="tvm_tirx"'):
         tvm.compile(mod, HOPPER, tir_pipeline="tvm_tirx")
-
-
-@pytest.mark.gpu
-def test_one_build_serves_each_length():
-    target, random = tvm.target.Target.from_device(tvm.cuda()), np.random.default_rng(0)
-    assert GPU.arch.startswith(target.attrs["arch"])
-    built = tvm.compile(block(), target, relax_pipeline="tvm_tirx", tir_pipeline="tvm_tirx")
-    main = relax.VirtualMachine(built, tvm.cuda())["main"]
-    for tokens in (1, 77, 1000):
-        shapes = (1, tokens, WIDTH), (WIDTH, WIDTH), (WIDTH,)
-        arrays = [(random.standard_normal(shape) / 3).astype("float16") for shape in shapes]
-        x, weight, bias = (array.astype("float64") for array in arrays)
-        h = np.maximum(x @ weight.T + bias, 0).astype("float16").astype("float64")
-        heads = h.reshape(tokens, -1, HEAD_SIZE).swapaxes(0, 1)
-        scores = np.where(np.tri(tokens), heads @ heads.swapaxes(1, 2) / HEAD_SIZE**0.5, -np.inf)
-        expected = softmax((softmax(scores) @ heads).swapaxes(0, 1).reshape(x.shape))
-        actual = main(*(tvm.runtime.tensor(array, tvm.cuda()) for array in arrays)).numpy()
-        # The last softmax is in float16, where values up to 8 are off by up to 2^-8.
-        np.testing.assert_allclose(actual, expected, rtol=2**-6)

@@ -59,18 +59,45 @@ def wide(array):
 def test_attention(machine, case):
     causal, size, dtype, batch, heads, key_heads, queries, keys = case
     q, k, v = drawn(dtype, (batch, heads, queries, size), *[(batch, key_heads, keys, size)] * 2)
-    q *= 8  # so that the weights are far from even, and the peak keeps moving
-    out = poisoned(dtype, q.shape)
-    func = workloads.attention(size, causal, dtype, target=target_of(machine))
-    machine.run(func, [q, k, v, out], check=ALL_CHECKERS or causal)
+    q *= 8  # so that the weights are far from even, and the maximum keeps moving
+    check_attention(machine, q, k, v, causal, check=ALL_CHECKERS or causal)
 
-    k, v = (wide(x).repeat(heads // key_heads, axis=1) for x in (k, v))
-    shares = np.exp(wide(q) @ k.swapaxes(2, 3) / size**0.5)
-    shares *= np.tri(queries, keys) if causal else 1
-    shares /= shares.sum(3, keepdims=True)
-    # Each share is rounded to the dtype before its product, and so is the result.
-    bound = (shares @ abs(v) + abs(shares @ v)) * 2.0 ** (-8 if dtype == "bfloat16" else -11)
-    np.testing.assert_array_less(abs(wide(out) - shares @ v), bound + 1e-5)
+
+def check_attention(machine, q, k, v, causal=False, scale=None, check=False):
+    dtype, size = str(q.dtype), q.shape[3]
+    func = workloads.attention(size, causal, dtype, scale, target=target_of(machine))
+    machine.run(func, [q, k, v, out := poisoned(dtype, q.shape)], check=check)
+
+    k, v = (wide(x).repeat(q.shape[1] // k.shape[1], axis=1) for x in (k, v))
+    scores = wide(q) @ k.swapaxes(2, 3) * (size**-0.5 if scale is None else scale)
+    scores = np.where(np.tri(*scores.shape[2:]), scores, -np.inf) if causal else scores
+    probs = np.exp(scores - scores.max(3, keepdims=True, initial=-1e300))
+    probs /= np.maximum(probs.sum(3, keepdims=True), 1)
+    # Each weight is rounded to the dtype before its product, and so is the result.
+    bound = (probs @ abs(v) + abs(probs @ v)) * 2.0 ** (-8 if dtype == "bfloat16" else -11)
+    np.testing.assert_array_less(abs(wide(out) - probs @ v), bound + 1e-5)
+
+
+@on_machines(
+    [("bfloat16", None), ("float16", None), ("bfloat16", 1.0), ("float16", 1e-3)], simulated=1
+)
+def test_attention_on_huge_scores_and_minus_infinity(machine, case):
+    """Small integers times powers of two give exact scores. Each row has its own magnitude."""
+    dtype, scale = case
+    rng, most = np.random.default_rng(0), 50 if dtype == "bfloat16" else 13
+    q, k = (rng.integers(-3, 4, (1, 3, length, 64)) for length in (96, 300))
+    q = (q * 2.0 ** np.linspace(-most, most, 96).round()[:, None]).astype(dtype)
+    k = (k * 2.0**10).astype(dtype)
+    q[:, 1:, :, 0], k[:, 1, :200, 0], k[:, 1, 200:, 0], k[:, 2, :, 0] = 1, -np.inf, 0, -np.inf
+    check_attention(machine, q, k, *drawn(dtype, k.shape), scale=scale)
+
+
+@on_machines([(-0.25, True), (0.0, True), (0.0, False), (1e-50, False)], simulated=1)
+def test_attention_takes_any_scale(machine, case):
+    scale, causal = case
+    q, k, v = drawn("bfloat16", (1, 1, 140, 64), *[(1, 1, 150, 64)] * 2)
+    q *= 8
+    check_attention(machine, q, k, v, causal, scale)
 
 
 def test_attention_refuses_heads_that_do_not_divide():

@@ -1,18 +1,51 @@
-"""Helpers that find and rewrite the Relax functions of a module."""
+"""Helpers that read and rewrite the Relax functions of a module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tvm import IRModule, ir, relax
+
+from ..ir import collect
+
+type Rewrite = Callable[[relax.BlockBuilder, relax.Call], ir.Expr]
 
 
 def graphs(mod: IRModule) -> dict[ir.GlobalVar, relax.Function]:
     return {name: f for name, f in mod.functions_items() if isinstance(f, relax.Function)}
 
 
-def rewritten(
-    mod: IRModule, pattern: relax.dpl.DFPattern, rewrite: Callable[..., ir.Expr]
-) -> IRModule:
-    mod = mod.clone()
-    for name, func in graphs(mod).items():
-        mod[name] = relax.dpl.rewrite_call(pattern, rewrite, func)
-    return mod
+def bindings(mod: IRModule) -> Iterator[relax.VarBinding]:
+    """In the order in which each function runs them."""
+    for func in graphs(mod).values():
+        yield from collect(func.body, relax.VarBinding)
+
+
+def is_call(value: object, name: str) -> bool:
+    """Whether it calls the operator `relax.<name>`."""
+    op = value.op if isinstance(value, ir.Call) else None
+    return isinstance(op, ir.Op) and op.name == f"relax.{name}"
+
+
+def transposed(builder: relax.BlockBuilder, x: ir.Expr) -> tuple[ir.Expr, list[int]]:
+    """The tensor that `x` is a `permute_dims` of, and its axes. Else `x`, and its own in order."""
+    value, rank = builder.lookup_binding(x) if isinstance(x, ir.Var) else None, x.ty.ndim
+    if value is None or not is_call(value, "permute_dims"):
+        return x, list(range(rank))
+    axes = reversed(range(rank)) if value.attrs.axes is None else value.attrs.axes
+    return value.args[0], [int(axis) % rank for axis in axes]
+
+
+def rewritten(mod: IRModule, name: str, rewrite: Rewrite) -> IRModule:
+    """The module with each call of the operator `relax.<name>` replaced, in order."""
+
+    @relax.expr_functor.mutator
+    class Rewriter(relax.PyExprMutator):
+        def visit_call_(self, call: relax.Call) -> ir.Expr:
+            call = self.builder_.normalize(self.visit_expr_post_order(call))
+            return rewrite(self.builder_, call) if is_call(call, name) else call
+
+    if not any(is_call(binding.value, name) for binding in bindings(mod)):
+        return mod
+    rewriter = Rewriter(mod)
+    for var, func in graphs(mod).items():
+        rewriter.builder_.update_func(var, rewriter.visit_expr(func))
+    return rewriter.builder_.get()

@@ -1,45 +1,159 @@
-"""Puts convolutions' channels last, and removes transposes that undo each other."""
+"""Removes transposes that undo each other, and keeps channels last between convolutions.
 
-from tvm import IRModule, ir, relax
+    y = permute_dims(conv(...), [0, 3, 1, 2])         y = conv(...)
+    z = relu(y)                                 =>    z = relu_channels_last(y)
+    conv(permute_dims(z, [0, 2, 3, 1]))               conv(z)
 
-from ..ir import collect
-from .graphs import graphs, rewritten
+It relabels the axes of a PrimFunc's buffers, so it needs to know nothing of what that computes.
+"""
 
-_CHANNELS_LAST = {
-    "relax.nn.conv1d": ["NWC", "OWI"],
-    "relax.nn.conv2d": ["NHWC", "OHWI"],
-    "relax.nn.conv3d": ["NDHWC", "ODHWI"],
-}
+from collections.abc import Sequence
+from typing import Any
 
+import tvm_ffi
+from tvm import IRModule, ir, relax, s_tir, tirx
 
-def with_plain_axes(mod: IRModule) -> IRModule:
-    """TVM's layout conversion fails on an axis that counts from the end."""
+from ..ir import collect, seq, statements, substitute
+from .graphs import bindings, is_call, rewritten, transposed
 
-    def plain(call: relax.Call, _: object) -> ir.Expr:
-        axes = call.attrs.axis if call.op.name == "relax.squeeze" else call.attrs.axes
-        if axes is None or min(map(int, axes), default=0) >= 0:
-            return call
-        make = getattr(relax.op, call.op.name.removeprefix("relax."))
-        return make(call.args[0], [int(axis) % call.args[0].ty.ndim for axis in axes])
-
-    either = relax.dpl.is_op("relax.squeeze") | relax.dpl.is_op("relax.permute_dims")
-    return rewritten(mod, either(relax.dpl.wildcard()), plain)
-
-
-def with_channels_last(mod: IRModule) -> IRModule:
-    calls = (call for func in graphs(mod).values() for call in collect(func.body, ir.Call))
-    used = {str(call.op.name) for call in calls if isinstance(call.op, ir.Op)}
-    return relax.transform.ConvertLayout(_CHANNELS_LAST)(mod) if used & {*_CHANNELS_LAST} else mod
+CONVOLUTIONS = [f"nn.conv{rank}d" for rank in (1, 2, 3)]
 
 
 def without_round_trips(mod: IRModule) -> IRModule:
-    """Importers transpose heads and positions for attention, often just after the model has."""
-    inner = relax.dpl.is_op("relax.permute_dims")(source := relax.dpl.wildcard())
-    outer = relax.dpl.is_op("relax.permute_dims")(inner)
+    return relax.transform.CanonicalizeBindings()(rewritten(mod, "permute_dims", _merged))
 
-    def cancel(call: relax.Call, matched: dict[relax.dpl.DFPattern, ir.Expr]) -> ir.Expr:
-        first, second = (list(map(int, matched[x].attrs.axes or ())) for x in (inner, outer))
-        undoes = first and second and [first[axis] for axis in second] == sorted(first)
-        return matched[source] if undoes else call
 
-    return rewritten(mod, outer, cancel)
+def _merged(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
+    if call.ty.ndim < 0:
+        return call
+    axes = reversed(range(call.ty.ndim)) if call.attrs.axes is None else call.attrs.axes
+    source, first = transposed(builder, call.args[0])
+    both = [first[axis] for axis in axes]
+    return source if both == sorted(both) else relax.op.permute_dims(source, both)
+
+
+def with_channels_last(mod: IRModule) -> IRModule:
+    """All operators but the products and transposes must be `call_tir` already."""
+    if not any(is_call(x.value, name) for x in bindings(mod) for name in CONVOLUTIONS):
+        return mod
+    for name in CONVOLUTIONS:
+        mod = rewritten(mod, name, _between_transposes)
+    return rewritten(mod, "call_tir", _after_transpose)
+
+
+def _between_transposes(_: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
+    attrs, axes = call.attrs, "DHW"[-len(call.attrs.strides) :]
+    data, kernel = f"N{axes}C", f"O{axes}I"
+    if (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == (data, kernel, data):
+        return call
+
+    def arranged(x: ir.Expr, given: str, wanted: str) -> ir.Expr:
+        if sorted(given) != sorted(wanted):
+            raise ValueError(f"{call.op.name} takes an order of the axes {wanted}, not {given}")
+        return x if given == wanted else relax.op.permute_dims(x, [*map(given.index, wanted)])
+
+    out = getattr(relax.op.nn, f"conv{len(axes)}d")(
+        arranged(call.args[0], attrs.data_layout, data),
+        arranged(call.args[1], attrs.kernel_layout, kernel),
+        *map(list, (attrs.strides, attrs.padding, attrs.dilation)),
+        attrs.groups,
+        data,
+        kernel,
+        out_dtype=attrs.out_dtype,
+    )
+    return arranged(out, data, attrs.out_layout)
+
+
+def _after_transpose(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
+    """Where an argument lies channels last, so do all tensors of its rank, the result included."""
+    name, arguments = call.args[0], list(call.args[1].fields)
+    rank = call.ty.ndim if isinstance(call.ty, relax.TensorType) else 0
+    last, first = [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
+    alike = [i for i, x in enumerate(arguments) if getattr(x.ty, "ndim", None) == rank]
+    if rank < 3 or all(transposed(builder, arguments[i])[1] != first for i in alike):
+        return call
+    func = builder.get()[name]
+    if not _is_relabellable(func) or len(func.params) != len(arguments) + 1:
+        return call
+    for i in alike:
+        arguments[i] = builder.emit(relax.op.permute_dims(arguments[i], last))
+    twin = builder.add_func(_relabelled(func, last), f"{name.name_hint}_channels_last")
+    out = relax.TensorType(_ordered(call.ty.shape.values, last), call.ty.dtype, call.ty.vdevice)
+    return relax.op.permute_dims(builder.emit(relax.call_tir(twin, arguments, out)), first)
+
+
+def _is_relabellable(func: ir.BaseFunc) -> bool:
+    """Whether it is nests of the kind that `te.compute` writes, with no view of any tensor."""
+    if not (isinstance(func, tirx.PrimFunc) and isinstance(func.body, s_tir.SBlockRealize)):
+        return False
+    root = func.body.block
+    buffers = [*filter(tirx.is_buffer_var, func.params), *root.alloc_buffers]
+    blocks = [_nest(stmt)[1] for stmt in statements(root.body)]
+    return (
+        "global_symbol" not in func.attrs
+        and all(isinstance(x, s_tir.SBlockRealize) for x in blocks)
+        and all(isinstance(x.block.body, tirx.BufferStore) for x in blocks)
+        and not any(block.match_buffers for block in collect(root, s_tir.SBlock))
+        and not any(buffer.strides for buffer in buffers)
+        and all(loop.kind == tirx.ForKind.SERIAL for loop in collect(root, tirx.For))
+    )
+
+
+def _relabelled(func: tirx.PrimFunc, order: list[int]) -> tirx.PrimFunc:
+    """The function on tensors whose axes are in `order`, if they have that many."""
+    root = func.body.block
+    buffers = [*filter(tirx.is_buffer_var, func.params), *root.alloc_buffers]
+    twins = {
+        x: tirx.decl_buffer(_ordered(x.shape, order), x.dtype, x.name, layout=None)
+        for x in buffers
+        if len(x.shape) == len(order)
+    }
+
+    def moved(buffer: tirx.Buffer, items: Sequence[Any]) -> Sequence[Any]:
+        return _ordered(items, order) if buffer in twins else items
+
+    def load(x: ir.TensorLoad) -> ir.Expr:
+        return tirx.BufferLoad(x.source, moved(x.source, x.indices))
+
+    def store(x: tirx.BufferStore) -> tirx.Stmt:
+        return tirx.BufferStore(x.buffer, x.value, moved(x.buffer, x.indices))
+
+    def region(x: Any) -> Any:
+        return tirx.BufferRegion(x.source, moved(x.source, x.region))
+
+    edits = [(ir.TensorLoad, load), (tirx.BufferStore, store), (ir.TensorRegion, region)]
+    nests = [_in_store_order(x) for x in statements(tvm_ffi.structural_map(root.body, edits))]
+    block = s_tir.SBlock([], [], [], "root", seq(nests), alloc_buffers=root.alloc_buffers)
+    body = substitute(s_tir.SBlockRealize([], True, block), twins)
+    return tirx.PrimFunc([twins.get(x, x) for x in func.params], body, attrs=func.attrs)
+
+
+def _in_store_order(nest: tirx.Stmt) -> tirx.Stmt:
+    """The nest with its outer loops in the order of the axes that it writes."""
+    loops, realize = _nest(nest)
+    block, rank = realize.block, len(realize.block.body.indices)
+    axes = {axis.var: n for n, axis in enumerate(block.iter_vars[:rank])}
+    order = [axes.get(index, -1) for index in block.body.indices]
+    counters = [loop.loop_var for loop in loops]
+    is_plain = tvm_ffi.structural_equal(realize.iter_values, counters)
+    if not is_plain or sorted(order) != list(range(rank)):
+        return nest
+    order += range(rank, len(loops))
+    parts = block.reads, block.writes, block.name_hint, block.body, block.init
+    block = s_tir.SBlock(_ordered(block.iter_vars, order), *parts, annotations=block.annotations)
+    nest = s_tir.SBlockRealize(_ordered(counters, order), realize.predicate, block)
+    for loop in reversed(_ordered(loops, order)):
+        nest = tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, nest)
+    return nest
+
+
+def _nest(stmt: tirx.Stmt) -> tuple[list[tirx.For], tirx.Stmt]:
+    loops = []
+    while isinstance(stmt, tirx.For):
+        loops.append(stmt)
+        stmt = stmt.body
+    return loops, stmt
+
+
+def _ordered[Item](items: Sequence[Item], order: Sequence[int]) -> list[Item]:
+    return [items[axis] for axis in order]

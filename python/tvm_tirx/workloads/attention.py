@@ -2,12 +2,17 @@
 
 import math
 
+import numpy as np
 from tvm import tirx
 from tvm.script import tirx as T
 
 from .. import tile
 from ..planner.warps import has_tensor_memory
 from ..target import TargetLike, architecture, device_target
+
+_LEAST_LATE_SCALE = 2.0**-64
+_HUGE = 2.0**27  # Neighbouring floats are at least 8 apart here, and so their weights 2^8.
+_LOWEST = float(np.finfo("float32").min)  # A row of minus infinity must not subtract that.
 
 
 def attention(
@@ -24,13 +29,27 @@ def attention(
     `i` sees keys 0 to `i`. `block` is the queries and the keys of one step. By default it suits
     `target`, or else this machine's GPU, or else any.
     """
-    if scale is not None and not 0 < scale < math.inf:
-        raise ValueError(f"scale must be positive and finite, not {scale}")
-    to_base_two = (head_size**-0.5 if scale is None else scale) * math.log2(math.e)
+    scale = head_size**-0.5 if scale is None else scale
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, not {scale}")
+    # A positive scale keeps the scores' order, so it can wait for the exponent's multiply-add.
+    scale_waits = scale > _LEAST_LATE_SCALE
+    early_scale = float(np.float32(scale))
+    to_base_two = (scale if scale_waits else 1) * math.log2(math.e)
+    # The maximum's product is rounded and the scores' is not, so in a huge row even the largest
+    # score would miss it by far. There only that score has weight, whatever the factor, and we
+    # take the next power of two, whose products are exact.
+    exact_factor = 2.0 ** math.ceil(math.log2(to_base_two))
     rows, columns = block or _block(head_size, target or device_target())
     batch, heads, key_heads, queries, keys = (
         tirx.Var(name, "int32") for name in ("batch", "heads", "key_heads", "queries", "keys")
     )
+
+    def scaled_early(scores: tile.Tile) -> tile.Tile:
+        return scores if scale_waits else scores * early_scale
+
+    def factor_for(exponent: tile.Tile) -> tile.Tile:
+        return tile.where(tile.abs(exponent) < _HUGE, to_base_two, exact_factor)
 
     @T.prim_func
     def main(
@@ -54,23 +73,24 @@ def attention(
                     )
 
                     query = tile.load(q, [b, head, first, 0], (rows, head_size))
-                    peak = tile.full((rows,), -math.inf, "float32")
-                    weight = tile.zeros((rows,), "float32")
+                    row_max = tile.full((rows,), _LOWEST, "float32")
+                    row_sum = tile.zeros((rows,), "float32")
                     total = tile.zeros((rows, head_size), "float32")
                     for n in range(T.ceildiv(seen_by_any, columns)):
                         key = tile.load(k, [b, key_head, n * columns, 0], (columns, head_size))
                         value = tile.load(v, [b, key_head, n * columns, 0], (columns, head_size))
-                        scores = tile.dot(query, key.T)
+                        scores = scaled_early(tile.dot(query, key.T))
                         if (n + 1) * columns > seen_by_all:
                             visible = tile.arange(columns)[None, :] < (seen - n * columns)[:, None]
                             scores = tile.where(visible, scores, -math.inf)
-                        new_peak = tile.maximum(peak, tile.max(scores, 1) * to_base_two)
-                        shares = tile.exp2(scores * to_base_two - new_peak[:, None])
-                        shrink = tile.exp2(peak - new_peak)
-                        peak = new_peak
-                        weight = weight * shrink + tile.sum(shares, 1)
-                        total = tile.dot(shares.astype(dtype), value, total * shrink[:, None])
-                    share = tile.where(weight == 0, 0.0, 1 / weight)
+                        top = tile.max(scores, 1)
+                        new_max = tile.maximum(row_max, top * factor_for(top * to_base_two))
+                        probs = tile.exp2(scores * factor_for(new_max)[:, None] - new_max[:, None])
+                        correction = tile.exp2(row_max - new_max)
+                        row_max = new_max
+                        row_sum = row_sum * correction + tile.sum(probs, 1)
+                        total = tile.dot(probs.astype(dtype), value, total * correction[:, None])
+                    share = tile.where(row_sum == 0, 0.0, 1 / row_sum)
                     tile.store(out, [b, head, first, 0], total * share[:, None])
 
     return main

@@ -1,0 +1,50 @@
+"""The passes from a frontend's module to one that the Relax VM's compiler takes."""
+
+from functools import partial
+
+from tvm import IRModule
+from tvm.relax import transform
+from tvm.relax.backend.cuda import pipeline as stock
+from tvm.target import Target
+
+from .. import pipeline
+from .folding import fold_constants
+from .graphs import rewritten
+from .layouts import CONVOLUTIONS, with_channels_last, without_round_trips
+from .linking import Functions, link
+from .ops import legalisers
+from .ops.norms import batch_norm
+
+
+def lower_relax(mod: IRModule) -> IRModule:
+    target = Target.current(allow_none=True)
+    if target is None or target.kind.name not in ("cuda", "llvm"):
+        raise ValueError(
+            f'relax_pipeline="{pipeline.NAME}" needs a CUDA or llvm target, not {target}'
+        )
+    kernels: Functions = {}
+    ours = legalisers(kernels, target)
+    laid_out = [f"relax.{name}" for name in (*CONVOLUTIONS, "matmul", "permute_dims")]
+    for run in (
+        transform.ConvertToDataflow(),
+        # TVM's decomposition, which follows, would ignore `training` and round at every step.
+        partial(rewritten, name="nn.batch_norm", rewrite=batch_norm),
+        transform.DecomposeOpsForInference(),
+        transform.CanonicalizeBindings(),
+        transform.LegalizeOps(ours, skip_ops=laid_out),
+        transform.CanonicalizeBindings(),
+        with_channels_last,
+        without_round_trips,
+        transform.LegalizeOps(ours, skip_ops=["relax.permute_dims"]),
+        transform.LegalizeOps(),
+        transform.DeadCodeElimination(),
+        transform.AnnotateTIROpPattern(),
+        fold_constants,
+        transform.DeadCodeElimination(),
+        transform.FuseOps(),
+        transform.FuseTIR(),
+        *stock.dataflow_lower_passes(target),
+        *stock.finalize_passes(target),
+    ):
+        mod = run(mod)
+    return link(mod, kernels, target)
