@@ -47,6 +47,10 @@ def wide(array):
     [  # causal, head size, dtype, batch, heads, key heads, queries, keys
         (True, 128, "bfloat16", 1, 2, 1, 260, 260),
         (False, 64, "float16", 1, 1, 1, 70, 300),
+        (True, 120, "bfloat16", 1, 2, 1, 70, 200),
+        (False, 100, "float16", 1, 2, 2, 140, 70),
+        (True, 8, "float16", 2, 2, 1, 200, 200),
+        (True, 200, "bfloat16", 1, 2, 1, 200, 200),
         (False, 128, "bfloat16", 2, 6, 2, 129, 640),
         (True, 64, "float16", 3, 4, 4, 515, 515),
         (True, 128, "float16", 1, 2, 2, 300, 100),
@@ -54,7 +58,7 @@ def wide(array):
         (False, 128, "bfloat16", 1, 300, 1, 1, 1),
         (False, 64, "bfloat16", 1, 2, 1, 5, 0),
     ],
-    simulated=2,
+    simulated=3,
 )
 def test_attention(machine, case):
     causal, size, dtype, batch, heads, key_heads, queries, keys = case
@@ -153,7 +157,7 @@ def spans(sizes, rows):
 
 
 @pytest.mark.parametrize("gathered", [False, True])
-@on_machines(GROUPS, simulated=1)
+@on_machines([*GROUPS, ([160], 160, 72, 100), ([3, 170], 200, 261, 7)], simulated=1)
 def test_grouped_products(machine, case, gathered):
     sizes, rows, n, k = case
     x, w = drawn("bfloat16", (50 if gathered else rows, k), (len(sizes), n, k))
@@ -196,6 +200,20 @@ def test_each_assembles_with_no_spills(arch, mma, program):
     report = tvm_tirx.explain(program(target=arch), arch)
     assert_lean(report)
     assert all(name in sass_of(report) for name in (mma, "UTMALDG", "UTMASTG"))
+
+
+@pytest.mark.parametrize(
+    "func",
+    [
+        workloads.grouped_matmul(2, 72, 100),
+        workloads.expert_layer(2, 7, 7),
+        workloads.attention(120, target="sm_90a"),
+        workloads.attention(100, target="sm_90a"),
+    ],
+    ids=["grouped", "experts", "heads of 120", "heads of 100"],
+)
+def test_odd_sizes_have_a_default_plan_on_hopper(func):
+    assert "HGMMA" in sass_of(tvm_tirx.explain(func, "sm_90a"))
 
 
 def test_no_cluster_straddles_two_groups():

@@ -144,7 +144,10 @@ class _Tiles:
         if has_tensor_memory(self.arch) or not self.dots:
             return []
         copier = any(map(is_copied_in, self.uses.ops))
-        registers = divide_registers(self.arch, consumers, 1 + copier, copier)
+        # Where threads copy everything, no further warpgroup is there to issue TMA's copies.
+        whole_stores = any(op.tile.scope() == "shared" for op in self.stores)
+        issuer = whole_stores or any(isinstance(op, Load) for op in self.uses.ops)
+        registers = divide_registers(self.arch, consumers, max(copier + issuer, 1), copier)
         sums = [shape(dot.result) for dot in self.dots]
         return [
             *rules.wgmma_fits(max(columns for _, columns in sums), registers),

@@ -1,6 +1,7 @@
 """Attention, with the softmax kept up to date as the keys stream past."""
 
 import math
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -10,6 +11,7 @@ from .. import tile
 from ..planner.warps import has_tensor_memory
 from ..target import TargetLike, architecture, device_target
 
+_MMA_DEPTH = 16
 _LEAST_LATE_SCALE = 2.0**-64
 _HUGE = 2.0**27  # Neighbouring floats are at least 8 apart here, and so their weights 2^8.
 _LOWEST = float(np.finfo("float32").min)  # A row of minus infinity must not subtract that.
@@ -41,14 +43,15 @@ def attention(
     # take the next power of two, whose products are exact.
     exact_factor = 2.0 ** math.ceil(math.log2(to_base_two))
     rows, columns = block or _block(head_size, target or device_target())
+    width = -(-head_size // _MMA_DEPTH) * _MMA_DEPTH  # A load gives zeros past a head's end.
     batch, heads, key_heads, queries, keys = (
         tirx.Var(name, "int32") for name in ("batch", "heads", "key_heads", "queries", "keys")
     )
 
-    def scaled_early(scores: tile.Tile) -> tile.Tile:
+    def scaled_early(scores: Any) -> Any:
         return scores if scale_waits else scores * early_scale
 
-    def factor_for(exponent: tile.Tile) -> tile.Tile:
+    def factor_for(exponent: Any) -> Any:
         return tile.where(tile.abs(exponent) < _HUGE, to_base_two, exact_factor)
 
     @T.prim_func
@@ -72,13 +75,13 @@ def attention(
                         else tile.full((rows,), keys)
                     )
 
-                    query = tile.load(q, [b, head, first, 0], (rows, head_size))
+                    query = tile.load(q, [b, head, first, 0], (rows, width))
                     row_max = tile.full((rows,), _LOWEST, "float32")
                     row_sum = tile.zeros((rows,), "float32")
-                    total = tile.zeros((rows, head_size), "float32")
+                    total = tile.zeros((rows, width), "float32")
                     for n in range(T.ceildiv(seen_by_any, columns)):
-                        key = tile.load(k, [b, key_head, n * columns, 0], (columns, head_size))
-                        value = tile.load(v, [b, key_head, n * columns, 0], (columns, head_size))
+                        key = tile.load(k, [b, key_head, n * columns, 0], (columns, width))
+                        value = tile.load(v, [b, key_head, n * columns, 0], (columns, width))
                         scores = scaled_early(tile.dot(query, key.T))
                         if (n + 1) * columns > seen_by_all:
                             visible = tile.arange(columns)[None, :] < (seen - n * columns)[:, None]
@@ -98,6 +101,8 @@ def attention(
 
 def _block(head_size: int, target: TargetLike | None) -> tuple[int, int]:
     """Tensor memory holds two steps' scores at 128 keys. Hopper is bound by its registers."""
+    if head_size % 8:  # Threads copy such heads, and need registers and shared memory of their own.
+        return 128, 64 if head_size < 128 else 32
     if head_size > 128:
         return 128, 64
     if target is None or has_tensor_memory(architecture(target)):
