@@ -120,8 +120,9 @@ def test_scaled_matmul(shapes, draw):
 
 
 @on_each_device
-def test_grouped_matmul(draw, device):
-    x, weight, sizes = draw(200, 72), draw(3, 72, 40).mT, [170, 0, 30]
+@pytest.mark.parametrize("depth", [72, 7])
+def test_grouped_matmul(depth, draw, device):
+    x, weight, sizes = draw(200, depth), draw(3, depth, 40).mT, [170, 0, 30]
     expected = torch.cat(
         [F.linear(*wide(*pair)) for pair in zip(x.split(sizes), weight, strict=True)]
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from tvm import tirx
@@ -10,12 +10,13 @@ from tvm.target import Target
 
 from ..pipeline import NAME
 from ..target import resolve_target
+from .derivatives import Derivatives, autograd_kernel, refuse_backward, refuse_tangents
 
 type Program = Callable[..., tirx.PrimFunc]
 type Kernel = Callable[..., None]
 
 _ALIGNMENT_BYTES = 16
-_LIBRARY = torch.library.Library("tvm_tirx", "FRAGMENT")
+LIBRARY = torch.library.Library("tvm_tirx", "FRAGMENT")
 
 
 class Layout(NamedTuple):
@@ -27,23 +28,20 @@ class Layout(NamedTuple):
 
 
 def define(
-    schema: str, run: Callable[..., Any], fake: Callable[..., Any], has_backward: bool = False
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    derivatives: Derivatives | None = None,
 ) -> Any:
     """Registers an operator for every device. It costs far less a call than `custom_op`."""
-    name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tvm_tirx::{name}", fake, lib=_LIBRARY)
-    if not has_backward and "!" not in schema:
-        torch.library.register_autograd(
-            f"tvm_tirx::{name}", partial(refuse_backward, name), lib=_LIBRARY
-        )
-    return getattr(torch.ops.tvm_tirx, name).default
-
-
-def refuse_backward(name: str, *_: object) -> NoReturn:
-    raise NotImplementedError(
-        f"tvm_tirx::{name} has no backward. Detach its inputs, or use torch.no_grad()."
-    )
+    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    operator = getattr(torch.ops.tvm_tirx, name).default
+    refusals = Derivatives(partial(refuse_backward, name), partial(refuse_tangents, name), slice(0))
+    kernel = autograd_kernel(operator, derivatives or refusals)
+    LIBRARY.impl(name, kernel, "Autograd", with_keyset=True)
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    return operator
 
 
 def launch(program: Program, options: tuple[Hashable, ...], *arguments: Any) -> Kernel:

@@ -1,14 +1,17 @@
-"""Linear layers, plain and gated, and their gradients."""
+"""Linear layers, plain and gated, and their derivatives."""
 
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import programs
+from .derivatives import Derivatives, has_tangent
 from .kernels import addressable, check, check_alike, compact, define, form_of, launch, memo_for
 
-_DTYPES = torch.float16, torch.bfloat16, torch.float32
+_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 def linear(
@@ -42,7 +45,9 @@ def _views_are_free(x: Tensor) -> bool:
 
 
 def _is_autocast(x: Tensor) -> bool:
-    return (x.is_cuda or x.is_cpu) and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+    """Autocast leaves float64 and integers alone."""
+    is_on = (x.is_cuda or x.is_cpu) and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+    return is_on and x.is_floating_point() and x.dtype != torch.float64
 
 
 def _autocast(*tensors: Tensor | None) -> list[Tensor | None]:
@@ -125,6 +130,10 @@ def _slope(activation: str | None, gradient: Tensor, z: Tensor) -> Tensor:
     """The gradient of `z`, given that of `activation(z)`."""
     if activation == "relu":
         return torch.ops.aten.threshold_backward(gradient, z, 0)
+    if activation == "silu" and (torch.is_grad_enabled() or has_tangent(gradient, z)):
+        # `silu_backward` has no derivative of its own.
+        wide = z.to(torch.promote_types(z.dtype, torch.float32))
+        return (gradient * (gate := wide.sigmoid()) * (1 + wide * (1 - gate))).to(z.dtype)
     if activation == "silu":
         return torch.ops.aten.silu_backward(gradient, z)
     form = "tanh" if activation == "gelu_tanh" else "none"
@@ -135,40 +144,72 @@ def _of_weight(dz: Tensor, x: Tensor) -> Tensor:
     return LINEAR(_rows(dz).contiguous().T, _rows(x).contiguous().T)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.activation = inputs[3]
-
-
-def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+def _linear_gradients(
+    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, _: None
+) -> Sequence[Callable[[], Tensor] | None]:
     """What goes into the activation is computed again, rather than kept."""
-    x, weight, bias = ctx.saved_tensors
-    dz = _slope(ctx.activation, dy, LINEAR(x, weight, bias)) if ctx.activation else dy
-    gradients = (
+    dz = _slope(activation, dy, LINEAR(x, weight, bias)) if activation else dy
+    return (
         lambda: LINEAR(dz, weight.T),
         lambda: _of_weight(dz, x),
         lambda: _rows(dz).sum(0),
-        lambda: None,
+        None,
         lambda: dy,
     )
-    return tuple(
-        f() if needed else None for f, needed in zip(gradients, ctx.needs_input_grad, strict=False)
-    )
 
 
-def _gated_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    x, gate, up = ctx.saved_tensors
-    d_gate = _slope(ctx.activation, dy * LINEAR(x, up), z := LINEAR(x, gate))
-    d_up = dy * _activated(ctx.activation, z)
-    gradients = (
+def _gated_gradients(
+    dy: Tensor, x: Tensor, gate: Tensor, up: Tensor, activation: str | None
+) -> Sequence[Callable[[], Tensor] | None]:
+    d_gate = _slope(activation, dy * LINEAR(x, up), z := LINEAR(x, gate))
+    d_up = dy * _activated(activation, z)
+    return (
         lambda: LINEAR(d_gate, gate.T) + LINEAR(d_up, up.T),
         lambda: _of_weight(d_gate, x),
         lambda: _of_weight(d_up, x),
-        lambda: None,
+        None,
     )
-    return tuple(
-        f() if needed else None for f, needed in zip(gradients, ctx.needs_input_grad, strict=False)
+
+
+def _product_tangent(x: Tensor, weight: Tensor, dx: Tensor | None, dw: Tensor | None) -> Tensor:
+    terms = [LINEAR(a, b) for a, b in ((dx, weight), (x, dw)) if a is not None and b is not None]
+    return reduce(torch.add, terms) if terms else x.new_zeros(*x.shape[:-1], len(weight))
+
+
+def _linear_tangent(
+    tangents: Sequence[Tensor | None],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    _: None,
+) -> Tensor:
+    dx, d_weight, d_bias, _activation, d_residual = tangents
+    dz = _product_tangent(x, weight, dx, d_weight)
+    dz = dz if d_bias is None else dz + d_bias
+    dy = _slope(activation, dz, LINEAR(x, weight, bias)) if activation else dz
+    return dy if d_residual is None else dy + d_residual
+
+
+def _gated_tangent(
+    tangents: Sequence[Tensor | None], x: Tensor, gate: Tensor, up: Tensor, activation: str | None
+) -> Tensor:
+    (dx, d_gate, d_up, _), z = tangents, LINEAR(x, gate)
+    through_gate = _slope(activation, _product_tangent(x, gate, dx, d_gate), z) * LINEAR(x, up)
+    return through_gate + _activated(activation, z) * _product_tangent(x, up, dx, d_up)
+
+
+def _batched(operator: Any, info: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
+    """The rule for `vmap`. A batch of `x` alone is more rows; any other is a call for each."""
+    x, *rest = arguments
+    has_residual = len(arguments) > 4
+    if all(axis is None for axis in axes[1:]) and not has_residual:
+        return operator(x.movedim(axes[0], 0), *rest), 0
+    each = (
+        [x] * info.batch_size if axis is None else x.unbind(axis)
+        for x, axis in zip(arguments, axes, strict=True)
     )
+    return torch.stack(list(map(operator, *each))), 0
 
 
 LINEAR = define(
@@ -176,13 +217,13 @@ LINEAR = define(
     "Tensor? residual=None) -> Tensor",
     _run,
     _output,
-    has_backward=True,
+    Derivatives(_linear_gradients, _linear_tangent, saved=slice(3)),
 )
 GATED_LINEAR = define(
     "gated_linear(Tensor x, Tensor gate, Tensor up, str? activation) -> Tensor",
     lambda x, gate, up, activation: _run(x, gate, activation=activation, up=up),
     lambda x, gate, up, activation: _output(x, gate, activation=activation, up=up),
-    has_backward=True,
+    Derivatives(_gated_gradients, _gated_tangent, saved=slice(3)),
 )
-torch.library.register_autograd(LINEAR, _linear_backward, setup_context=_remember)
-torch.library.register_autograd(GATED_LINEAR, _gated_backward, setup_context=_remember)
+torch.library.register_vmap(LINEAR, partial(_batched, LINEAR))
+torch.library.register_vmap(GATED_LINEAR, partial(_batched, GATED_LINEAR))

@@ -19,11 +19,13 @@ type Size = int | str
 # `f` is `tirx` for scalars, and `tile` for tiles.
 ACTIVATIONS: dict[str | None, Callable[[ModuleType, Any], Any]] = {
     None: lambda f, x: x,
-    "relu": lambda f, x: (tile.where if f is tile else tirx.Select)(x < 0, 0.0, x),
+    "relu": lambda f, x: (
+        tile.where(x < 0, 0.0, x) if f is tile else tirx.Select(x < 0, tirx.const(0, x.ty.dtype), x)
+    ),
     "silu": lambda f, x: x * f.sigmoid(x),
-    "gelu": lambda f, x: 0.5 * x * (1 + f.erf(x * math.sqrt(0.5))),
+    "gelu": lambda f, x: 0.5 * x * (1 + f.erf(_times(math.sqrt(0.5), x))),
     "gelu_tanh": lambda f, x: (
-        0.5 * x * (1 + f.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        0.5 * x * (1 + f.tanh(_times(math.sqrt(2 / math.pi), x + _times(0.044715, x) * x * x)))
     ),
 }
 
@@ -48,9 +50,9 @@ def linear(
     total, *up = (_product(x, weight) for weight in weights)
 
     def element(i: ir.Var, j: ir.Var) -> ir.Expr:
-        value = ACTIVATIONS[activation](tirx, sum((_f32(b[j]) for b in bias), total[i, j]))
+        value = ACTIVATIONS[activation](tirx, sum((_wide(b[j]) for b in bias), total[i, j]))
         value = math.prod((u[i, j] for u in up), start=value)
-        return sum((_f32(r[i, j]) for r in residual), value).astype(dtype)
+        return sum((_wide(r[i, j]) for r in residual), value).astype(dtype)
 
     return define_function(x, *weights, *bias, *residual, te.compute(total.shape, element, "out"))
 
@@ -73,7 +75,7 @@ def scaled_matmul(
 
     def scaled(side: int, row: ir.Var) -> ir.Expr:
         place = (at // size if size else 0 for at, size in zip((row, r), blocks[side], strict=True))
-        return _f32(operands[side][row, r]) * scales[side][tuple(place)]
+        return _wide(operands[side][row, r]) * scales[side][tuple(place)]
 
     shape = operands[0].shape[0], n
     total = te.compute(shape, lambda i, j: te.sum(scaled(0, i) * scaled(1, j), r), "total")
@@ -118,8 +120,13 @@ def _matrix(name: str, rows: Size, columns: Size, layout: Layout) -> te.Tensor:
 
 def _product(x: te.Tensor, weight: te.Tensor) -> te.Tensor:
     r, shape = te.reduce_axis((0, x.shape[1]), "k"), (x.shape[0], weight.shape[0])
-    return te.compute(shape, lambda i, j: te.sum(_f32(x[i, r]) * _f32(weight[j, r]), r), "total")
+    return te.compute(shape, lambda i, j: te.sum(_wide(x[i, r]) * _wide(weight[j, r]), r), "total")
 
 
-def _f32(value: ir.Expr) -> ir.Expr:
-    return value.astype("float32")
+def _wide(value: te.TensorSlice) -> ir.Expr:
+    return value.astype("float64" if str(value.dtype) == "float64" else "float32")
+
+
+def _times(number: float, x: Any) -> Any:
+    """`tirx` would round a literal to float32, even beside float64."""
+    return x * (tirx.const(number, str(x.ty.dtype)) if isinstance(x, ir.Expr) else number)

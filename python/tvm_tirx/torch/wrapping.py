@@ -2,15 +2,18 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
 from ..descriptors.signature import declared_types, record_descriptors
 from ..ir import collect, variables
 from ..tile.ops import Store, tile_ops
-from .kernels import compact, define, launch, refuse_backward
+from .derivatives import has_tangent, needs_gradient, refuse_backward, refuse_tangents
+from .kernels import LIBRARY, compact, launch
+from .outputs import start_of
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
@@ -18,14 +21,18 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Mul: operator.mul,
     tirx.FloorDiv: operator.floordiv,
 }
+# By name: PyTorch's own autograd kernel for the operator, and whether that updates an argument.
+_WRAPPED: dict[str, tuple[Any, bool]] = {}
 
 
 def wrap(func: tirx.PrimFunc, name: str, outputs: int = 1) -> Any:
     """The operator `tvm_tirx::name`, which allocates and returns the last `outputs` parameters.
 
-    It takes the others, in any layout, and updates those that the function writes.
+    It takes the others, in any layout, and updates those that the function writes. Wrapping a name
+    again replaces its operator.
     """
-    if not (name.isascii() and name.isidentifier()) or hasattr(torch.ops.tvm_tirx, name):
+    is_taken = hasattr(torch.ops.tvm_tirx, name) and name not in _WRAPPED
+    if is_taken or not (name.isascii() and name.isidentifier()):
         raise ValueError(f"an operator needs an identifier that no other has, not {name!r}")
     if declared_types(record_descriptors(func)):
         raise ValueError(f"{name} takes host descriptors, which an operator cannot")
@@ -40,7 +47,7 @@ def wrap(func: tirx.PrimFunc, name: str, outputs: int = 1) -> Any:
         )
     if unknown := variables([x.shape for x in results]) - set(_symbols(inputs, None)):
         raise ValueError(f"no input of {name} gives the size {unknown.pop().name}")
-    written = _written(func)
+    written, starts = _written(func), [start_of(func, out) for out in results]
 
     def allocate(*arguments: Any) -> Any:
         sizes = _symbols(inputs, arguments)
@@ -59,32 +66,54 @@ def wrap(func: tirx.PrimFunc, name: str, outputs: int = 1) -> Any:
         return func
 
     def run(*arguments: Any) -> Any:
-        if (
-            torch.is_grad_enabled()
-            and written & {*inputs}
-            and any(getattr(x, "requires_grad", False) for x in arguments)
-        ):
-            refuse_backward(name)
         made, given = allocate(*arguments), list(map(_as_declared, inputs, arguments))
-        launch(program, (), *given, *([made] if outputs == 1 else made or ()))
+        tensors = [made] if outputs == 1 else made or ()
+        for tensor, start in zip(tensors, starts, strict=True):
+            if start is not None:
+                tensor.fill_(start)
+        launch(program, (), *given, *tensors)
         for param, argument, copy in zip(inputs, arguments, given, strict=True):
             if param in written and copy is not argument:
                 argument.copy_(copy)
-            if param in written:
-                torch.autograd.graph.increment_version(argument)
         return made
 
     types = (f"{_type(x, x in written, i)} argument{i}" for i, x in enumerate(inputs))
-    return define(
-        f"{name}({', '.join(types)}) -> ({', '.join(['Tensor'] * outputs)})", run, allocate
-    )
+    schema = f"({', '.join(types)}) -> ({', '.join(['Tensor'] * outputs)})"
+    updated = [f"argument{i}" for i, x in enumerate(inputs) if x in written]
+    custom = torch.library.custom_op(f"tvm_tirx::{name}", run, mutates_args=updated, schema=schema)
+    custom.register_fake(allocate)
+    if not updated:
+        custom.register_autograd(partial(refuse_backward, name))
+    return _guarded(name, bool(updated))
+
+
+def _guarded(name: str, updates: bool) -> Any:
+    """Refuses what `custom_op` would get wrong in silence: a tangent, and an update's gradient."""
+
+    @torch.compiler.disable
+    def guard(keys: Any, *arguments: Any) -> Any:
+        autograd, updates = _WRAPPED[name]
+        if has_tangent(*arguments):
+            refuse_tangents(name)
+        if updates and needs_gradient(*arguments):
+            refuse_backward(name)
+        return autograd.call_boxed(keys, *arguments)
+
+    wrapped = getattr(torch.ops.tvm_tirx, name).default
+    if name not in _WRAPPED:
+        # A device's own key comes before `Autograd`, whose kernel the other devices still show.
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            LIBRARY.impl(name, guard, key, with_keyset=True)
+    _WRAPPED[name] = torch.library.get_kernel(wrapped, "AutogradOther"), updates
+    return wrapped
 
 
 def _written(func: tirx.PrimFunc) -> set[ir.Var]:
     stored = {store.buffer for store in collect(func.body, tirx.BufferStore)}
     stored |= {op.tensor for op in tile_ops(func.body) if isinstance(op, Store)}
-    for view in reversed(collect(func.body, tirx.DeclBuffer)):
-        stored |= variables(view.data) if view.buffer in stored else set()
+    for view in reversed(collect(func.body, (tirx.DeclBuffer, s_tir.MatchBufferRegion))):
+        if view.buffer in stored:
+            stored |= variables(view.data if isinstance(view, tirx.DeclBuffer) else view.source)
     return stored
 
 

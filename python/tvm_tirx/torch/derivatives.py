@@ -1,0 +1,94 @@
+"""Gives an operator its derivatives in both modes, or a refusal, under autograd and `torch.func`.
+
+`torch.library.register_autograd` knows only reverse mode: it drops a tangent in silence, and
+`torch.func.grad` refuses it. So we register a kernel like those that PyTorch generates for its own
+operators, which differentiates at one level of the transforms and hands the call to the next.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._library.utils import fill_defaults
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+
+class Derivatives(NamedTuple):
+    """Each takes the operator's arguments last. A tensor that `saved` leaves out is None there."""
+
+    gradients: Callable[..., Sequence[Callable[[], Tensor] | None]]  # first the output's gradient
+    tangent: Callable[..., Tensor]  # first the arguments' tangents, None where there is none
+    saved: slice
+
+
+def refuse_backward(name: str, *_: object) -> NoReturn:
+    raise NotImplementedError(
+        f"tvm_tirx::{name} has no backward. Detach its inputs, or use torch.no_grad()."
+    )
+
+
+def refuse_tangents(name: str, *_: object) -> NoReturn:
+    raise NotImplementedError(f"tvm_tirx::{name} has no forward derivative. Detach its inputs.")
+
+
+def needs_gradient(*arguments: Any) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+
+
+def has_tangent(*arguments: Any) -> bool:
+    # Looking costs microseconds a tensor. A graph of `torch.compile` enters a level unannounced.
+    is_traced = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    if forward_ad._current_level < 0 and not is_traced:
+        return False
+    tensors = (x for x in arguments if isinstance(x, Tensor))
+    return any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors)
+
+
+def autograd_kernel(operator: Any, derivatives: Derivatives) -> Callable[..., Tensor]:
+    """For the dispatch key `Autograd`, with its key set."""
+
+    def below_autograd(keys: Any, *arguments: Any) -> Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    def restored(ctx: Any, tensors: Sequence[Tensor | None]) -> list[Any]:
+        arguments = list(ctx.options)
+        arguments[derivatives.saved] = tensors
+        return arguments
+
+    class Differentiated(_SingleLevelFunction):
+        @staticmethod
+        def forward(ctx: Any, keys: Any, *arguments: Any) -> Tensor:
+            ctx.options = [None if isinstance(x, Tensor) else x for x in arguments]
+            ctx.save_for_backward(*arguments[derivatives.saved])
+            ctx.save_for_forward(*arguments[derivatives.saved])
+            ctx.set_materialize_grads(False)
+            # A function runs with both modes off, but the levels outside this one need them.
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+                return below_autograd(keys, *arguments)
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+            if gradient is None:
+                return (None,) * len(ctx.needs_input_grad)
+            makers = None, *derivatives.gradients(gradient, *restored(ctx, ctx.saved_tensors))
+            pairs = zip(makers, ctx.needs_input_grad, strict=True)
+            return tuple(make() if make and needed else None for make, needed in pairs)
+
+        @staticmethod
+        def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
+            with forward_ad._set_fwd_grad_enabled(True):
+                saved = ctx.saved_tensors
+                primals = [x if x is None else forward_ad.unpack_dual(x, level=0)[0] for x in saved]
+                return derivatives.tangent(tangents, *restored(ctx, primals))
+
+    def kernel(keys: Any, *arguments: Any) -> Tensor:
+        if not (needs_gradient(*arguments) or has_tangent(*arguments)):
+            return below_autograd(keys, *arguments)
+        with enable_single_level_autograd_function():
+            return Differentiated.apply(keys, *fill_defaults(operator._schema, arguments, {})[0])
+
+    return kernel
