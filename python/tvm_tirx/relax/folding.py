@@ -55,7 +55,8 @@ def _on_cpu(tensor: tvm.runtime.Tensor) -> tvm.runtime.Tensor:
 def _is_worth_folding(call: relax.Call, func: ir.BaseFunc) -> bool:
     sizes = [_size_bytes(x.ty) for x in (call, *call.args[1].fields)]
     is_linear = func.attrs.get("op_pattern", math.inf) <= _LAST_LINEAR_PATTERN
-    return is_linear and math.inf not in sizes and sizes[0] <= max(sum(sizes[1:]), _SMALL_BYTES)
+    most = max(sum(sizes[1:]), _SMALL_BYTES)  # The VM cannot load a constant with no elements.
+    return is_linear and math.inf not in sizes and 0 < sizes[0] <= most
 
 
 def _size_bytes(ty: ir.Type) -> float:

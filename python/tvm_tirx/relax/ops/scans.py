@@ -44,7 +44,7 @@ def _running(combine: Combine, shape: Shape, axis: int, terms: te.Tensor) -> te.
     return written_by(running, [terms], shape, str(terms.dtype))
 
 
-def _scanned(combine: Combine, identity: ir.Expr, x: te.Tensor, axis: int) -> Element:
+def scanned(combine: Combine, identity: ir.Expr, x: te.Tensor, axis: int) -> Element:
     """The inclusive scan in the identity's dtype: of each chunk of a row, then of their totals."""
     length, size = x.shape[axis], _LEAST_CHUNK
     if isinstance(length, tirx.IntImm):
@@ -73,7 +73,7 @@ def _scan(combine: Combine, identity: int, op: Op, x: te.Tensor) -> te.Tensor:
         x = topi.reshape(x, [count(x.shape)])
     axis = (op.attrs.axis or 0) % x.ndim
     start = tirx.const(identity, "int64" if op.dtype == "bool" else wide_dtype(op.dtype))
-    inclusive = _scanned(combine, start, x, axis)
+    inclusive = scanned(combine, start, x, axis)
 
     def exclusive(at: Index) -> ir.Expr:
         return tirx.if_then_else(at[axis] > 0, inclusive(replaced(at, axis, at[axis] - 1)), start)
@@ -83,7 +83,7 @@ def _scan(combine: Combine, identity: int, op: Op, x: te.Tensor) -> te.Tensor:
 
 def _multinomial(op: Op, probs: te.Tensor, uniform: te.Tensor, picks: te.Tensor) -> te.Tensor:
     """The first outcome whose running sum passes the uniform sample, or else the last."""
-    running = _scanned(operator.add, tirx.const(0, wide_dtype(probs.dtype)), probs, 1)
+    running = scanned(operator.add, tirx.const(0, wide_dtype(probs.dtype)), probs, 1)
     last = probs.shape[1] - 1
 
     def outcome(at: Index) -> ir.Expr:

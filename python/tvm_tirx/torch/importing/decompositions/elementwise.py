@@ -1,0 +1,58 @@
+"""Elementwise operators, fills and reductions that are short formulas of others."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .rules import decomposes, widened
+
+aten = torch.ops.aten
+
+
+@decomposes(aten.full_like.default)
+def _full_like(x: Tensor, value: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    return torch.full(x.shape, value, dtype=dtype or x.dtype, device=device or x.device)
+
+
+@decomposes(aten.angle.default)
+def _angle(x: Tensor) -> Tensor:
+    x = x * 1.0
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+
+
+@decomposes(aten.frexp.Tensor)
+def _frexp(x: Tensor) -> Any:
+    if x.dtype == torch.float64:
+        return NotImplemented
+    # No narrower float is subnormal in float64.
+    exponent = (x.double().view(torch.int64) >> 52 & 0x7FF) - 1022
+    exponent = torch.where(x.isfinite() & (x != 0), exponent, 0)
+    return (x.double() * torch.exp2(-exponent.double())).to(x.dtype), exponent.int()
+
+
+@decomposes(aten.any.default, aten.any.dim, aten.any.dims)
+def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    found = x != 0 if dim == [] else (x != 0).sum(dim, keepdim) > 0
+    return found.to(torch.uint8) if x.dtype == torch.uint8 else found
+
+
+@decomposes(aten.var_mean.correction)
+def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    return aten.var.correction(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
+
+
+def _norm(x: Tensor, p: float) -> Tensor:
+    return torch.linalg.vector_norm(x, p, -1) if x.shape[-1] else x.sum(-1)
+
+
+@decomposes(aten._cdist_forward.default)
+def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: Any) -> Tensor:
+    return _norm(widened(a).unsqueeze(-2) - widened(b).unsqueeze(-3), p).to(a.dtype)
+
+
+@decomposes(aten._pdist_forward.default)
+def _pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
+    return _norm(widened(x[first]) - widened(x[second]), p).to(x.dtype)

@@ -1,0 +1,122 @@
+"""Linear algebra in terms of the factorisations and triangular solves that have conversions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._meta_registrations import linalg_solve_is_vector_rhs
+
+from .rules import decomposes
+
+aten = torch.ops.aten
+_solve_triangular = torch.linalg.solve_triangular
+
+
+def _identity(like: Tensor, columns: Any = None) -> Tensor:
+    shape = like.shape[-2], like.shape[-1] if columns is None else columns
+    return torch.eye(*shape, dtype=like.dtype, device=like.device).expand(*like.shape[:-2], *shape)
+
+
+@decomposes(aten.linalg_solve_triangular.default)
+def _solve_from_right(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool = True, **options: Any
+) -> Any:
+    return NotImplemented if left else _solve_triangular(a.mT, b.mT, upper=not upper, **options).mT
+
+
+@decomposes(aten.triangular_solve.default)
+def _triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unit: bool = False
+) -> Any:
+    x = _solve_triangular(a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unit)
+    return x, a.expand(*x.shape[:-2], -1, -1).clone()
+
+
+@decomposes(aten.linalg_lu_solve.default)
+def _lu_solve(
+    lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False
+) -> Tensor:
+    if not left:
+        return _lu_solve(lu, pivots, b.mT, adjoint=not adjoint).mT
+    order, dtype = torch.lu_unpack(lu, pivots, unpack_data=False)[0].double(), b.dtype
+    lu, b = lu.double(), b.double()
+    if adjoint:
+        y = _solve_triangular(lu.mT, b, upper=False)
+        return (order @ _solve_triangular(lu.mT, y, upper=True, unitriangular=True)).to(dtype)
+    y = _solve_triangular(lu, order.mT @ b, upper=False, unitriangular=True)
+    return _solve_triangular(lu, y, upper=True).to(dtype)
+
+
+@decomposes(aten._linalg_solve_ex.default)
+def _solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+    lu, pivots, info = torch.linalg.lu_factor_ex(a.double(), check_errors=check_errors)
+    is_vector = linalg_solve_is_vector_rhs(a, b)
+    x = _lu_solve(lu, pivots, b.unsqueeze(-1) if is_vector else b, left=left)
+    return x.squeeze(-1) if is_vector else x, lu.to(a.dtype), pivots, info
+
+
+@decomposes(aten.linalg_inv_ex.default)
+def _inverse(a: Tensor, *, check_errors: bool = False) -> Any:
+    lu, pivots, info = torch.linalg.lu_factor_ex(a.double(), check_errors=check_errors)
+    return _lu_solve(lu, pivots, _identity(a)), info
+
+
+@decomposes(aten.linalg_lu.default)
+def _lu(a: Tensor, *, pivot: bool = True) -> Any:
+    return tuple(torch.lu_unpack(*torch.linalg.lu_factor_ex(a, pivot=pivot)[:2]))
+
+
+def _determinant_factors(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    lu, pivots, _ = torch.linalg.lu_factor_ex(a.double())
+    diagonal = lu.diagonal(0, -2, -1)
+    stays = pivots == torch.arange(1, a.shape[-1] + 1, device=a.device)
+    return torch.where(stays, diagonal, -diagonal), lu.to(a.dtype), pivots
+
+
+@decomposes(aten._linalg_det.default)
+def _det(a: Tensor) -> Any:
+    factors, *lu = _determinant_factors(a)
+    return factors.prod(-1).to(a.dtype), *lu
+
+
+@decomposes(aten._linalg_slogdet.default)
+def _slogdet(a: Tensor) -> Any:
+    factors, *lu = _determinant_factors(a)
+    return factors.sign().prod(-1).to(a.dtype), factors.abs().log().sum(-1).to(a.dtype), *lu
+
+
+@decomposes(aten.cholesky.default)
+def _cholesky(a: Tensor, upper: bool = False) -> Tensor:
+    return torch.linalg.cholesky_ex(a, upper=upper)[0]
+
+
+@decomposes(aten.cholesky_solve.default)
+def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
+    lower = (factor.mT if upper else factor).double()
+    y = _solve_triangular(lower, b.double(), upper=False)
+    return _solve_triangular(lower.mT, y, upper=True).to(b.dtype)
+
+
+@decomposes(aten.cholesky_inverse.default)
+def _cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
+    return _cholesky_solve(_identity(factor), factor, upper)
+
+
+@decomposes(aten.ormqr.default)
+def _multiply_from_right(
+    reflectors: Tensor, taus: Tensor, b: Tensor, left: bool = True, transpose: bool = False
+) -> Any:
+    return NotImplemented if left else torch.ormqr(reflectors, taus, b.mT, True, not transpose).mT
+
+
+@decomposes(aten.linalg_householder_product.default)
+def _householder_product(reflectors: Tensor, taus: Tensor) -> Tensor:
+    return torch.ormqr(reflectors, taus, _identity(reflectors))
+
+
+@decomposes(aten.linalg_qr.default)
+def _qr(a: Tensor, mode: str = "reduced") -> Any:
+    packed, taus = torch.geqrf(a)
+    rank = a.shape[-2] if mode == "complete" else taus.shape[-1]
+    q = a.new_empty([0]) if mode == "r" else torch.ormqr(packed, taus, _identity(a, rank))
+    return q, packed[..., :rank, :].triu()

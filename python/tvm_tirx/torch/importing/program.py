@@ -1,0 +1,101 @@
+"""Turns an exported program's inputs, weights and outputs into those of a Relax function."""
+
+from typing import Any
+
+import torch
+import tvm
+from torch.export.graph_signature import InputKind
+from tvm import IRModule, ir, relax
+
+from .conversions.views import copy
+from .graph import CustomConverters, GraphImporter, shared
+from .refusals import check_graph, check_updates
+from .tracing import Traced, trace
+
+
+def to_relax(
+    program: torch.export.ExportedProgram,
+    *,
+    keep_params_as_input: bool = False,
+    unwrap_unit_return_tuple: bool = True,
+    no_bind_return_tuple: bool = False,
+    custom_convert_map: CustomConverters | None = None,
+    run_ep_decomposition: bool = True,
+) -> IRModule:
+    """A Relax module whose `main` computes what `program` does.
+
+    The options are those of TVM's `from_exported_program`, but that the program is decomposed
+    whatever `run_ep_decomposition` says. What cannot be converted raises `NotImplementedError`.
+    """
+    custom = custom_convert_map or {}
+    traced = trace(program, custom)
+    check_updates(traced.updates.values())
+    check_graph(traced.module, custom)
+
+    importer = GraphImporter(custom)
+    stored = {**program.state_dict, **program.constants}
+    inputs, weights = _declare_inputs(traced, stored, importer, keep_params_as_input)
+    builder, params = importer.block_builder, [*inputs, *weights]
+    with builder.function("main", params, {"relax.force_pure": True}):
+        try:
+            importer.sizes.check_inputs(program.range_constraints, traced.guards)
+            results = importer.convert(traced.module)
+        except NotImplementedError:
+            builder._end_block()  # TVM would warn of a block left open.
+            raise
+        outputs = [_as_output(builder, results[at], params) for at in traced.outputs]
+        if unwrap_unit_return_tuple and len(outputs) == 1:
+            output = outputs[0]
+        else:
+            output = relax.Tuple(outputs)
+        builder.emit_func_output(output)
+
+    mod = relax.transform.ConvertToDataflow(1)(builder.get())
+    mod = relax.transform.DeadCodeElimination()(mod)
+    main = mod["main"].with_attrs(importer.sizes.bounds(program.range_constraints))
+    if isinstance(main.body.body, relax.Tuple) and not no_bind_return_tuple:
+        main = _with_bound_result(main)
+    if keep_params_as_input:
+        main = main.with_attrs({"num_input": len(inputs), "params": list(weights.values())})
+    mod["main"] = main
+    return mod
+
+
+def _declare_inputs(
+    traced: Traced, stored: dict[str, torch.Tensor], importer: GraphImporter, keep_params: bool
+) -> tuple[list[ir.Var], dict[ir.Var, tvm.runtime.Tensor]]:
+    """Gives each placeholder its value. Returns the user's inputs, and the weights to pass in."""
+    inputs, weights = [], {}
+    importer.env |= dict.fromkeys(traced.module.graph.find_nodes(op="placeholder"))
+    for node, spec in traced.inputs:
+        example = node.meta.get("val")
+        if spec.kind == InputKind.TOKEN or not isinstance(example, torch.Tensor | torch.SymInt):
+            continue  # Tracing has put its value in the graph.
+        if spec.kind == InputKind.USER_INPUT:
+            inputs.append(value := importer.sizes.declare(spec.arg.name, example))
+        elif spec.kind == InputKind.PARAMETER and keep_params:
+            value = importer.sizes.declare(spec.arg.name, example)
+            weights[value] = shared(stored[spec.target])
+        else:
+            value = stored[spec.target]
+        importer.env[node] = value
+    return inputs, weights
+
+
+def _as_output(builder: relax.BlockBuilder, value: Any, params: list[ir.Var]) -> ir.Expr:
+    """Copies an input or a weight, which the caller could otherwise change through the output."""
+    if value is None:
+        return builder.emit(relax.op.null_value())
+    if isinstance(value, str):
+        return ir.StringImm(value)
+    if not isinstance(value, ir.Expr) or ir.is_prim_expr(value):
+        return builder.emit(relax.prim_value(value))
+    is_given = not isinstance(value, ir.Var) or any(value.same_as(param) for param in params)
+    return copy(builder, value) if is_given else value
+
+
+def _with_bound_result(func: relax.Function) -> relax.Function:
+    result = relax.Var("outputs", func.body.body.ty)
+    block = relax.BindingBlock([relax.VarBinding(result, func.body.body)])
+    body = relax.BlockBuilder().normalize(relax.SeqExpr([*func.body.blocks, block], result))
+    return relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)

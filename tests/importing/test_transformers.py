@@ -1,0 +1,97 @@
+"""Two-layer models from `transformers`, with random weights and their default settings."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from exports import build
+from torch.utils._pytree import tree_leaves
+from transformers.integrations.executorch import register_dynamic_cache_export_support
+
+from tvm_tirx.torch import to_relax
+
+register_dynamic_cache_export_support()  # `torch.export` needs it to return a cache.
+
+WORDS, PATCH = 264, 4
+
+
+def model_of(name, width):
+    sizes = {"hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"intermediate_size": 2 * width}
+    text = sizes | {"vocab_size": WORDS}
+    decoder = text | {"num_key_value_heads": 2}
+    config, kind = {
+        "llama": (transformers.LlamaConfig(**decoder), transformers.LlamaForCausalLM),
+        "qwen3": (transformers.Qwen3Config(**decoder), transformers.Qwen3ForCausalLM),
+        "gpt2": (
+            transformers.GPT2Config(n_embd=width, n_layer=2, n_head=4, vocab_size=WORDS),
+            transformers.GPT2LMHeadModel,
+        ),
+        "bert": (transformers.BertConfig(**text), transformers.BertModel),
+        "vit": (
+            transformers.ViTConfig(**sizes, image_size=8 * PATCH, patch_size=PATCH),
+            transformers.ViTModel,
+        ),
+    }[name]
+    torch.manual_seed(0)
+    model = kind(config)
+    # The default weights are so small that attention is uniform, and the biases are zero.
+    for weight in model.parameters():
+        torch.nn.init.normal_(
+            weight, float(weight.ndim == 1) / 2, max(weight.shape[-1], 16) ** -0.5
+        )
+    return model.bfloat16().eval()
+
+
+def inputs_of(name, length, is_masked):
+    """An image's length is its width in patches."""
+    if name == "vit":
+        inputs = {"pixel_values": torch.randn(2, 3, 8 * PATCH, length * PATCH).bfloat16()}
+        length = 8 * length + 1
+    else:
+        inputs = {"input_ids": torch.randint(WORDS, (2, length))}
+    if is_masked:
+        inputs["attention_mask"] = torch.ones(2, length, dtype=torch.int64)
+        inputs["attention_mask"][0, -3:] = inputs["attention_mask"][1, :2] = 0
+    return inputs
+
+
+def check(name, is_masked, is_dynamic, device, width):
+    model, lengths, options, shapes = model_of(name, width), [8], {}, None
+    if is_dynamic:
+        lengths = [8, 5, 11] if name == "vit" else [8, 5, 137]
+        options = {"interpolate_pos_encoding": True} if name == "vit" else {}
+        lengths[0] += name == "vit"  # At the size it was made for, it would not interpolate.
+    example = inputs_of(name, lengths[0], is_masked)
+    if is_dynamic:
+        shapes = {key: {x.ndim - 1: torch.export.Dim.DYNAMIC} for key, x in example.items()}
+        shapes |= dict.fromkeys(options)
+    program = torch.export.export(model, (), example | options, dynamic_shapes=shapes)
+    main, exact = build(to_relax(program), device), copy.deepcopy(model).double()
+    for length in lengths:
+        inputs = inputs_of(name, length, is_masked)
+        wide = {key: x.double() if x.is_floating_point() else x for key, x in inputs.items()}
+        with torch.no_grad():
+            theirs, truths = model(**inputs, **options), exact(**wide, **options)
+        outputs = main(*inputs.values())
+        for got, given, truth in zip(outputs, *map(tree_leaves, (theirs, truths)), strict=True):
+            assert (got.dtype, got.shape) == (given.dtype, given.shape)
+            # Each element is within twice PyTorch's own worst error in bf16.
+            room = 2 * (given - truth).abs().max().item()
+            torch.testing.assert_close(got.double(), truth, rtol=0, atol=room)
+
+
+@pytest.mark.parametrize(
+    "name, is_masked, is_dynamic", [("llama", True, True), ("gpt2", False, False)]
+)
+def test_a_tiny_model_on_the_cpu(name, is_masked, is_dynamic):
+    check(name, is_masked, is_dynamic, "cpu", width=32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_dynamic", [False, True], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("is_masked", [False, True], ids=["unmasked", "masked"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "bert", "vit"])
+def test_a_model_matches_pytorch(name, is_masked, is_dynamic):
+    check(name, is_masked, is_dynamic, "cuda", width=256)
