@@ -7,6 +7,7 @@ import tvm
 from relax_models import assert_close, built, check, constant, module, normal, on_each_device
 from tvm import relax, te
 from tvm.relax import op
+from tvm.script import relax as R
 
 from tvm_tirx.relax import passes
 
@@ -105,6 +106,16 @@ def test_convolutions_with_their_channels_first(device):
     check(residual, reference, [IMAGES], device, roundings=16)
 
 
+@on_each_device
+def test_nan_goes_through_a_fused_epilogue(device):
+    def body(x, weight):
+        return op.clip(op.maximum(op.nn.relu(op.linear(x, weight)), x), -1, 2)
+
+    x, weight = normal(200, 64), normal(64, 64) / 8
+    x[3, 5] = weight[7, 1] = torch.nan
+    check(body, lambda x, w: (x @ w.T).relu().maximum(x).clamp(-1, 2), [x, weight], device)
+
+
 def test_channels_stay_last_and_epilogues_fuse(unlinked):
     names = unlinked(module(residual, IMAGES))
     first, second = sorted((x for x in names if "conv2d" in x), key=lambda x: "batch_norm" in x)
@@ -162,6 +173,27 @@ def test_folding_neither_multiplies_nor_widens_weights(unlinked):
         return relax.Tuple([x, *weights])
 
     assert unlinked(module(body, BIAS)) == {"matmul", "cast"}
+
+
+def test_a_model_with_a_branch_is_exported(tmp_path):
+    @R.function
+    def main(x: R.Tensor((4, 4), "float32"), flag: R.Tensor((), "bool")):
+        with R.dataflow():
+            turned = R.permute_dims(R.exp(x))
+            R.output(turned)
+        if flag:  # noqa: SIM108
+            y = R.matmul(x, turned)
+        else:
+            y = R.permute_dims(turned)
+        return y
+
+    mod, x = tvm.IRModule({"main": main}), normal(4, 4, dtype=torch.float32)
+    executable = tvm.compile(mod, "llvm", relax_pipeline="tvm_tirx")
+    executable.export_library(path := str(tmp_path / "model.so"))
+    run = relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["main"]
+    for flag, expected in ((True, x.double() @ x.double().exp().T), (False, x.double().exp())):
+        actual = run(*(tvm.runtime.tensor(y.numpy()) for y in (x, torch.tensor(flag))))
+        assert_close(torch.from_dlpack(actual), expected)
 
 
 def test_the_tir_pipeline_alone_warns(recwarn, monkeypatch, tmp_path):

@@ -128,6 +128,27 @@ def test_reductions_at_the_edges(device, dtype, symbolic):
     check_all(pairs, [with_holes(normal(2, 3, 7, dtype=dtype))], device, symbolic=symbolic)
 
 
+@on_each_device
+@pytest.mark.parametrize("symbolic", [(), (0,)])
+def test_empty_tensors_and_scalars(device, symbolic):
+    def attend(x, y):
+        keys = op.reshape(x, (1, x.ty.shape[1], 1, 3))
+        return op.nn.attention(op.reshape(y, (1, 1, 1, 3)), keys, keys)
+
+    pairs = [
+        (lambda x, _: op.sum(x, 1), lambda x, _: x.sum(1)),
+        (lambda x, _: op.prod(x), lambda x, _: x.prod()),
+        (lambda x, _: op.mean(x, 1), lambda x, _: x.mean(1)),
+        (lambda x, _: op.matmul(x, op.permute_dims(x)), lambda x, _: x @ x.T),
+        (lambda x, _: op.cumsum(x, 1), lambda x, _: x.cumsum(1)),
+        (lambda x, _: op.sort(x), lambda x, _: x),
+        (lambda _, y: op.sum(op.max(y)), lambda _, y: y.max()),
+        (lambda _, y: op.cumsum(op.max(y)), lambda _, y: y.max()[None]),
+        (attend, lambda _, y: y.new_zeros(1, 1, 1, 3)),
+    ]
+    check_all(pairs, [normal(3, 0), normal(3)], device, symbolic=symbolic)
+
+
 @pytest.mark.parametrize("dtype, offset", [(BF16, 30), (FP32, 1e4)])
 @on_each_device
 def test_norms_are_stable_far_from_zero(device, dtype, offset):

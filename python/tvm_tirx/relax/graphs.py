@@ -30,6 +30,8 @@ def transposed(builder: relax.BlockBuilder, x: ir.Expr) -> tuple[ir.Expr, list[i
     value, rank = builder.lookup_binding(x) if isinstance(x, ir.Var) else None, x.ty.ndim
     if value is None or not is_call(value, "permute_dims"):
         return x, list(range(rank))
+    if isinstance(value.args[0], relax.DataflowVar) and not isinstance(x, relax.DataflowVar):
+        return x, list(range(rank))  # The source may have ended with its block.
     axes = reversed(range(rank)) if value.attrs.axes is None else value.attrs.axes
     return value.args[0], [int(axis) % rank for axis in axes]
 

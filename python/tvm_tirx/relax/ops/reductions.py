@@ -20,6 +20,7 @@ from .definition import (
     in_float32,
     int64,
     is_float,
+    like,
     tensor,
     wide,
 )
@@ -78,6 +79,8 @@ class Rows:
 
     def mean(self, term: Element, name: str) -> Element:
         total, size = self.reduce(te.sum, term, name), count(self.inner(self.shape))
+        if isinstance(size, tirx.IntImm) and size.value == 0:  # TVM refuses to divide by it.
+            return lambda at: like(total(at), math.nan)
         return lambda at: tirx.div(total(at), size.astype(dtype_of(total(at))))
 
     def moments(self, value: Element) -> tuple[Element, Element, Element]:
