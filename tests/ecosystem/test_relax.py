@@ -116,8 +116,9 @@ def test_nan_goes_through_a_fused_epilogue(device):
     check(body, lambda x, w: (x @ w.T).relu().maximum(x).clamp(-1, 2), [x, weight], device)
 
 
-def test_channels_stay_last_and_epilogues_fuse(unlinked):
-    names = unlinked(module(residual, IMAGES))
+@pytest.mark.parametrize("images", [1, 2])
+def test_channels_stay_last_and_epilogues_fuse(images, unlinked):
+    names = unlinked(module(residual, IMAGES[:images]))
     first, second = sorted((x for x in names if "conv2d" in x), key=lambda x: "batch_norm" in x)
     assert "shift" in first and "relu" in first and "batch_norm" in second and "add" in second
     # One transpose at each end, and none of a filter.
@@ -151,6 +152,17 @@ def test_other_operators_between_convolutions(symbolic, device):
 
     inputs = [normal(*x, dtype=torch.float32) for x in ((5, 8, 11), (8, 4, 3), (8,))]
     check(body, reference, inputs, device, 64, symbolic)
+
+
+def test_a_transpose_with_a_derived_size():
+    def body(x):
+        inner = op.strided_slice(x, [3], [1], [x.ty.shape[3]], assume_inbound=True)
+        return op.exp(op.sum(op.permute_dims(op.sort(inner), [0, 1, 2, 4, 3, 5]), 0))
+
+    def reference(x):
+        return x[:, :, :, 1:].sort().values.transpose(3, 4).sum(0).exp()
+
+    check(body, reference, [normal(2, 4, 2, 7, 2, 5, dtype=torch.float32)], "cpu", 1, [7])
 
 
 def test_constants_fold_exactly():

@@ -9,6 +9,7 @@ from tvm.target import Target
 
 from .. import pipeline
 from .folding import fold_constants
+from .fusion import with_op_patterns, with_reshapes_as_views
 from .graphs import rewritten
 from .layouts import CONVOLUTIONS, with_channels_last, without_round_trips
 from .linking import Functions, link
@@ -38,12 +39,15 @@ def lower_relax(mod: IRModule) -> IRModule:
         transform.LegalizeOps(ours, skip_ops=["relax.permute_dims"]),
         transform.LegalizeOps(),
         transform.DeadCodeElimination(),
-        transform.AnnotateTIROpPattern(),
+        with_op_patterns,
         fold_constants,
         transform.DeadCodeElimination(),
         transform.FuseOps(),
         transform.FuseTIR(),
-        *stock.dataflow_lower_passes(target),
+        with_reshapes_as_views,
+        transform.ToNonDataflow(),
+        transform.RemovePurityChecking(),
+        transform.CallTIRRewrite(),
         *stock.finalize_passes(target),
     ):
         mod = run(mod)

@@ -1,0 +1,39 @@
+"""Corrects TVM's analyses of which PrimFuncs may fuse into a product, and which are views."""
+
+import tvm
+from tvm import IRModule, relax, tirx
+from tvm_ffi import structural_equal
+
+_ELEMENTWISE, _BROADCAST = 0, 1
+
+
+def with_op_patterns(mod: IRModule) -> IRModule:
+    """TVM takes index 0 of an axis of size one for a broadcast, which fuses into no product."""
+
+    def corrected(func: tirx.PrimFunc) -> tirx.PrimFunc:
+        if func.attrs.get("op_pattern") != _BROADCAST:
+            return func
+        *inputs, output = filter(tirx.is_buffer_var, func.params)
+        keeps_shape = any(structural_equal(x.shape, output.shape) for x in inputs)
+        return func.with_attr("op_pattern", _ELEMENTWISE) if keeps_shape else func
+
+    return tirx.transform.Apply(corrected)(relax.transform.AnnotateTIROpPattern()(mod))
+
+
+def with_reshapes_as_views(mod: IRModule) -> IRModule:
+    """TVM's pass, with the bodies hidden from it that its analysis fails on."""
+    functions = ((name, f) for name, f in mod.functions_items() if isinstance(f, tirx.PrimFunc))
+    hidden = {name: func for name, func in functions if not _is_analysable(func)}
+    mod = mod.clone()
+    mod.update({name: func.with_body(tirx.Evaluate(0)) for name, func in hidden.items()})
+    mod = relax.transform.RewriteDataflowReshape()(mod)
+    mod.update(hidden)
+    return mod
+
+
+def _is_analysable(func: tirx.PrimFunc) -> bool:
+    try:
+        relax.analysis.has_reshape_pattern(func)
+    except tvm.error.InternalError:  # as on some transposes with a size such as `n - 1`
+        return False
+    return True
