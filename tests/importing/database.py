@@ -125,6 +125,8 @@ class RandomCalls(torch.utils._python_dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         before = torch.get_rng_state()
         result = op(*args, **(kwargs or {}))
+        is_empty = torch.is_tensor(result) and not result.numel()
+        self.draws |= is_empty and torch.Tag.nondeterministic_seeded in op.tags
         self.draws |= not torch.equal(before, torch.get_rng_state())
         return result
 

@@ -26,11 +26,15 @@ def export(function, *inputs, dynamic=None):
     return torch.export.export(Calls(function), inputs, dynamic_shapes=dynamic and (dynamic,))
 
 
-def build(mod, device):
-    """A function from tensors on the CPU to the list of the module's outputs, on the CPU."""
+def compiled(mod, device):
     target = device_target() if device == "cuda" else "llvm"
     built = tvm.compile(mod, target, relax_pipeline="tvm_tirx", tir_pipeline="tvm_tirx")
-    main = tvm.relax.VirtualMachine(built, tvm.device(device))["main"]
+    return tvm.relax.VirtualMachine(built, tvm.device(device))["main"]
+
+
+def build(mod, device):
+    """A function from tensors on the CPU to the list of the module's outputs, on the CPU."""
+    main = compiled(mod, device)
 
     def there(x):
         if not isinstance(x, torch.Tensor):

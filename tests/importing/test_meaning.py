@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from exports import imported, in_float64, on_each_device
+import tvm
+from exports import compiled, export, imported, in_float64, on_each_device
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
+
+from tvm_tirx.torch import to_relax
 
 EDGES = torch.tensor([-math.inf, -2.5, -0.0, math.nan, 0.5, 3.0, math.inf, 1.0])
 
@@ -148,7 +151,14 @@ def test_sizes_and_branches_that_depend_on_data(device):
     def function(x):
         branch = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
         picked = x[x > 0]
-        return branch, picked, picked.sum(), x * x.min().item(), x.long().unique()
+        return (
+            branch,
+            picked,
+            picked.sum(),
+            x[: (x < 0).sum().item() - 9 : 2],
+            x * x.min().item(),
+            x.long().unique(),
+        )
 
     x = normal(9, dtype=torch.float32) * 2
     main = imported(function, device, x)
@@ -165,3 +175,17 @@ def test_an_assertion_is_checked_at_run_time():
     assert main(torch.ones(3))[0].tolist() == [0, 0, 0]
     with pytest.raises(ValueError, match="not positive"):
         main(-torch.ones(3))
+
+
+@on_each_device
+def test_an_input_is_updated_in_place(device):
+    def function(cache, row, place):
+        before = cache.clone()
+        return before, cache.index_copy_(0, place, row.relu_()).sum(0)
+
+    inputs = normal(4, 8), normal(1, 8), torch.tensor([2])
+    ours, theirs = ([x.to(where, copy=True) for x in inputs] for where in (device, "cpu"))
+    main = compiled(to_relax(export(function, *(x.clone() for x in inputs))), device)
+    outputs = main(*map(tvm.runtime.from_dlpack, ours))
+    got = [x.cpu() for x in (*map(torch.from_dlpack, outputs), *ours)]
+    torch.testing.assert_close(got, [*function(*theirs), *theirs])

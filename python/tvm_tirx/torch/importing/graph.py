@@ -18,10 +18,13 @@ from .registry import Result
 from .scalars import DTYPES, is_zero
 from .sizes import Sizes
 
+aten = torch.ops.aten
+
 type CustomConverters = dict[str, Callable[[Node, BaseFXGraphImporter], ir.Expr]]
 
 # A result's type holds the first. A Relax function has dense tensors on one device.
 _IMPLIED = {"dtype", "layout", "device", "pin_memory", "non_blocking", "memory_format"}
+_SIZED_BY_DATA = aten.nonzero.default, aten._local_scalar_dense.default, aten.slice.Tensor
 
 
 def shared(tensor: torch.Tensor) -> tvm.runtime.Tensor:
@@ -77,7 +80,10 @@ class GraphImporter(BaseFXGraphImporter):
             for argument in op._schema.arguments
             if argument.name not in _IMPLIED
         ]
+        known = self.sizes.symbols
         result = self._result(example)
+        if self.sizes.symbols != known and op not in _SIZED_BY_DATA:
+            raise Unsupported("its size depends on data. Bound it with torch._check.")
         parts = result if isinstance(result, list) else [result]
         if all(isinstance(x, Result) and any(map(is_zero, x.shape)) for x in parts):
             empty = [zeros(self.block_builder, x) for x in parts]

@@ -7,7 +7,7 @@ import tvm
 from torch.export.graph_signature import InputKind
 from tvm import IRModule, ir, relax
 
-from .conversions.views import copy
+from .conversions.views import copy, overwrite
 from .graph import CustomConverters, GraphImporter, shared
 from .refusals import check_graph, check_updates
 from .tracing import Traced, trace
@@ -29,14 +29,17 @@ def to_relax(
     """
     custom = custom_convert_map or {}
     traced = trace(program, custom)
-    check_updates(traced.updates.values())
+    updated = traced.updates.values()
+    check_updates(
+        x.target for x, spec in traced.inputs if x in updated and spec.kind != InputKind.USER_INPUT
+    )
     check_graph(traced.module, custom)
 
     importer = GraphImporter(custom)
     stored = {**program.state_dict, **program.constants}
     inputs, weights = _declare_inputs(traced, stored, importer, keep_params_as_input)
-    builder, params = importer.block_builder, [*inputs, *weights]
-    with builder.function("main", params, {"relax.force_pure": True}):
+    builder, params, is_pure = importer.block_builder, [*inputs, *weights], not updated
+    with builder.function("main", params, {"relax.force_pure": True} if is_pure else {}, is_pure):
         try:
             importer.sizes.check_inputs(program.range_constraints, traced.guards)
             results = importer.convert(traced.module)
@@ -44,6 +47,11 @@ def to_relax(
             builder._end_block()  # TVM would warn of a block left open.
             raise
         outputs = [_as_output(builder, results[at], params) for at in traced.outputs]
+        updates = [
+            (x, _as_output(builder, results[at], params)) for at, x in traced.updates.items()
+        ]
+        for placeholder, value in updates:
+            overwrite(builder, importer.env[placeholder], value)
         if unwrap_unit_return_tuple and len(outputs) == 1:
             output = outputs[0]
         else:

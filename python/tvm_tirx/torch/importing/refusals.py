@@ -18,7 +18,7 @@ def check_updates(names: Iterable[str]) -> None:
     if listed := ", ".join(names):
         raise NotImplementedError(
             f"to_relax cannot update {listed} in place. "
-            "Update a clone and return it, or call eval() if the model is in training mode."
+            "Pass it as an input, or call eval() if the model is in training mode."
         )
 
 

@@ -84,6 +84,10 @@ class Sizes:
         self._values: dict[sympy.Symbol, ir.Expr] = {}
         self._axes: list[tuple[str, sympy.Expr, ir.Expr]] = []
 
+    @property
+    def symbols(self) -> set[sympy.Symbol]:
+        return set(self._values)
+
     def declare(self, name: str, example: torch.Tensor | torch.SymInt) -> ir.Var:
         """A parameter of the function, which defines the symbols that are new in it."""
         if isinstance(example, torch.SymInt):

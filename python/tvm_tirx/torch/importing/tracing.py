@@ -28,7 +28,7 @@ class Traced(NamedTuple):
     module: GraphModule
     inputs: list[tuple[Node, InputSpec]]
     outputs: list[int]  # The places of the user's among the graph's.
-    updates: dict[int, str]  # By the place of an output, the input or weight that it overwrites.
+    updates: dict[int, Node]  # By the place of an output, the placeholder that it overwrites.
     guards: list[Any]  # What PyTorch has assumed of the sizes.
 
 
@@ -54,15 +54,15 @@ def trace(program: torch.export.ExportedProgram, custom: Container[str]) -> Trac
 
     placeholders = module.graph.find_nodes(op="placeholder")[len(signature.input_tokens) :]
     inputs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))
-    names = {node.name: spec.target or spec.arg.name for node, spec in inputs}
-    for node in placeholders:
-        node.target = names[node.name]  # For messages.
-    updated = [names[name] for name in signature.user_inputs_to_mutate.values()]
+    for node, spec in inputs:
+        node.target = spec.target or spec.arg.name  # For messages.
+    by_name, by_target = ({getattr(x, key): x for x in placeholders} for key in ("name", "target"))
+    updated = [by_name[name] for name in signature.user_inputs_to_mutate.values()]
     first = len(signature.output_tokens)
     updates, outputs = dict(enumerate(updated, first)), []
     for at, spec in enumerate(program.graph_signature.output_specs, first + len(updated)):
         if spec.kind.name.endswith("MUTATION"):
-            updates[at] = spec.target
+            updates[at] = by_target[spec.target]
         elif spec.kind != OutputKind.TOKEN:
             outputs.append(at)
     guards = [x.expr for x in (mode.shape_env.guards if mode.shape_env else ()) if _matters(x)]

@@ -1,4 +1,4 @@
-"""Triangular solves and the LU, Cholesky and QR factorisations, unblocked and in float64.
+"""Triangular solves, LU, Cholesky, QR and singular values, unblocked and in float64.
 
 The algorithms are those of Golub and Van Loan's Matrix Computations, with LAPACK's conventions.
 """
@@ -10,10 +10,14 @@ from tvm import ir, tirx
 
 from ....errors import Unsupported
 from ..loops import Element, allocate, assign, fold, grid, let, loop, store, tensor, total, update
-from ..registry import loops
+from ..registry import Result, converts, loops
 from ..scalars import cast, integer, load, select
+from .creation import zeros
+from .scans import sort
 
 aten = torch.ops.aten
+
+_SWEEPS = 24  # Jacobi converges quadratically, after about log2(n) sweeps.
 
 type Buffer = tirx.Buffer
 
@@ -194,3 +198,76 @@ def _multiply_by_q(
         k = step if transpose else count - 1 - step
         _reflect(x, k, _reader(reflectors), lambda batch: cast(load(taus, [*batch, k]), "float64"))
     assign(out, _by_batch(x))
+
+
+def _orthogonalised(a: Buffer, with_rotations: bool) -> tuple[_Matrices, Buffer]:
+    """A V, whose columns are orthogonal, with V under it if asked, and the norms of those columns.
+
+    This is one-sided Jacobi. A round rotates each column j with column (round - j) mod n.
+    """
+    *batch, rows, columns = a.shape
+    x = _Matrices(
+        [*batch, rows + columns if with_rotations else rows, columns],
+        lambda b, i, j: select(i < rows, _reader(a)(b, i, j), cast(i - rows == j, "float64")),
+    )
+
+    def dot(b: Any, first: ir.Expr, second: ir.Expr) -> ir.Expr:
+        return total(rows, lambda i: x(b, i, first) * x(b, i, second))
+
+    tangents = allocate([*batch, columns], "float64")
+    with loop(_SWEEPS * columns) as k:
+
+        def tangent(*index: ir.Expr) -> ir.Expr:
+            *b, j = index
+            other = (k + columns - j) % columns
+            low, high = tirx.min(j, other), tirx.max(j, other)
+            overlap = dot(b, low, high)
+            ratio = let((dot(b, high, high) - dot(b, low, low)) / (2 * overlap))
+            size = let(1 / (tirx.abs(ratio) + tirx.sqrt(1 + ratio * ratio)))
+            signed = select(ratio < 0, -size, size)
+            return select(tirx.any(j == other, overlap == 0), 0, select(j < other, -signed, signed))
+
+        def rotated(b: Any, i: ir.Expr, j: ir.Expr) -> ir.Expr:
+            t = let(load(tangents, [*b, j]))
+            return (x(b, i, j) + t * x(b, i, (k + columns - j) % columns)) * tirx.rsqrt(1 + t * t)
+
+        assign(tangents, tangent)
+        x.update(rotated)
+    return x, tensor([*batch, columns], "float64", lambda *i: tirx.sqrt(dot(i[:-1], i[-1], i[-1])))
+
+
+@loops()
+def _singular_values(out: Buffer, a: Buffer) -> None:
+    _, norms = _orthogonalised(a, with_rotations=False)
+    assign(out, lambda *index: load(norms, index))
+
+
+@converts(aten._linalg_svd.default)
+def _svd(builder: Any, outs: list[Result], a: Any, _: bool, with_vectors: bool, driver: Any) -> Any:
+    """The decomposition leaves only matrices that are no wider than they are tall."""
+    if with_vectors:
+        raise Unsupported("singular vectors are not unique, and not supported. Use svdvals.")
+    values = _singular_values(builder, outs[1], a)
+    ordered = sort(builder, [outs[1], outs[1]], values, True, -1, True)[0]
+    return zeros(builder, outs[0]), ordered, zeros(builder, outs[2])
+
+
+@loops(aten.linalg_pinv.atol_rtol_tensor)
+def _pseudo_inverse(out: Buffer, a: Buffer, absolute: Buffer, relative: Buffer, _: bool) -> None:
+    """The decomposition gives both tolerances."""
+    (x, norms), (rows, columns) = _orthogonalised(a, with_rotations=True), list(a.shape)[-2:]
+
+    def cutoff(*b: ir.Expr) -> ir.Expr:
+        zero = cast(0, "float64")
+        (largest,) = fold(columns, [zero], lambda k, top: [tirx.max(top, load(norms, [*b, k]))])
+        return tirx.max(load(absolute, b), load(relative, b) * largest)
+
+    def element(b: Any, i: ir.Expr, j: ir.Expr) -> ir.Expr:
+        def term(k: ir.Expr) -> ir.Expr:
+            norm = let(load(norms, [*b, k]))
+            return select(norm <= load(cutoffs, b), 0, x(b, rows + i, k) * x(b, j, k) / norm / norm)
+
+        return total(columns, term)
+
+    cutoffs = tensor(x.batch, "float64", cutoff)
+    assign(out, _by_batch(element))

@@ -90,7 +90,7 @@ def _in_order(out: Result, x: te.Tensor, dim: int, order: te.Tensor) -> Element:
 
 
 @converts(aten.sort.stable)
-def _sort(builder: Any, outs: list[Result], x: Any, stable: Any, dim: int, descending: bool) -> Any:
+def sort(builder: Any, outs: list[Result], x: Any, stable: Any, dim: int, descending: bool) -> Any:
     if not x.ty.ndim:
         return x, zeros(builder, outs[1])
     order = emit_as_defined(sorting, builder, relax.op.argsort(x, dim, descending, "int64"))

@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import ir, relax, te, tirx
 
 from ....errors import Unsupported
+from ....ir import variables
 from ..loops import Element
 from ..registry import Result, computes, converts
 from ..scalars import cast, dtype_of, integer, is_zero, length, load, replaced, select, unravel
@@ -55,6 +56,16 @@ def copy(builder: relax.BlockBuilder, x: ir.Expr) -> ir.Expr:
     return _broadcast(builder, Result(list(x.ty.shape), dtype_of(x)), x)
 
 
+def overwrite(builder: relax.BlockBuilder, target: ir.Var, value: ir.Expr) -> None:
+    """Emits a copy into a tensor that exists, as a call with a side effect."""
+
+    def overwrite(x: te.Tensor) -> te.Tensor:
+        return te.compute(x.shape, lambda *index: x(*index))
+
+    function, arguments = builder.call_te(overwrite, value).args
+    builder.emit(function(*arguments.fields, target))
+
+
 @converts(aten.expand.default)
 def expand(builder: relax.BlockBuilder, out: Result, x: ir.Expr, *_: Any) -> ir.Expr:
     return x if _has_shape(x, out.shape) else _broadcast(builder, out, x)
@@ -81,7 +92,9 @@ def _flip(out: Result, x: te.Tensor, dims: list[int]) -> Element:
 def from_start(index: Any, size: ir.Expr) -> ir.Expr:
     """A negative index counts from the end."""
     index = integer(index)
-    return select(index < 0, index + size, index)
+    if isinstance(index, tirx.IntImm):
+        return index + size if index.value < 0 else index
+    return tirx.Select(index < 0, index + size, index)
 
 
 def clamped(index: ir.Expr, size: ir.Expr) -> ir.Expr:
@@ -100,6 +113,12 @@ def _strided(out: Result, x: te.Tensor, dim: int, start: Any, step: Any) -> Elem
 
 @converts(aten.slice.Tensor)
 def _slice(builder: Any, out: Result, x: ir.Expr, dim: int, start: Any, end: Any, step: Any) -> Any:
+    size, whole = out.shape[dim], x.ty.shape[dim]
+    bounds = [bound for bound in (start, end) if isinstance(bound, ir.Expr)]
+    if variables(size) - variables([whole, *bounds]):  # PyTorch could only name it.
+        last = whole if end is None else tirx.min(from_start(end, whole), whole)
+        value = tirx.max(last - _first(start, whole) + step - 1, 0) // step
+        builder.match_cast(relax.ShapeExpr([value]), relax.ShapeType([size]))
     return x if _has_shape(x, out.shape) else _strided(builder, out, x, dim, start, step)
 
 

@@ -56,3 +56,15 @@ def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: Any) -> Tensor:
 def _pdist(x: Tensor, p: float = 2) -> Tensor:
     first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
     return _norm(widened(x[first]) - widened(x[second]), p).to(x.dtype)
+
+
+@decomposes(aten.rrelu_with_noise_functional.default)
+def _rrelu(
+    x: Tensor,
+    noise: Tensor,
+    lower: Any = 1 / 8,
+    upper: Any = 1 / 3,
+    training: bool = False,
+    *_: Any,
+) -> Any:
+    return NotImplemented if training else (aten.leaky_relu(x, (lower + upper) / 2), noise.clone())

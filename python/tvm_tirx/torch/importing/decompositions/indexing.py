@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -14,6 +15,13 @@ from .rules import along, decomposes, widened
 aten = torch.ops.aten
 
 _MONOIDS = {"add": "sum", "multiply": "prod"}
+_SEGMENT_REDUCTIONS = {
+    "sum": ("sum", 0),
+    "mean": ("sum", 0),
+    "prod": ("prod", 1),
+    "max": ("amax", -math.inf),
+    "min": ("amin", math.inf),
+}
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -51,6 +59,11 @@ def _embedding(weight: Tensor, indices: Tensor, *for_gradients: Any, **_: Any) -
 @decomposes(aten.index_select.default)
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return aten.index(x, [*[None] * (dim % x.ndim), index.reshape(-1)]) if x.ndim else x.clone()
+
+
+@decomposes(aten.take.default)
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    return aten.index(x.reshape(-1), [index])
 
 
 @decomposes(aten.masked_select.default)
@@ -113,6 +126,33 @@ def _index_reduce(
 ) -> Tensor:
     places = along(index, dim, source.ndim).expand(source.shape) if source.ndim else index
     return x.scatter_reduce(dim, places.long(), source, *args, **options)
+
+
+@decomposes(aten.segment_reduce.default)
+def _segment_reduce(
+    x: Tensor,
+    reduce: str,
+    *,
+    lengths: Any = None,
+    offsets: Any = None,
+    axis: int = 0,
+    **options: Any,
+) -> Tensor:
+    offsets = F.pad(lengths.cumsum(-1), (1, 0)) if offsets is None else offsets
+    count, rest = offsets.shape[-1] - 1, [1] * (x.ndim - axis - 1)
+    places = torch.arange(x.shape[axis], device=x.device).expand(*offsets.shape[:-1], -1)
+    segments = torch.searchsorted(offsets, places, right=True) - 1
+    segments = torch.where(segments < 0, count, segments)  # Our scatter drops these.
+    monoid, start = _SEGMENT_REDUCTIONS[reduce]
+    initial = options.get("initial")
+    shape = [*x.shape[:axis], count, *x.shape[axis + 1 :]]
+    result = widened(x).new_full(shape, start if initial is None else initial)
+    segments = segments.reshape(*segments.shape, *rest).expand(x.shape)
+    result = result.scatter_reduce(axis, segments, widened(x), monoid)
+    if reduce == "mean":
+        sizes = (offsets[..., 1:] - offsets[..., :-1]).reshape(*offsets.shape[:-1], count, *rest)
+        result = result / (sizes if initial is None else sizes.clamp(min=1))
+    return result.to(x.dtype)
 
 
 @decomposes(aten.repeat_interleave.Tensor)

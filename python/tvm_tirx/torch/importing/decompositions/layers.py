@@ -185,3 +185,31 @@ def _antialiased(
 
 decomposes(aten._upsample_bilinear2d_aa.default)(partial(_antialiased, _triangle))
 decomposes(aten._upsample_bicubic2d_aa.default)(partial(_antialiased, _cubic))
+
+
+def _source_coordinate(at: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
+    """From [-1, 1] to pixels. The padding is 0 for zeros, 1 for the border and 2 for reflection."""
+    low, span = (0, size - 1) if align_corners else (-0.5, size)
+    at = (at + 1) / 2 * span
+    if padding == 2:
+        at = span - (at.abs() % torch.sym_max(2 * span, 1) - span).abs()
+    return (at + low).clamp(0, size - 1) if padding else at + low
+
+
+@decomposes(aten.grid_sampler_3d.default)
+def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    """Sums over the corners around each point: two on each axis, or one for the nearest."""
+    places, weights = [], widened(grid).new_ones([])
+    for axis, size in enumerate(x.shape[2:]):
+        at = _source_coordinate(widened(grid[..., 2 - axis]), size, padding, align_corners)
+        at = at[..., None, None, None]
+        if mode:
+            corners = at.round()
+        else:
+            corners = at.floor() + along(torch.arange(2, device=x.device), axis, 3)
+            weights = weights * (1 - (at - corners).abs())
+        weights = torch.where((corners >= 0) & (corners < size), weights, 0)
+        places.append(corners.long().clamp(0, size - 1))
+    images = along(torch.arange(x.shape[0], device=x.device), 0, 7)
+    values = aten.index(x.movedim(1, -1), [images, *places])
+    return (values * weights.unsqueeze(-1)).sum((4, 5, 6)).movedim(-1, 1).to(x.dtype)

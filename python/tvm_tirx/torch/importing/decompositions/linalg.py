@@ -120,3 +120,38 @@ def _qr(a: Tensor, mode: str = "reduced") -> Any:
     rank = a.shape[-2] if mode == "complete" else taus.shape[-1]
     q = a.new_empty([0]) if mode == "r" else torch.ormqr(packed, taus, _identity(a, rank))
     return q, packed[..., :rank, :].triu()
+
+
+def _symmetric(a: Tensor, triangle: str) -> Tensor:
+    half = a if triangle == "L" else a.mT
+    return half.tril() + half.tril(-1).mT
+
+
+@decomposes(aten.linalg_svdvals.default)
+def _singular_values(a: Tensor, *, driver: Any = None) -> Tensor:
+    return aten._linalg_svd(a if a.shape[-2] >= a.shape[-1] else a.mT, False, False)[1]
+
+
+@decomposes(aten.linalg_eigvalsh.default)
+def _eigenvalues(a: Tensor, triangle: str = "L") -> Tensor:
+    """Those of a positive semidefinite matrix are its singular values, so a shift makes it one."""
+    whole = _symmetric(a.double(), triangle)
+    shift = whole.abs().sum((-2, -1), True)
+    values = _singular_values(whole + shift * _identity(whole))
+    return (values.flip(-1) - shift.squeeze(-1)).to(a.dtype)
+
+
+@decomposes(aten.linalg_pinv.atol_rtol_tensor)
+def _pseudo_inverse(
+    a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False
+) -> Any:
+    given = [x is not None and x.dtype == torch.float64 for x in (atol, rtol)]
+    is_tall = a.shape[-2] >= a.shape[-1]
+    if all(given) and is_tall and not hermitian:
+        return NotImplemented
+    atol = a.new_zeros([]) if atol is None else atol
+    if rtol is None:
+        rtol = torch.where(atol > 0, 0, torch.finfo(a.dtype).eps * torch.sym_max(*a.shape[-2:]))
+    a = _symmetric(a, "L") if hermitian else a
+    result = torch.linalg.pinv(a if is_tall else a.mT, atol=atol.double(), rtol=rtol.double())
+    return result if is_tall else result.mT

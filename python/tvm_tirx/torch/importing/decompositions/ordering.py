@@ -123,12 +123,39 @@ def _counts(bins: Tensor, size: Any, weights: Tensor | None = None) -> Tensor:
     return weights.new_zeros([size]).scatter_add(0, bins, weights)
 
 
+def _range(values: Tensor, given: Any) -> tuple[Tensor, Tensor]:
+    """Of a histogram: that of the values unless one is given."""
+    if given or not values.numel():
+        low, high = (values.new_full([], edge) for edge in given or (0, 1))
+    else:
+        low, high = values.amin(), values.amax()
+    return low, high
+
+
+@decomposes(aten.histogram.bins_tensor)
+def _histogram(x: Tensor, edges: Tensor, *, weight: Any = None, density: bool = False) -> Pair:
+    values, size = x.reshape(-1), edges.shape[0] - 1
+    bins = (torch.searchsorted(edges, values, right=True) - 1).clamp(max=size - 1)
+    bins = torch.where((edges[0] <= values) & (values <= edges[-1]), bins, size)
+    counts = _counts(bins, size, None if weight is None else weight.reshape(-1)).to(x.dtype)
+    return counts / counts.sum() / (edges[1:] - edges[:-1]) if density else counts, edges.clone()
+
+
+@decomposes(aten.histogram.bin_ct)
+def _histogram_of_even_bins(
+    x: Tensor, bins: int = 100, *, range: Any = None, **options: Any
+) -> Pair:
+    low, high = _range(x, range)
+    margin = (low == high) / 2
+    steps = torch.arange(bins + 1, device=x.device, dtype=torch.float64) / bins
+    edges = torch.lerp((low - margin).double(), (high + margin).double(), steps)
+    return _histogram(x, edges.to(x.dtype), **options)
+
+
 @decomposes(aten.histc.default)
 def _histc(x: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor:
     values = widened(x).reshape(-1)
-    low, high = values.new_full([], min), values.new_full([], max)
-    if min == max and values.numel():
-        low, high = values.amin(), values.amax()
+    low, high = _range(values, None if min == max and values.numel() else (min, max))
     margin = (low == high).to(values.dtype)
     low, high = low - margin, high + margin
     found = ((values - low) * bins / (high - low)).long().clamp(max=bins - 1)
