@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import tvm
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from tvm import ir, relax
 from tvm.relax.frontend.torch.base_fx_graph_translator import BaseFXGraphImporter
 
@@ -63,7 +64,7 @@ class GraphImporter(BaseFXGraphImporter):
         if target.__name__ in self.convert_map:
             return self._emit(self.convert_map[target.__name__](node, self))
         if is_size(node):
-            return self.sizes.number(example)
+            return self._size(node)
         args, kwargs = self.retrieve_args(node), self._retrieve_args(dict(node.kwargs))
         if target is operator.getitem:
             return self._emit(args[0][args[1]])
@@ -72,6 +73,15 @@ class GraphImporter(BaseFXGraphImporter):
         if target is not node.target:
             return None, self._operator(target, args[2:], kwargs, example[1])
         return self._operator(target, args, kwargs, example)
+
+    def _size(self, node: Node) -> Any:
+        """An offset into storage may depend on data too. Nothing here has one, to read or check."""
+        example = node.meta["val"]
+        if set(free_symbols(example)) <= self.sizes.symbols:
+            return self.sizes.number(example)
+        if all(is_size(x) or x.target is aten._assert_scalar.default for x in node.users):
+            return True
+        raise Unsupported("its place in memory depends on data. Call clone() first.")
 
     def _operator(self, op: Any, args: tuple, kwargs: dict[str, Any], example: Any) -> Any:
         given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs

@@ -19,7 +19,9 @@ def bind(builder: relax.BlockBuilder, number: ir.Expr, tensor: ir.Expr) -> None:
         if dtype_of(number) == "float64":
             value = tirx.reinterpret("int64", cast(value, "float64"))
         value = cast(value, "int64")
-        return te.compute([integer(len(names))], lambda i: tirx.max(value * (1 - 2 * i), 0))
+        if len(names) == 1:
+            return te.compute([integer(1)], lambda _: value)
+        return te.compute([integer(2)], lambda i: tirx.max(value * (1 - 2 * i), 0))
 
     names = collect(number, ir.Var)
     values = builder.emit_te(parts, tensor)

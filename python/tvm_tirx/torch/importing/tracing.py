@@ -4,6 +4,7 @@
 so fails on any model that starts a `transformers` cache.
 """
 
+import copy
 from collections.abc import Container
 from traceback import FrameSummary
 from typing import Any, NamedTuple
@@ -47,7 +48,10 @@ def trace(program: torch.export.ExportedProgram, custom: Container[str]) -> Trac
     with mode, _ignore_backend_decomps(), _override_composite_implicit_decomp(composite):
         try:
             module, signature = aot_export_module(
-                program.graph_module, examples, decompositions=table, trace_joint=False
+                _with_right_states(program.graph_module),
+                examples,
+                decompositions=table,
+                trace_joint=False,
             )
         except Exception as error:  # Its message ends with the node, and that node's source.
             raise NotImplementedError(f"to_relax cannot decompose the program: {error}") from error
@@ -67,6 +71,20 @@ def trace(program: torch.export.ExportedProgram, custom: Container[str]) -> Trac
             outputs.append(at)
     guards = [x.expr for x in (mode.shape_env.guards if mode.shape_env else ()) if _matters(x)]
     return Traced(module, inputs, outputs, updates, guards)
+
+
+def _with_right_states(module: GraphModule) -> GraphModule:
+    """PyTorch's decomposition of an LSTM gives its final states an axis too many."""
+
+    def lstm(x: torch.Tensor, states: list[torch.Tensor], *rest: Any) -> tuple[torch.Tensor, ...]:
+        y, *finals = torch.ops.aten.lstm.input(x, states, *rest)
+        return y, *(new.reshape(old.shape) for new, old in zip(finals, states, strict=True))
+
+    graph = copy.deepcopy(module.graph)
+    for node in graph.nodes:
+        if node.target is torch.ops.aten.lstm.input:
+            node.target = lstm
+    return GraphModule(module, graph)
 
 
 def _matters(guard: ShapeGuard) -> bool:

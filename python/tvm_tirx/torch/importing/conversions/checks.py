@@ -32,14 +32,6 @@ def _assert_tensor(
     require(builder, holds != 0, message)
 
 
-@converts(aten._linalg_check_errors.default)
-def _check_factorisation(
-    builder: relax.BlockBuilder, _: None, info: ir.Expr, name: str, is_matrix: bool
-) -> None:
-    bind(builder, failed := tirx.Var("failed", "int64"), builder.emit(relax.op.sum(info)))
-    require(builder, failed == 0, f"{name}: a matrix is singular or not positive definite")
-
-
 @converts(aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 def _checked_by_export(*_: Any) -> None:
     """Types are static, and a range is also stated by `_assert_scalar`."""

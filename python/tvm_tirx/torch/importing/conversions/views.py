@@ -8,9 +8,11 @@ from tvm import ir, relax, te, tirx
 
 from ....errors import Unsupported
 from ....ir import variables
+from ..host import bind
 from ..loops import Element
 from ..registry import Result, computes, converts
 from ..scalars import cast, dtype_of, integer, is_zero, length, load, replaced, select, unravel
+from .creation import filled
 from .pointwise import astype
 
 aten = torch.ops.aten
@@ -118,7 +120,7 @@ def _slice(builder: Any, out: Result, x: ir.Expr, dim: int, start: Any, end: Any
     if variables(size) - variables([whole, *bounds]):  # PyTorch could only name it.
         last = whole if end is None else tirx.min(from_start(end, whole), whole)
         value = tirx.max(last - _first(start, whole) + step - 1, 0) // step
-        builder.match_cast(relax.ShapeExpr([value]), relax.ShapeType([size]))
+        bind(builder, size, filled(builder, Result([], "int64"), value))
     return x if _has_shape(x, out.shape) else _strided(builder, out, x, dim, start, step)
 
 

@@ -68,6 +68,9 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
 
 @decomposes(aten.masked_select.default)
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    """Export bounds the result by the size of `x`, which is wrong if that is broadcast."""
+    if math.prod(torch.broadcast_shapes(x.shape, mask.shape)) != x.numel():
+        raise ValueError("masked_select cannot broadcast its input. Expand it first.")
     x, mask = (part.reshape(-1) for part in torch.broadcast_tensors(x, mask))
     return aten.index(x, [mask.nonzero()[:, 0]])
 

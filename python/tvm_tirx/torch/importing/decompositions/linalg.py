@@ -17,6 +17,11 @@ def _identity(like: Tensor, columns: Any = None) -> Tensor:
     return torch.eye(*shape, dtype=like.dtype, device=like.device).expand(*like.shape[:-2], *shape)
 
 
+@decomposes(aten._linalg_check_errors.default)
+def _check(info: Tensor, name: str, **_: Any) -> None:
+    aten._assert_async.msg((info == 0).all(), f"{name}: singular, or not positive definite")
+
+
 @decomposes(aten.linalg_solve_triangular.default)
 def _solve_from_right(
     a: Tensor, b: Tensor, *, upper: bool, left: bool = True, **options: Any
@@ -87,7 +92,7 @@ def _slogdet(a: Tensor) -> Any:
 
 @decomposes(aten.cholesky.default)
 def _cholesky(a: Tensor, upper: bool = False) -> Tensor:
-    return torch.linalg.cholesky_ex(a, upper=upper)[0]
+    return torch.linalg.cholesky(a, upper=upper)
 
 
 @decomposes(aten.cholesky_solve.default)
