@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from binaries import assert_lean, sass_of
 from machines import ALL_CHECKERS, CPU, GPU, SIMULATOR, assert_rounded, poison
+from tvm.script import tirx as T
 
 import tvm_tirx
 from tvm_tirx import tile, workloads
@@ -202,6 +203,27 @@ def test_each_assembles_with_no_spills(arch, mma, program):
     assert all(name in sass_of(report) for name in (mma, "UTMALDG", "UTMASTG"))
 
 
+@T.prim_func
+def wide_tiles(
+    A: T.Buffer((200, 100), "float16"),
+    B: T.Buffer((100, 256), "float16"),
+    C: T.Buffer((200, 256), "float16"),
+):
+    for m in T.parallel(2):
+        total = tile.zeros((128, 256), "float32")
+        for k in range(2):
+            a = tile.load(A, [m * 128, k * 64], (128, 64))
+            total += a @ tile.load(B, [k * 64, 0], (64, 256))
+        tile.store(C, [m * 128, 0], total)
+
+
+@pytest.mark.gpu
+def test_a_large_tile_with_one_operand_that_tma_cannot_load():
+    a, b = drawn("float16", (200, 100), (100, 256))
+    GPU.run(wide_tiles, [a, b, c := poisoned("float16", (200, 256))])
+    assert_rounded(c, wide(a) @ wide(b), depth=100)
+
+
 @pytest.mark.parametrize(
     "func",
     [
@@ -209,8 +231,9 @@ def test_each_assembles_with_no_spills(arch, mma, program):
         workloads.expert_layer(2, 7, 7),
         workloads.attention(120, target="sm_90a"),
         workloads.attention(100, target="sm_90a"),
+        wide_tiles,
     ],
-    ids=["grouped", "experts", "heads of 120", "heads of 100"],
+    ids=["grouped", "experts", "heads of 120", "heads of 100", "one odd operand"],
 )
 def test_odd_sizes_have_a_default_plan_on_hopper(func):
     assert "HGMMA" in sass_of(tvm_tirx.explain(func, "sm_90a"))

@@ -30,7 +30,14 @@ from . import rules
 from .instruction import check_mma
 from .machines import machine_of
 from .plan import DEFAULTS, ROUTING, Plan, requested_fields
-from .warps import STRIP_ROWS, WARPGROUP_WARPS, divide_registers, has_tensor_memory, mma_rows
+from .warps import (
+    STRIP_ROWS,
+    WARPGROUP_WARPS,
+    Registers,
+    divide_registers,
+    has_tensor_memory,
+    mma_rows,
+)
 
 _CONSUMER_ROWS = STRIP_ROWS * WARPGROUP_WARPS
 _TYPICAL_TILES = 32  # along an axis whose extent only a launch can tell
@@ -53,6 +60,23 @@ def plan_for_tiles(func: tirx.PrimFunc, arch: str) -> Plan:
     for broken in (*rules.arrangement(plan, arch), *tiles.violations(plan)):
         raise ScheduleError(f"{plan} is illegal for {arch}: {broken}")
     return plan
+
+
+def has_room_for_both_copiers(dots: list[Dot], arch: str) -> bool:
+    """Whether the sums leave registers for copying threads and for TMA's warpgroup as well."""
+    return has_tensor_memory(arch) or any(
+        all(shape(dot.result)[0] % (count * _CONSUMER_ROWS) == 0 for dot in dots)
+        and not _register_violations(dots, count, divide_registers(arch, count, 2, True))
+        for count in (1, 2, 3)
+    )
+
+
+def _register_violations(dots: list[Dot], consumers: int, registers: Registers) -> list[str]:
+    sums = [shape(dot.result) for dot in dots]
+    return [
+        *rules.wgmma_fits(max(columns for _, columns in sums), registers),
+        *rules.sum_fits(max(map(prod, sums)), consumers, registers),
+    ]
 
 
 type Fields = dict[str, Any]
@@ -148,11 +172,7 @@ class _Tiles:
         whole_stores = any(op.tile.scope() == "shared" for op in self.stores)
         issuer = whole_stores or any(isinstance(op, Load) for op in self.uses.ops)
         registers = divide_registers(self.arch, consumers, max(copier + issuer, 1), copier)
-        sums = [shape(dot.result) for dot in self.dots]
-        return [
-            *rules.wgmma_fits(max(columns for _, columns in sums), registers),
-            *rules.sum_fits(max(map(prod, sums)), cooperating, registers),
-        ]
+        return _register_violations(self.dots, cooperating, registers)
 
     def _why_no_pairs(self) -> str | None:
         by_rows = dependents(self.program.body, self.axes["m"].loop_var)

@@ -7,6 +7,7 @@ from functools import partial
 from tvm import ir, tirx
 
 from ...ir import Code
+from ...planner.tile_programs import has_room_for_both_copiers
 from ...planner.warps import STAGED_DTYPES, STRIP_ROWS
 from ..addressing import tma_refusal
 from ..copies import Copy, at_element, block_of, loaded_value
@@ -54,6 +55,12 @@ def read_vectors(program: Program, arch: str) -> tirx.Stmt:
 def choose_copies(program: Program, arch: str) -> tirx.Stmt:
     """Afterwards a store has a mask just where threads make it."""
     analyzer, mapped = knowing_scalars(program.nest), mapped_tensors(program.body)
+    ops = Uses(program.body).ops
+    dots = [op for op in ops if isinstance(op, Dot)]
+    operands = {tile for dot in dots for tile in (dot.a, dot.b)}
+    loads = (op for op in ops if isinstance(op, Load) and op.tile in operands)
+    needs_threads = any(tma_refusal(load, arch, analyzer) for load in loads)
+    only_threads = needs_threads and not has_room_for_both_copiers(dots, arch)
 
     def choose(op: TileOp) -> Code:
         if not isinstance(op, Load | Store):
@@ -65,7 +72,8 @@ def choose_copies(program: Program, arch: str) -> tirx.Stmt:
                 op.tile, f"only TMA can make this copy of {op.tensor.name}, but {refusal}"
             )
         if isinstance(op, Load):
-            return _load_by_threads(op) if refusal else op
+            is_free = op.tensor not in mapped and op.tensor.dtype.bits >= 8
+            return _load_by_threads(op) if refusal or (only_threads and is_free) else op
         if refusal:
             return _store_by_threads(op)
         # A part of the tile must not start beyond 2^31, which TMA would take to be negative.
