@@ -68,11 +68,17 @@ class Gpu:
 
 
 class Cpu:
-    """For tile programs, on descriptors and contiguous arrays."""
+    """Takes descriptors and contiguous arrays."""
 
     arch = "llvm"
 
+    def build(self, func):
+        return tvm.tirx.build(func, self.arch, pipeline="tvm_tirx")["main"]
+
     def run(self, func, args, check=False):
+        self.call(self.build(func), args)
+
+    def call(self, kernel, args):
         copies, passed = [], []
         for arg in args:
             if isinstance(arg, np.ndarray):
@@ -82,7 +88,7 @@ class Cpu:
                 copies.append((arg, there, is_packed))
                 arg = there._create_view(arg.shape, dtype)
             passed.append(arg)
-        tvm.tirx.build(func, self.arch, pipeline="tvm_tirx")["main"](*passed)
+        kernel(*passed)
         for arg, there, is_packed in copies:
             data = there.numpy().reshape(
                 *arg.shape[:-1], -1 if arg.size else arg.shape[-1] * arg.itemsize

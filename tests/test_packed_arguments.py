@@ -12,7 +12,7 @@ from tvm.script import tirx as T
 from tvm_tirx import formats
 from tvm_tirx.backend.cuda import nvrtc
 from tvm_tirx.pipeline import bind_target
-from tvm_tirx.stock import lower_stock
+from tvm_tirx.stock.lower import lower_stock
 from tvm_tirx.target import device_target
 from tvm_tirx.transform.packed_arguments import accept_packed_arguments
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi
+from serial_threads import build_with_serial_threads, scheduled
 from stock_programs import CASES, already_scheduled, histogram, random
 from tvm import tirx
 from tvm.script import tirx as T
@@ -12,17 +12,9 @@ from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
 from tvm_tirx.backend.cuda import nvrtc
 from tvm_tirx.ir.rewrite import collect
-from tvm_tirx.stock import is_explicit_tirx, lower_stock
-from tvm_tirx.stock.lower import schedule_stock
+from tvm_tirx.pipeline import bind_target, lower_on_stock_path
+from tvm_tirx.stock import is_explicit_tirx
 from tvm_tirx.target import architecture, device_target
-
-
-def bind(program, target):
-    mod = program if isinstance(program, tvm.IRModule) else tvm.IRModule({"main": program})
-    if "main" in mod:
-        mod = tvm.IRModule({**mod.functions, mod.get_global_var("main"): exposed(mod["main"])})
-    target = {"kind": "cuda", "arch": target} if target.startswith("sm_") else target
-    return tirx.transform.BindTarget(Target(target, host="llvm"))(mod)
 
 
 def exposed(func):
@@ -30,45 +22,18 @@ def exposed(func):
 
 
 def build(program, target):
-    nvrtc.install()
-    _, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
-    host, devices = split_host_device_mods(lower_stock(bind(program, target)))
-    devices = {target: nvrtc.claim(finalize_device()(mod)) for target, mod in devices.items()}
+    """With no tensor cores, even where they could serve."""
+    mod = program if isinstance(program, tvm.IRModule) else tvm.IRModule({"main": program})
+    mod = tvm.IRModule({**mod.functions, mod.get_global_var("main"): exposed(mod["main"])})
+    _, finalize_host, finalize_device = tirx.get_tir_pipeline("tvm_tirx")
+    host, devices = split_host_device_mods(lower_on_stock_path(bind_target(mod, target)))
+    devices = {target: finalize_device()(mod) for target, mod in devices.items()}
     return tir_to_runtime(finalize_host()(host), devices, Target("llvm"))
-
-
-def build_with_serial_threads(program):
-    """Our own threads run last to first, so that a false claim of independence shows."""
-
-    def run_backwards(launch):
-        if launch.attr_key != "thread_extent":
-            return launch
-        step = tirx.Var("step", launch.value.ty)
-        body = tirx.SeqStmt([tirx.Bind(launch.node.var, launch.value - 1 - step), launch.body])
-        return tirx.For(step, tirx.const(0, step.ty.dtype), launch.value, tirx.ForKind.SERIAL, body)
-
-    def run_in_order(loop):
-        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
-
-    def leave_shared_memory(var):
-        if not tirx.is_buffer_var(var) or var.scope() != "shared":
-            return var
-        return moved.setdefault(var, tirx.decl_buffer(var.shape, var.dtype, layout=None))
-
-    moved = {}
-    edits = [(tirx.AttrStmt, run_backwards), (tirx.For, run_in_order)]
-    functions = {
-        name: func.with_body(
-            tvm_ffi.structural_map(func.body, [*edits, (tirx.Var, leave_shared_memory)])
-        ).without_attr("target")
-        for name, func in schedule_stock(bind(program, "sm_90a")).functions.items()
-    }
-    return tirx.build(tvm.IRModule(functions), "llvm")
 
 
 def launches(program):
     """The number of threads in each kernel of a static program."""
-    body = schedule_stock(bind(program, "sm_90a"))["main"].body
+    body = scheduled(program)["main"].body
     grids = [a for a in collect(body, tirx.AttrStmt) if a.attr_key == "thread_extent"][::2]
     return [int(grid.value) * int(grid.body.value) for grid in grids]
 
@@ -115,9 +80,9 @@ def test_on_the_gpu(case):
 @pytest.mark.parametrize(
     ("name", "threads"),
     [
-        ("sum_outermost", [512]),
-        ("shared_scalar", [256]),
-        ("guarded_tiles", [256]),
+        ("sum_outermost", [256]),
+        ("shared_scalar", [30 * 1024]),
+        ("guarded_tiles", [64 * 128]),
         ("scan_in_blocks", [256]),
         ("running_scalar", [1, 1]),
         ("histogram", [256, 1]),
@@ -130,15 +95,15 @@ def test_independent_loops_become_threads(name, threads):
 
 
 @pytest.mark.parametrize("name", ["fp32", "int8", "bf16_sum", "epilogue", "softmax", "row_sums"])
-def test_static_reductions_take_dlight(name):
+def test_threads_share_long_reductions(name):
     [device_module] = build(CASES[name]().program, "sm_90a").imports
     assert "__shared__" in device_module.inspect_source()
 
 
 @pytest.mark.parametrize("name", ["epilogue", "epilogue_symbolic", "bf16_sum", "sum_outermost"])
-def test_a_matmul_needs_no_workspace(name):
+def test_a_matmul_needs_no_scratch_memory(name):
     lib = build(CASES[name]().program, "sm_90a")
-    assert "TVMBackendAllocWorkspace" not in lib.inspect_source()
+    assert "acquire_scratch" not in lib.inspect_source()
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from .descriptors.signature import DESCRIPTORS_ATTRIBUTE, record_descriptors
 from .ir import Code, collect, seq, when
 from .pipeline import NAME, Program, bind_target
 from .target import TargetLike, architecture
-from .transform.argument_checks import require
 from .transform.host_queries import ComputeCapability
+from .transform.overlap import require
 
 type Functions = dict[str, tirx.PrimFunc]
 

@@ -7,13 +7,10 @@ from itertools import pairwise
 
 from tvm import ir, s_tir, tirx
 
-from .ir import Code, collect, constant, seq, statements, variables
+from .ir import collect, seq, statements, variables
 from .tile.method import ALLOW_TF32
-from .tile.tensors import span
-from .transform.host_queries import SCRATCH, Scratch
 
 MAX_NESTS, _MAX_NESTS_A_KERNEL = 128, 12
-_ALIGNMENT_BYTES = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,18 +26,10 @@ class Partition:
         return list(dict.fromkeys(param for params in extra for param in params))
 
     def launcher(self) -> tirx.PrimFunc:
-        scratch, size = tirx.Var(SCRATCH, Scratch(0).call().ty), constant(0, "int64")
-        views: list[Code] = []
-        for tensor in self.shared:
-            start = tirx.handle_add_byte_offset(scratch, size)
-            views.append(tirx.DeclBuffer(tensor, data=tirx.reinterpret(tensor.data.ty, start)))
-            bits = tirx.max(span(tensor), 0) * max(tensor.dtype.bits, 8)
-            size += tirx.ceildiv(bits, 8 * _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
         calls = [tirx.call_cpacked(p.attrs["global_symbol"], *p.params) for p in self.parts]
-        if self.shared:
-            hold = tirx.Bind(scratch, Scratch(size).call())
-            calls = [hold, views, calls, tirx.call_packed("tvm_tirx.release_scratch")]
-        return self.func.with_body(seq(calls)).without_attr("s_tir")
+        return self.func.with_body(seq(map(tirx.AllocBuffer, self.shared), calls)).without_attr(
+            "s_tir"
+        )
 
 
 def partition(

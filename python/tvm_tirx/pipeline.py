@@ -8,11 +8,11 @@ from tvm import IRModule, ir, relax, tirx
 from tvm.target import Target
 from tvm.tirx import compilation_pipeline
 
+from .arithmetic import seal, unseal
 from .backend.cuda import nvrtc
 from .cache import builds
 from .descriptors.signature import record_descriptors
 from .relax.types import accept_bfloat16
-from .stock import lower_stock
 from .stock.scheduled import watching_for_dlight
 from .target import TargetLike, architecture, resolve_target
 from .transform.borrow_addresses import borrow_addresses
@@ -91,10 +91,16 @@ def _hosted(target: Target) -> Target:
 def _factory() -> tuple[tvm.transform.Pass, Finalizer, Finalizer]:
     def finalize_device() -> tvm.transform.Pass:
         claim = _as_pass(lambda mod: builds.note_device_module(nvrtc.claim(mod)), f"{NAME}.claim")
-        passes = compilation_pipeline.finalize_device_passes(), tirx.transform.Apply(as_identifiers)
-        return tvm.transform.Sequential([*passes, claim])
+        edits = map(tirx.transform.Apply, (unseal, as_identifiers))
+        return tvm.transform.Sequential(
+            [compilation_pipeline.finalize_device_passes(), *edits, claim]
+        )
 
-    return _as_pass(_lower_module, NAME), compilation_pipeline.finalize_host_passes, finalize_device
+    def finalize_host() -> tvm.transform.Pass:
+        passes = compilation_pipeline.finalize_host_passes(), tirx.transform.Apply(unseal)
+        return tvm.transform.Sequential(passes)
+
+    return _as_pass(_lower_module, NAME), finalize_host, finalize_device
 
 
 def _relax_factory() -> tvm.transform.Pass:
@@ -108,7 +114,9 @@ def _as_pass(run: Callable[[IRModule], IRModule], name: str) -> tvm.transform.Pa
 
 
 def _lower_module(mod: IRModule) -> IRModule:
-    from .transform.stand_ins import use_stand_ins  # Every `import tvm` loads this module.
+    # Every `import tvm` loads this module.
+    from .transform.place_in_scratch import place_in_scratch
+    from .transform.stand_ins import use_stand_ins
 
     generated: Functions = {}
     handwritten: Functions = {}
@@ -119,7 +127,9 @@ def _lower_module(mod: IRModule) -> IRModule:
             kind, func = handwritten, done.lowered
             if done.variants:
                 kind, func = generated, use_stand_ins(func, done.variants[0].program)
-            kind[name] = lower_descriptors(borrow_addresses(func), arch=arch)
+            kind[name] = seal(
+                lower_descriptors(borrow_addresses(place_in_scratch(func)), arch=arch)
+            )
         else:
             stock[name] = done.source
     merged = IRModule(attrs=mod.attrs)
@@ -130,6 +140,15 @@ def _lower_module(mod: IRModule) -> IRModule:
     ):
         if functions:
             merged.update(lowering(IRModule(functions, attrs=mod.attrs)))
+    return _finished(merged)
+
+
+def lower_on_stock_path(mod: IRModule) -> IRModule:
+    """As the pipeline, but with no tensor cores, which makes an independent reference."""
+    return _finished(_lower_stock(mod))
+
+
+def _finished(merged: IRModule) -> IRModule:
     for edit in (
         accept_any_address,
         accept_empty_tensors,
@@ -142,6 +161,8 @@ def _lower_module(mod: IRModule) -> IRModule:
 
 
 def _lower_stock(mod: IRModule) -> IRModule:
+    from .stock.lower import lower_stock
+
     return tirx.transform.Apply(lower_host_queries)(lower_stock(mod))
 
 

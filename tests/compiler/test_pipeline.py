@@ -64,7 +64,7 @@ def test_each_function_of_a_module_takes_its_own_path():
     assert report.plan is not None
     assert "double for sm_90a: left to TVM" in str(report)
     assert "explicit TIRx, which is compiled as written" in str(report)
-    assert "X_ptr[((((int)blockIdx.x) * 64)" in report.cuda  # its declared stride
+    assert "X_ptr_[((((int)blockIdx.x) * 64)" in report.cuda  # its declared stride
     for kernel in ("main_kernel", "double_kernel", "explicit_kernel"):
         assert f".entry {kernel}" in report.ptx
 

@@ -13,8 +13,8 @@ from tvm.script import tirx as T
 from tvm_tirx import TensorMapEncodeIm2ColAttr, TensorMapEncodeTiledAttr
 from tvm_tirx.backend.cuda import native
 from tvm_tirx.ir import seq
-from tvm_tirx.transform.argument_checks import require
 from tvm_tirx.transform.lower_descriptors import lower_descriptors
+from tvm_tirx.transform.overlap import require
 
 TILED = TensorMapEncodeTiledAttr("bfloat16", 2, swizzle=3, l2_promotion=2, oob_fill=1)
 IM2COL = TensorMapEncodeIm2ColAttr(

@@ -68,6 +68,16 @@ def pinned(name: str, value: ir.Expr) -> tuple[Code, ir.Expr]:
     return (tirx.AllocBuffer(held), ptx("mov.b32", held[0], value)), held[0]
 
 
+def shared(use: Callable[..., ir.Expr], *values: ir.Expr) -> ir.Expr:
+    """`use(*values)`, with each value computed once however often it is used."""
+    is_simple = ir.Var | tirx.IntImm
+    names = [x if isinstance(x, is_simple) else ir.Var("shared", x.ty) for x in values]
+    result = use(*names)
+    for name, value in zip(names, values, strict=True):
+        result = result if name is value else tirx.Let(name, value, result)
+    return result
+
+
 def constant(value: ir.Expr | int, dtype: str = "int32") -> ir.Expr:
     """`value` as an expression of `dtype`, whether it is a Python number or already one."""
     return tirx.const(value, dtype) if isinstance(value, int) else value.astype(dtype)

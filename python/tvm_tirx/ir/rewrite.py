@@ -25,6 +25,17 @@ def variables(node: Any) -> set[ir.Var]:
     return set(collect(node, ir.Var))
 
 
+def dtype_of(expr: ir.Expr) -> str:
+    """The element type of a buffer or a number. Pointers and the like have none."""
+    ty = expr.ty
+    return str(ty.dtype) if isinstance(ty, ir.PrimType | tirx.BufferType) else ""
+
+
+def op_name(expr: ir.Expr) -> str:
+    """The name of the operator that an expression calls, if it calls one."""
+    return getattr(expr.op, "name", "") if isinstance(expr, ir.Call) else ""
+
+
 def calls_by_name(call: ir.Call, name: str) -> bool:
     """Whether it calls the packed or CUDA function `name`, which comes before the arguments."""
     return bool(call.args) and isinstance(call.args[0], ir.StringImm) and call.args[0].value == name

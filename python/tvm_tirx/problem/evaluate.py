@@ -191,7 +191,7 @@ def _integer(dtype: str, operator: Operator, operands: tuple[Value, ...]) -> Val
         return None
     if operator is tirx.Cast and dtype == "int32" and not indices[0].is_nonnegative:
         return None
-    index = _arithmetic(operator, indices)
+    index = index_arithmetic(operator, indices)
     if index is None:
         return None
     limit = 2**31 if dtype == "int32" else 2**63
@@ -201,7 +201,7 @@ def _integer(dtype: str, operator: Operator, operands: tuple[Value, ...]) -> Val
     return Integer(dtype, index)
 
 
-def _arithmetic(operator: Operator, indices: list[Index]) -> Index | None:
+def index_arithmetic(operator: Operator, indices: list[Index]) -> Index | None:
     match operator, indices:
         case (tirx.Cast, [a]):
             return a

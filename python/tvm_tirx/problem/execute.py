@@ -10,7 +10,7 @@ from tvm import ir, s_tir, tirx
 
 from tvm_tirx.errors import Unsupported
 from tvm_tirx.problem.evaluate import Evaluator
-from tvm_tirx.problem.index import ONE, ZERO, Index, Loop
+from tvm_tirx.problem.index import ONE, ZERO, Index, Loop, factorise
 from tvm_tirx.problem.memory import Memory, Write
 from tvm_tirx.problem.summarise import summarise
 from tvm_tirx.problem.tensor import digits_of_store
@@ -90,7 +90,7 @@ class _Executor(Evaluator):
             if stmt.loop_var in set(_found_in(division.a, tirx.Var))
             and all(var in self.variables for var in _found_in(division.b, tirx.Var))
         ]
-        return _factorise(extent, [d.index for d in divisors if isinstance(d, Integer)])
+        return factorise(extent, [d.index for d in divisors if isinstance(d, Integer)])
 
     def _nest(self, loops: list[Loop], body: tirx.Stmt, memory: Memory) -> None:
         # A buffer that is not known yet is allocated in the body, and lives for one iteration.
@@ -155,20 +155,6 @@ def _with_fixed_extent(loop: tirx.For) -> tirx.For:
 
 def _is_outside_loops(memory: Memory | None) -> bool:
     return memory is None or (memory.loop is None and _is_outside_loops(memory.outer))
-
-
-def _factorise(extent: Index, divisors: list[Index]) -> list[Index]:
-    """Extents whose product is `extent`, cut at the divisors that divide it."""
-    for divisor in divisors:
-        if divisor.loops or not divisor.is_nonnegative or divisor in (ZERO, ONE, extent):
-            continue
-        outer, rest = divmod(extent, divisor)
-        if rest == 0:
-            others = [other for other in divisors if other != divisor]
-            divided = (divmod(other, divisor) for other in others)
-            above = [quotient for quotient, remainder in divided if remainder == 0]
-            return _factorise(outer, above) + _factorise(divisor, others)
-    return [extent]
 
 
 def _found_in(root: tvm_ffi.Object, kinds: type | tuple[type, ...]) -> list[tvm_ffi.Object]:

@@ -257,6 +257,20 @@ ONE = Index.of(1)
 Substitution = Mapping[Any, Index]
 
 
+def factorise(extent: Index, divisors: list[Index]) -> list[Index]:
+    """Extents whose product is `extent`, cut at the divisors that divide it."""
+    for divisor in divisors:
+        if divisor.loops or not divisor.is_nonnegative or divisor in (ZERO, ONE, extent):
+            continue
+        outer, rest = divmod(extent, divisor)
+        if rest == 0:
+            others = [other for other in divisors if other != divisor]
+            divided = (divmod(other, divisor) for other in others)
+            above = [quotient for quotient, remainder in divided if remainder == 0]
+            return factorise(outer, above) + factorise(divisor, others)
+    return [extent]
+
+
 def _loops_in(atom: Atom) -> frozenset[Loop]:
     if isinstance(atom, Division):
         return atom.dividend.loops

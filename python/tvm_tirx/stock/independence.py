@@ -1,32 +1,38 @@
 """Proves which loops of a nest may run their iterations in any order."""
 
+from collections.abc import Set
+
 import tvm_ffi
 from tvm import sym, tirx
-from tvm.ir import Expr, Range, Var
+from tvm.ir import Expr
 from tvm.tirx import Buffer, For, Stmt
 
 from tvm_tirx.ir.rewrite import collect
 from tvm_tirx.stock import syntax
+from tvm_tirx.stock.injectivity import determined_by
 
 
-def hoist_independent(stmt: Stmt, aliased: set[Buffer]) -> tuple[list[For], Stmt]:
+def hoist_independent(
+    stmt: Stmt, aliased: set[Buffer], ignored: Set[Buffer] = frozenset()
+) -> tuple[list[For], Stmt]:
     """Splits a nest into its independent loops and the serial work of one of their iterations.
 
-    A loop is independent when any two accesses to one element of a written buffer come from the
-    same iteration of it. Such loops can move outermost. `aliased` buffers may share memory.
+    A loop is independent when any two accesses to one element of a written buffer, other than the
+    `ignored`, come from the same iteration of it. Such loops can move outermost. `aliased` buffers
+    may share memory.
     """
     loops, body = syntax.perfect_nest(stmt)
     if not loops or hides_effects(stmt, aliased):
         return [], stmt
-    varying = syntax.defined(stmt)
-    domains = {
-        loop.loop_var: Range.from_min_extent(loop.min, loop.extent)
+    own, written = syntax.defined(stmt), syntax.written(stmt)
+    extents = {
+        loop.loop_var: loop.extent
         for loop in collect(stmt, For)
-        if syntax.is_invariant([loop.min, loop.extent], varying)
+        if syntax.is_invariant(loop.extent, own)
     }
-    free = set(domains)
-    for buffer in syntax.written(stmt) - varying:
-        free &= _fixed_by_element(_shared_indices(stmt, buffer), domains, varying)
+    free = set(extents)
+    for buffer in written - own - ignored:
+        free &= determined_by(_shared_indices(stmt, buffer), extents, own | written | aliased)
     serial = [loop for loop in loops if loop.loop_var not in free]
     return [loop for loop in loops if loop.loop_var in free], syntax.wrap(serial, body)
 
@@ -62,16 +68,3 @@ def _separable_rank(buffer: Buffer) -> int:
     start_bits = buffer.elem_offset * buffer.dtype.bits
     whole_bytes = sym.Analyzer().can_prove(tirx.all(row_bits % 8 == 0, start_bits % 8 == 0))
     return rank - 1 if whole_bytes else 0
-
-
-def _fixed_by_element(
-    indices: list[Expr], domains: dict[Var, Range], varying: set[Var]
-) -> set[Var]:
-    """The loop variables whose values follow from the values of the indices."""
-    affine = [index for index in indices if syntax.is_invariant(index, varying - set(domains))]
-    fixed = set()
-    for group in [affine, *([index] for index in affine)]:
-        used = {var: domains[var] for var in collect(group, Var) if var in domains}
-        if used and sym.detect_iter_map(group, used, check_level="bijective").indices:
-            fixed |= set(used)
-    return fixed

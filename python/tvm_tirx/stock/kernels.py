@@ -1,19 +1,23 @@
-"""Cuts plain loops into kernels, each with a thread for every independent iteration."""
+"""Cuts plain loops into kernels, whose threads share the independent iterations."""
 
-import math
+from collections import Counter
 from dataclasses import dataclass
 
 import tvm_ffi
 from tvm import tirx
-from tvm.ir import Expr, GlobalVar, Range, Var
+from tvm.ir import Expr, GlobalVar
 from tvm.tirx import AllocBuffer, Buffer, For, Stmt
 
-from tvm_tirx.ir.rewrite import collect, substitute
-from tvm_tirx.stock import syntax
-from tvm_tirx.stock.helpers import calls_host
-from tvm_tirx.stock.independence import hoist_independent
+from ..ir import collect, proves, substitute, variables
+from . import syntax
+from .grid import Space, thread_for_each
+from .helpers import calls_host
+from .independence import hoist_independent
+from .placement import with_own_elements
+from .products import product_kernel
+from .rows import long_loops, row_kernel
+from .sums import carry_sums
 
-_THREADS_PER_BLOCK = 256
 _DECLARATIONS = (AllocBuffer, tirx.DeclBuffer, tirx.Bind)
 
 
@@ -30,22 +34,43 @@ class Splitter:
         # What follows a value or an exit that depends on memory must stay on its thread.
         cut = next((at for at, stmt in enumerate(stmts) if self._ties_the_rest(stmt)), len(stmts))
         steps = self._fuse([part for stmt in stmts[:cut] for part in self._distribute(stmt)])
-        tail = [_launch([], syntax.sequence(stmts[cut:]))] if stmts[cut:] else []
-        return syntax.sequence([*map(self._run, steps), *tail])
+        tail = [syntax.sequence(stmts[cut:])] if stmts[cut:] else []
+        users = Counter(var for step in [*steps, *tail] for var in variables(step))
+        allocated = (step.buffer for step in steps if isinstance(step, AllocBuffer))
+        # The allocation counts as one user.
+        temporaries = {buffer for buffer in allocated if users[buffer] == 2} - self.aliased
+        code = [self._run(step, temporaries) for step in steps]
+        code += [thread_for_each([], carry_sums(rest, self.aliased)) for rest in tail]
+        return syntax.sequence(code)
 
-    def _run(self, stmt: Stmt) -> Stmt:
+    def _run(self, stmt: Stmt, temporaries: set[Buffer]) -> Stmt:
+        """`temporaries` are those that no two statements share."""
         if not _touches_memory(stmt) or syntax.launches_threads(stmt):
             return stmt
         loops, work = hoist_independent(stmt, self.aliased)
-        if loops:
-            return _launch(loops, work)
+        if loops or self._reductions(work):
+            return self._launch(loops, work, temporaries)
         if self._calls_host(stmt) or self._has_independent_loop(stmt):
             if isinstance(stmt, For) and not _touches_memory(stmt.extent):
                 return syntax.wrap([stmt], self.launch_all(stmt.body))
             if isinstance(stmt, tirx.IfThenElse) and not _touches_memory(stmt.condition):
                 otherwise = None if stmt.else_case is None else self.launch_all(stmt.else_case)
                 return tirx.IfThenElse(stmt.condition, self.launch_all(stmt.then_case), otherwise)
-        return stmt if self._calls_host(stmt) else _launch([], stmt)
+        return stmt if self._calls_host(stmt) else self._launch([], stmt, temporaries)
+
+    def _launch(self, loops: list[For], work: Stmt, temporaries: set[Buffer]) -> Stmt:
+        work = carry_sums(with_own_elements(work, temporaries), self.aliased)
+        return (
+            product_kernel(loops, work, self.aliased)
+            or row_kernel(loops, work, self.aliased)
+            or thread_for_each(loops, work)
+        )
+
+    def _reductions(self, work: Stmt) -> list[Space]:
+        """The loops of those of its statements that a row's threads would reduce together."""
+        stmts = tirx.stmt_list(carry_sums(work, self.aliased))
+        shared = (long_loops(stmt, self.aliased) for stmt in stmts)
+        return [loops.space for loops in shared if loops and loops.totals]
 
     def _distribute(self, stmt: Stmt) -> list[Stmt]:
         """Gives each statement under independent loops a nest of its own, to free inner loops."""
@@ -65,15 +90,37 @@ class Splitter:
         return fused
 
     def _fuse_pair(self, first: Stmt, second: Stmt) -> Stmt | None:
-        """One nest for two, if they have the same independent loops and these stay independent."""
+        """One nest for two that start with the same independent loops, if those stay independent.
+
+        The second may have more loops, where the threads that reduce a row can also run those.
+        """
+        if not all(
+            _touches_memory(stmt) and not self._calls_host(stmt) for stmt in (first, second)
+        ):
+            return None
         loops, work = hoist_independent(first, self.aliased)
         others, other_work = hoist_independent(second, self.aliased)
-        extents = [[loop.extent for loop in nest] for nest in (loops, others)]
-        if not loops or not tvm_ffi.structural_equal(*extents):
+        others, inner = others[: len(loops)], others[len(loops) :]
+        if not tvm_ffi.structural_equal(*([x.extent for x in nest] for nest in (loops, others))):
             return None
-        renamed = {other.loop_var: loop.loop_var for other, loop in zip(others, loops, strict=True)}
-        both = syntax.wrap(loops, syntax.sequence([work, substitute(other_work, renamed)]))
+        if inner and not self._fits_a_row(work, inner, other_work):
+            return None
+        if not (loops or inner or all(map(self._is_one_row, (work, other_work)))):
+            return None
+        pairs = zip(others, loops, strict=True)
+        renamed = {other.loop_var: loop.loop_var.astype(other.loop_var.ty) for other, loop in pairs}
+        rest = substitute(syntax.wrap(inner, other_work), renamed)
+        both = syntax.wrap(loops, syntax.sequence([work, rest]))
         return both if len(hoist_independent(both, self.aliased)[0]) == len(loops) else None
+
+    def _fits_a_row(self, row: Stmt, loops: list[For], work: Stmt) -> bool:
+        """Whether the loops are elementwise, and about as long as a reduction of the row's."""
+        size = Space(loops).size.astype("int64")
+        lengths = (space.size.astype("int64") for space in self._reductions(row))
+        return not collect(work, For) and any(proves(size <= length) for length in lengths)
+
+    def _is_one_row(self, work: Stmt) -> bool:
+        return not collect(work, (For, tirx.While)) or bool(self._reductions(work))
 
     def _ties_the_rest(self, stmt: Stmt) -> bool:
         if isinstance(stmt, tirx.Bind):
@@ -93,29 +140,3 @@ def _touches_memory(node: Stmt | Expr) -> bool:
     if isinstance(node, _DECLARATIONS):
         return False
     return bool(syntax.accesses(node)) or syntax.passes_pointers(node)
-
-
-def _launch(loops: list[For], work: Stmt) -> Stmt:
-    """A kernel in which consecutive threads take consecutive iterations of the last loop."""
-    zero = tirx.const(0, "int64")
-    extents = [tirx.max(loop.extent.astype("int64"), zero) for loop in loops]
-    total = math.prod(extents, start=tirx.const(1, "int64"))
-    if isinstance(total, tirx.IntImm) and total.value == 0:
-        return tirx.Evaluate(0)
-    threads = _THREADS_PER_BLOCK if loops else 1
-    block, thread = Var("block", "int64"), Var("thread", "int64")
-    position = remaining = block * threads + thread
-    bindings = []
-    for loop, extent in reversed(list(zip(loops, extents, strict=True))):
-        index = tirx.truncmod(remaining, extent).astype(syntax.dtype_of(loop.loop_var))
-        bindings.append(tirx.Bind(loop.loop_var, index))
-        remaining = tirx.truncdiv(remaining, extent)
-    kernel = tirx.IfThenElse(position < total, syntax.sequence([*bindings, work]), None)
-    kernel = _bind(thread, tirx.const(threads, "int64"), "threadIdx.x", kernel)
-    kernel = _bind(block, tirx.truncdiv(total + (threads - 1), threads), "blockIdx.x", kernel)
-    return tirx.IfThenElse(total > 0, kernel, None)
-
-
-def _bind(var: Var, extent: Expr, tag: str, body: Stmt) -> Stmt:
-    axis = tirx.IterVar(Range(tirx.const(0, "int64"), extent), var, tirx.IterVar.ThreadIndex, tag)
-    return tirx.AttrStmt(axis, "thread_extent", extent, body)

@@ -1,30 +1,35 @@
 """Rewrites a function, in any spelling, as plain serial loops from zero."""
 
-from typing import Any
-
-import tvm
 import tvm_ffi
-from tvm import s_tir, tirx
-from tvm.ir import IRModule, TensorLoad, Var
-from tvm.tirx import AllocBuffer, Bind, Buffer, BufferStore, For, PrimFunc, Stmt
+from tvm import ir, tirx
+from tvm.ir import Expr, TensorLoad, Var
+from tvm.tirx import AllocBuffer, Buffer, BufferStore, For, PrimFunc, Stmt
 
-from tvm_tirx.ir.rewrite import collect, substitute, variables
-from tvm_tirx.stock import syntax
+from ..arithmetic.seal import round_constant
+from ..ir import collect, dtype_of, substitute, variables
+from ..ir.loops import counted
+from ..ir.scalars import bindings_in_registers, inline_scalars
+from . import syntax
+from .blocks import lower_blocks, start_reductions
 
 
 def to_plain_loops(func: PrimFunc) -> PrimFunc:
-    passes = [
-        s_tir.transform.CanonicalizeLoop(),
-        s_tir.transform.LowerInitBlock(),
-        s_tir.transform.ConvertBlocksToOpaque(),
-        s_tir.transform.LowerMatchBuffer(),
-        s_tir.transform.LowerOpaqueBlock(),
-    ]
-    func = tvm.transform.Sequential(passes)(IRModule({"main": func}))["main"]
-    body = _sink_scalars(_inline_bindings(func.body))
-    return func.with_body(
-        tvm_ffi.structural_map(body, (For, lambda loop: syntax.wrap([loop], loop.body)))
-    )
+    body = tvm_ffi.structural_map(start_reductions(func.body), (For, _from_zero))
+    func = lower_blocks(func.with_body(body))
+    edits = [(For, _serial), (tirx.FloatImm, round_constant), ((tirx.And, tirx.Or), _lazily)]
+    body = _inline_bindings(tvm_ffi.structural_map(func.body, edits), aliased_buffers(func))
+    return func.with_body(_sink_scalars(body))
+
+
+def count_loops(body: Stmt) -> Stmt:
+    """Rewrites only the loops that TVM would refuse or misread, and leaves a schedule as it is."""
+
+    def count(loop: For) -> Stmt:
+        steps_up = loop.step is None or (isinstance(loop.step, tirx.IntImm) and loop.step.value > 0)
+        is_fixed = syntax.written(loop).isdisjoint(variables([loop.min, loop.extent]))
+        return loop if steps_up and is_fixed else _from_zero(loop)
+
+    return tvm_ffi.structural_map(body, (For, count))
 
 
 def aliased_buffers(func: PrimFunc) -> set[Buffer]:
@@ -36,43 +41,66 @@ def aliased_buffers(func: PrimFunc) -> set[Buffer]:
     return {view.buffer for view in views} | set(filter(tirx.is_buffer_var, sources))
 
 
-def _inline_bindings(body: Stmt) -> Stmt:
-    """Puts values that cannot change in the place of their names, so that indices can be read."""
-    values: dict[Var, Any] = {}
+def _from_zero(loop: For) -> Stmt:
+    is_plain = loop.step is None and isinstance(loop.min, tirx.IntImm) and loop.min.value == 0
+    if is_plain and not collect(loop.extent, TensorLoad):
+        return loop
+    if isinstance(loop.step, tirx.IntImm) and loop.step.value == 0:
+        raise ValueError(f"the loop over {loop.loop_var.name} has a step of zero")
+    return counted(loop, dtype_of(loop.loop_var))
+
+
+def _serial(loop: For) -> Stmt:
+    return For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+
+def _lazily(logic: tirx.And | tirx.Or) -> Expr:
+    """Python's `and` and `or` read their right side only if they need it, and TVM's always do."""
+    if not collect(logic.b, TensorLoad):
+        return logic
+    if isinstance(logic, tirx.And):
+        return tirx.if_then_else(logic.a, logic.b, tirx.const(False))
+    return tirx.if_then_else(logic.a, tirx.const(True), logic.b)
+
+
+def _inline_bindings(body: Stmt, aliased: set[Buffer]) -> Stmt:
+    """Inlines the values that cannot change, and keeps the others that read memory in registers."""
     changing = syntax.written(body)
-    if syntax.passes_pointers(body):
-        changing |= {buffer for buffer, _ in syntax.accesses(body)}
-
-    def inline(binding: Bind) -> Stmt:
-        sources = {load.source for load in collect(binding.value, TensorLoad)}
-        if collect(binding.value, tvm.ir.Call) or not changing.isdisjoint(sources):
-            return binding
-        values[binding.var] = binding.value
-        return tirx.Evaluate(0)
-
-    # Buffer types may mention a bound name, so those that shape a buffer stay.
-    shaping = {var for buffer, _ in syntax.accesses(body) for var in _shape_vars(buffer)}
-    return tvm_ffi.structural_map(
-        body,
-        [
-            (Bind, lambda binding: binding if binding.var in shaping else inline(binding)),
-            (Var, lambda var: values.get(var, var)),
-            (tirx.SeqStmt, lambda stmts: syntax.sequence(stmts.seq)),
-        ],
+    hidden = (
+        set(filter(tirx.is_buffer_var, variables(body)))
+        if syntax.passes_pointers(body)
+        else aliased
     )
 
+    def is_movable(value: Expr, name: Var, following: list[Stmt]) -> bool:
+        sources = {load.source for load in collect(value, TensorLoad)}
+        if not ir.is_prim_expr(value) or syntax.has_effects(value) or sources & hidden:
+            return False
+        is_stale = False
+        for stmt in following if sources & changing else ():
+            changes = not sources.isdisjoint(syntax.written(stmt))
+            # A store computes its value before it changes anything.
+            if (is_stale or (changes and not isinstance(stmt, BufferStore))) and name in variables(
+                stmt
+            ):
+                return False
+            is_stale |= changes
+        return True
 
-def _shape_vars(buffer: Buffer) -> list[Var]:
-    return collect([buffer.shape, buffer.strides, buffer.elem_offset], Var)
+    body = inline_scalars(body, is_movable)
+    return bindings_in_registers(body, lambda value: bool(collect(value, TensorLoad)))
 
 
 def _sink_scalars(body: Stmt) -> Stmt:
     """Gives each iteration its own copy of a scalar that is declared once and reset each time."""
     if syntax.passes_pointers(body):
         return body
+    # The scalars that a loop assigns, though they are declared outside it.
+    outside = [syntax.written(loop) - syntax.defined(loop) for loop in collect(body, For)]
     for allocation in collect(body, AllocBuffer):
         scalar = allocation.buffer
-        if all(isinstance(size, tirx.IntImm) and size.value == 1 for size in scalar.shape):
+        is_single = all(isinstance(size, tirx.IntImm) and size.value == 1 for size in scalar.shape)
+        if is_single and any(scalar in assigned for assigned in outside):
             sunk = _sink(body, scalar)
             if not any(load.source.same_as(scalar) for load in collect(sunk, TensorLoad)):
                 body = _drop(sunk, scalar)

@@ -1,33 +1,41 @@
-"""Schedules plain functions as far as they need, and sends them down TVM's block pipeline."""
+"""Schedules plain functions as far as they need, and lowers them with TVM's passes."""
 
-import tvm_ffi
+import tvm
 from tvm import s_tir, tirx
-from tvm.ir import Call, Expr, GlobalVar, IRModule, Op
+from tvm.ir import Call, GlobalVar, IRModule
 from tvm.support.nvcc import get_target_compute_version, have_fp8
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
-from tvm_tirx.ir.rewrite import collect
-from tvm_tirx.stock import syntax
-from tvm_tirx.stock.dlight import schedule_with_dlight
-from tvm_tirx.stock.helpers import add_device_copies, device_helpers
-from tvm_tirx.stock.kernels import Splitter
-from tvm_tirx.stock.loops import aliased_buffers, to_plain_loops
-from tvm_tirx.stock.narrow_types import remove_narrow_types
-from tvm_tirx.stock.placement import place_buffers, share_large_buffers, widen_offsets
-from tvm_tirx.stock.sums import carry_sums
+from ..arithmetic import seal
+from ..ir import collect
+from ..transform.place_in_scratch import place_in_scratch
+from . import syntax
+from .helpers import add_device_copies, device_helpers
+from .kernels import Splitter
+from .loops import aliased_buffers, count_loops, to_plain_loops
+from .narrow_types import remove_narrow_types
+from .overlap import with_overlap_checks
+from .placement import place_buffers, share_large_buffers, widen_offsets
+from .sums import carry_sums, sums_in_16_bits
+from .temporaries import inline_temporaries
 
-
-def is_explicit_tirx(func: PrimFunc) -> bool:
-    """Whether it is a hand-written kernel, which belongs in the `tirx` pipeline."""
-    attributes = collect(func.body, tirx.AttrStmt)
-    return any(attribute.attr_key == "tirx.device_entry" for attribute in attributes)
+_AS_WRITTEN = "tvm_tirx.as_written"  # on a function that its author has scheduled
 
 
 def lower_stock(mod: IRModule) -> IRModule:
     """Lowers functions with bound targets to the stage before the host and device finalizers."""
-    block_pipeline, _, _ = tirx.get_tir_pipeline("s_tir")
-    lowered = block_pipeline(schedule_stock(mod))
+    # TVM's other passes either serve schedules, or do what LLVM and NVRTC do more carefully.
+    passes = [
+        tirx.transform.Apply(_lower_function),
+        tirx.transform.Apply(place_in_scratch),
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.BF16ComputeLegalize(),
+        tirx.transform.NarrowDataType(32),
+        tirx.transform.StmtSimplify(),
+        *_module_passes(),
+    ]
+    lowered = tvm.transform.Sequential(passes)(schedule_stock(mod))
     if any(map(_may_alias, mod.functions.values())):
         # TVM marks every pointer of every kernel `__restrict__`.
         return tirx.transform.Apply(lambda func: func.without_attr("tirx.noalias"))(lowered)
@@ -44,22 +52,50 @@ def schedule_stock(mod: IRModule) -> IRModule:
 
 def _schedule(func: PrimFunc, helpers: set[GlobalVar]) -> PrimFunc:
     target = func.attrs["target"]
-    if syntax.launches_threads(func.body):
+    is_for_gpu = "gpu" in target.keys and target.host is not None and _touches_tensors(func)
+    is_serial = all(loop.kind == tirx.ForKind.SERIAL for loop in collect(func.body, tirx.For))
+    if syntax.launches_threads(func.body) or not (
+        is_for_gpu or is_serial or sums_in_16_bits(func.body)
+    ):
+        func = func.with_body(count_loops(func.body)).with_attr(_AS_WRITTEN, True)
         return func if _has_native_fp8(target) else remove_narrow_types(func)
-    if "gpu" in target.keys and target.host is not None and _touches_tensors(func):
-        func = schedule_with_dlight(func) or _bind_plainly(func, helpers)
-    elif all(loop.kind == tirx.ForKind.SERIAL for loop in collect(func.body, tirx.For)):
-        func = to_plain_loops(func)
-        func = func.with_body(carry_sums(func.body, aliased_buffers(func)))
-    return _with_fp32_maths(remove_narrow_types(func))
-
-
-def _bind_plainly(func: PrimFunc, helpers: set[GlobalVar]) -> PrimFunc:
     func = to_plain_loops(func)
     aliased = aliased_buffers(func)
-    body = Splitter(aliased, helpers).launch_all(share_large_buffers(func.body))
-    body = carry_sums(place_buffers(body, aliased), aliased)
-    return func.with_body(widen_offsets(body))
+    if is_for_gpu:
+        body = share_large_buffers(inline_temporaries(func.body, aliased))
+        body = place_buffers(Splitter(aliased, helpers).launch_all(body))
+    else:
+        body = carry_sums(func.body, aliased)
+    body = syntax.sequence([with_overlap_checks(func, aliased), widen_offsets(body)])
+    return remove_narrow_types(func.with_body(body))
+
+
+def _lower_function(func: PrimFunc) -> PrimFunc:
+    """Seals its arithmetic, and gives a schedule of the author's the passes that it needs."""
+    mod = IRModule({"main": func})
+    if _AS_WRITTEN not in func.attrs:
+        return seal(s_tir.transform.RewriteUnsafeSelect()(mod)["main"])
+    # TVM finds the operator of a reduction across threads by its pattern, so that comes first.
+    first = s_tir.transform.CanonicalizeLoop(), s_tir.transform.LowerCrossThreadReduction()
+    mod = tvm.transform.Sequential([*first, tirx.transform.Apply(seal)])(mod)
+    context, later = tvm.transform.PassContext.current(), [p.info.name for p in _module_passes()]
+    disabled = [*context.disabled_pass, *later]
+    with tvm.transform.PassContext(
+        context.opt_level, disabled_pass=disabled, config=context.config
+    ):
+        return tirx.get_tir_pipeline("s_tir")[0](mod)["main"]
+
+
+def _module_passes() -> list[tvm.transform.Pass]:
+    """The end of TVM's pipeline, which must see all the functions together."""
+    return [
+        tirx.transform.VerifyMemory(),
+        tirx.transform.AnnotateEntryFunc(),
+        tirx.transform.SplitHostDevice(),
+        tirx.transform.MakePackedAPI(),
+        tirx.transform.FP8StorageLegalize(),
+        tirx.transform.BF16StorageLegalize(),
+    ]
 
 
 def _may_alias(func: PrimFunc) -> bool:
@@ -78,16 +114,3 @@ def _touches_tensors(func: PrimFunc) -> bool:
     return any(buffer not in own for buffer, _ in syntax.accesses(func.body)) or any(
         isinstance(call.op, GlobalVar) and syntax.passes_pointers(call) for call in calls
     )
-
-
-def _with_fp32_maths(func: PrimFunc) -> PrimFunc:
-    """CUDA lacks most maths functions in 16 bits, and approximates the rest."""
-
-    def widen(call: Call) -> Expr:
-        dtypes = {syntax.dtype_of(expr) for expr in (call, *call.args)}
-        if not isinstance(call.op, Op) or dtypes not in ({"float16"}, {"bfloat16"}):
-            return call
-        args = [arg.astype("float32") for arg in call.args]
-        return Call(call.op, args, ret_ty="float32").astype(dtypes.pop())
-
-    return func.with_body(tvm_ffi.structural_map(func.body, (Call, widen)))

@@ -14,7 +14,7 @@ from tvm import tirx
 from tvm.ir import Call, Expr, PointerType, PrimType, TensorLoad, Var
 from tvm.tirx import AllocBuffer, Buffer, BufferStore, Cast, DeclBuffer, PrimFunc, Stmt
 
-from tvm_tirx.ir.rewrite import collect
+from tvm_tirx.ir.rewrite import collect, dtype_of
 from tvm_tirx.stock import syntax
 from tvm_tirx.stock.loops import aliased_buffers
 from tvm_tirx.stock.number_formats import code_of, decode, encode, is_narrow, stand_in
@@ -23,7 +23,7 @@ _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
 
 
 def remove_narrow_types(func: PrimFunc) -> PrimFunc:
-    if not any(is_narrow(syntax.dtype_of(expr)) for expr in collect(func.body, Expr)):
+    if not any(is_narrow(dtype_of(expr)) for expr in collect(func.body, Expr)):
         return func
     rewriter = _Rewriter(func)
     body = tvm_ffi.structural_mutate(
@@ -42,11 +42,11 @@ class _Rewriter:
     def __init__(self, func: PrimFunc) -> None:
         buffers = {buffer for buffer, _ in syntax.accesses(func.body)}
         packed = (buffers & set(func.params)) | aliased_buffers(func)
-        self.views = {b: _byte_view(b) for b in packed if is_narrow(syntax.dtype_of(b))}
+        self.views = {b: _byte_view(b) for b in packed if is_narrow(dtype_of(b))}
         self.variables = {
             var: _stand_in_variable(var)
             for var in collect(func.body, Var)
-            if is_narrow(syntax.dtype_of(var)) and var not in {*func.params, *packed}
+            if is_narrow(dtype_of(var)) and var not in {*func.params, *packed}
         }
 
     def declaration(self, stmt: AllocBuffer | DeclBuffer, mutator: Any) -> Stmt:
@@ -60,11 +60,11 @@ class _Rewriter:
         value, indices = mutator.mutate(store.value), mutator.mutate(store.indices)
         if store.buffer not in self.views:
             return BufferStore(self.variables.get(store.buffer, store.buffer), value, indices)
-        code = code_of(syntax.dtype_of(store.buffer), value)
+        code = code_of(dtype_of(store.buffer), value)
         return _write(self.views[store.buffer], store.buffer, indices, code)
 
     def expression(self, expr: Expr, mutator: Any) -> Expr:
-        dtype = syntax.dtype_of(expr)
+        dtype = dtype_of(expr)
         if isinstance(expr, Var):
             return self.variables.get(expr, expr)
         if isinstance(expr, Call) and getattr(expr.op, "name", "") == "tirx.reinterpret":
@@ -82,7 +82,7 @@ class _Rewriter:
         return value if _only_chooses(expr) else decode(dtype, encode(dtype, value))
 
     def _unrounded(self, expr: Expr, mutator: Any) -> Expr:
-        wide = stand_in(syntax.dtype_of(expr))
+        wide = stand_in(dtype_of(expr))
         if isinstance(expr, Cast):
             return mutator.mutate(expr.value).astype(wide)
         if isinstance(expr, _ARITHMETIC):
@@ -94,7 +94,7 @@ class _Rewriter:
         raise TypeError(f"Cannot compute `{expr}` in {expr.ty}. Cast its operands to {wide} first.")
 
     def _reinterpret(self, call: Call, mutator: Any) -> Expr:
-        source, result = syntax.dtype_of(call.args[0]), syntax.dtype_of(call)
+        source, result = dtype_of(call.args[0]), dtype_of(call)
         if not is_narrow(source) and not is_narrow(result):
             return mutator.default_mutate(call)
         value = mutator.mutate(call.args[0])
@@ -108,7 +108,7 @@ def _only_chooses(expr: Expr) -> bool:
 
 
 def _stand_in_variable(var: Var) -> Var:
-    dtype = stand_in(syntax.dtype_of(var))
+    dtype = stand_in(dtype_of(var))
     if not tirx.is_buffer_var(var):
         return Var(var.name, dtype)
     return tirx.decl_buffer(var.shape, dtype, var.name, scope=var.scope(), layout=None)

@@ -1,14 +1,15 @@
-"""Gives each intermediate buffer a home once the kernels are known: a register, or workspace."""
+"""Gives each intermediate buffer a home: registers, or scratch memory."""
 
 import math
 
 import tvm_ffi
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.ir import Expr, TensorLoad
 from tvm.tirx import AllocBuffer, AttrStmt, Buffer, BufferStore, Stmt
 
 from tvm_tirx.ir.rewrite import collect, substitute, variables
 from tvm_tirx.stock import syntax
+from tvm_tirx.stock.grid import new_buffer
 
 _MOST_ELEMENTS_PER_THREAD = 4096
 
@@ -16,10 +17,12 @@ _MOST_ELEMENTS_PER_THREAD = 4096
 def share_large_buffers(body: Stmt) -> Stmt:
     """Allocates up front what is too large, or too dynamic, for each thread to have its own."""
     varying = syntax.defined(body)
-    hoisted = []
+    hoisted, moved = [], {}
 
     def hoist(allocation: AllocBuffer) -> Stmt:
         buffer = allocation.buffer
+        if buffer.scope() not in ("global", "local"):  # It is the kernels that choose a memory.
+            moved[buffer] = _in_scope(buffer, "global")
         fits = is_small(buffer) and math.prod(map(int, buffer.shape)) <= _MOST_ELEMENTS_PER_THREAD
         if fits or not syntax.is_invariant(buffer.shape, varying):
             return allocation
@@ -27,22 +30,46 @@ def share_large_buffers(body: Stmt) -> Stmt:
         return tirx.Evaluate(0)
 
     body = tvm_ffi.structural_map(body, (AllocBuffer, hoist))
-    return syntax.sequence([*hoisted, body])
+    return substitute(syntax.sequence([*hoisted, body]), moved)
 
 
-def place_buffers(body: Stmt, aliased: set[Buffer]) -> Stmt:
+def with_own_elements(work: Stmt, temporaries: set[Buffer]) -> Stmt:
+    """The work of one iteration, with a scalar for each temporary of which it uses one element."""
+    accesses, varying = syntax.accesses(work), syntax.defined(work)
+    scalars = {}
+    for buffer in dict.fromkeys(buffer for buffer, _ in accesses if buffer in temporaries):
+        first, *others = [indices for used, indices in accesses if used.same_as(buffer)]
+        is_same = all(tvm_ffi.structural_equal(first, other) for other in others)
+        if is_same and syntax.is_invariant(first, varying) and not syntax.passes_pointers(work):
+            scalars[buffer] = new_buffer(buffer.name, [1], buffer.dtype, "local")
+
+    def load(old: TensorLoad) -> Expr:
+        return scalars[old.source][0] if old.source in scalars else old
+
+    def store(old: BufferStore) -> Stmt:
+        return BufferStore(scalars[old.buffer], old.value, [0]) if old.buffer in scalars else old
+
+    work = tvm_ffi.structural_map(work, [(TensorLoad, load), (BufferStore, store)])
+    return syntax.sequence([*map(AllocBuffer, scalars.values()), work])
+
+
+def place_buffers(body: Stmt) -> Stmt:
     """Chooses the scope of each allocation in a body whose kernels have been launched."""
-    kernels = _kernels(body)
+    kernels = [x for x in collect(body, AttrStmt) if x.attr_key == "thread_extent"]
     private = syntax.defined(kernels)
-    for allocation in collect(body, AllocBuffer):
-        buffer = allocation.buffer
-        if buffer in private:
-            body = _rescope(body, buffer, "local")
-        elif buffer not in aliased and _is_one_element_per_thread(body, buffer):
-            body = _move_to_register(body, buffer)
-        elif buffer in variables(kernels):
-            body = _rescope(body, buffer, "global")
-    return body
+    used = variables([kernels, collect(body, (tirx.DeclBuffer, tirx.Bind))])
+    moved = {}
+    for buffer in (allocation.buffer for allocation in collect(body, AllocBuffer)):
+        if buffer in private and buffer.scope() == "global":
+            moved[buffer] = _in_scope(buffer, "local")
+        elif buffer in used - private and buffer.scope() != "global":
+            moved[buffer] = _in_scope(buffer, "global")
+    mentioned = variables(collect(body, (TensorLoad, BufferStore, ir.Call)))
+
+    def if_needed(allocation: AllocBuffer) -> Stmt:
+        return allocation if allocation.buffer in mentioned else tirx.Evaluate(0)
+
+    return substitute(tvm_ffi.structural_map(body, (AllocBuffer, if_needed)), moved)
 
 
 def widen_offsets(body: Stmt) -> Stmt:
@@ -66,57 +93,7 @@ def is_small(buffer: Buffer) -> bool:
     return static and not buffer.strides and math.prod(map(int, buffer.shape)) < 2**31
 
 
-def _kernels(body: Stmt) -> list[AttrStmt]:
-    return [
-        attribute
-        for attribute in collect(body, AttrStmt)
-        if attribute.attr_key == "thread_extent" and attribute.node.thread_tag == "threadIdx.x"
-    ]
-
-
-def _is_one_element_per_thread(body: Stmt, buffer: Buffer) -> bool:
-    """Whether one launch alone uses the buffer, and each thread only an element of its own."""
-    users = [kernel for kernel in _kernels(body) if buffer in variables(kernel)]
-    if len(users) != 1 or syntax.passes_pointers(body):
-        return False
-    if any(users[0] in _kernels(loop) for loop in collect(body, tirx.For)):
-        return False
-    work = users[0].body.then_case
-    coordinates = {stmt.var for stmt in tirx.stmt_list(work) if isinstance(stmt, tirx.Bind)}
-    first, *others = [indices for used, indices in syntax.accesses(body) if used.same_as(buffer)]
-    return syntax.is_invariant(first, syntax.defined(work) - coordinates) and all(
-        tvm_ffi.structural_equal(first, other) for other in others
-    )
-
-
-def _move_to_register(body: Stmt, buffer: Buffer) -> Stmt:
-    scalar = tirx.decl_buffer((1,), buffer.dtype, buffer.name, scope="local", layout=None)
-
-    def load(old: TensorLoad) -> Expr:
-        return tirx.BufferLoad(scalar, [0]) if old.source.same_as(buffer) else old
-
-    def store(old: BufferStore) -> Stmt:
-        return BufferStore(scalar, old.value, [0]) if old.buffer.same_as(buffer) else old
-
-    def declare(old: AttrStmt) -> Stmt:
-        if old not in _kernels(old) or scalar not in variables(old):
-            return old
-        work = syntax.sequence([AllocBuffer(scalar), old.body.then_case])
-        guarded = tirx.IfThenElse(old.body.condition, work, None)
-        return AttrStmt(old.node, old.attr_key, old.value, guarded)
-
-    def drop(old: AllocBuffer) -> Stmt:
-        return tirx.Evaluate(0) if old.buffer.same_as(buffer) else old
-
-    return tvm_ffi.structural_map(
-        body, [(TensorLoad, load), (BufferStore, store), (AttrStmt, declare), (AllocBuffer, drop)]
-    )
-
-
-def _rescope(body: Stmt, buffer: Buffer, scope: str) -> Stmt:
-    if buffer.scope() == scope:
-        return body
-    moved = tirx.decl_buffer(
+def _in_scope(buffer: Buffer, scope: str) -> Buffer:
+    return tirx.decl_buffer(
         buffer.shape, buffer.dtype, buffer.name, strides=buffer.strides, scope=scope, layout=None
     )
-    return substitute(body, {buffer: moved})

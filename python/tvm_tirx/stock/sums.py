@@ -3,11 +3,11 @@
 from typing import Any
 
 import tvm_ffi
-from tvm import sym, tirx
+from tvm import tirx
 from tvm.ir import Expr, TensorLoad
 from tvm.tirx import Buffer, BufferStore, Cast, For, Stmt
 
-from tvm_tirx.ir.rewrite import collect
+from tvm_tirx.ir import collect, dtype_of, when
 from tvm_tirx.stock import syntax
 from tvm_tirx.stock.independence import hides_effects, hoist_independent
 
@@ -18,7 +18,7 @@ def carry_sums(body: Stmt, aliased: set[Buffer]) -> Stmt:
     """Reorders plain loops so that each sum runs innermost, and gives it an fp32 register."""
 
     def visit(loop: For, mutator: tvm_ffi.StructuralMutator) -> Stmt:
-        if not _16_bit_sums(loop) and not collect(loop, tirx.IfThenElse):
+        if not sums_in_16_bits(loop) and not collect(loop, tirx.IfThenElse):
             return loop
         if syntax.launches_threads(loop):
             return mutator.default_mutate(loop)
@@ -28,7 +28,7 @@ def carry_sums(body: Stmt, aliased: set[Buffer]) -> Stmt:
         if (peeled := _peel_start(loop)) is not None:
             return mutator.mutate(peeled)
         if not hides_effects(loop, aliased):
-            for store in _16_bit_sums(loop):
+            for store in sums_in_16_bits(loop):
                 if _holds_one_element(loop, store):
                     return _carry_in_register(loop, store, mutator)
         return mutator.default_mutate(loop)
@@ -36,33 +36,33 @@ def carry_sums(body: Stmt, aliased: set[Buffer]) -> Stmt:
     return tvm_ffi.structural_mutate(body, (For, visit))
 
 
-def is_16_bit_sum(store: BufferStore) -> bool:
+def _is_16_bit_sum(store: BufferStore) -> bool:
     """Whether it adds to the 16-bit element that it overwrites."""
-    if syntax.dtype_of(store.buffer) not in _16_BIT_FLOATS:
+    if dtype_of(store.buffer) not in _16_BIT_FLOATS:
         return False
     element = tirx.BufferLoad(store.buffer, store.indices)
     terms = _terms(store.value)
     return len(terms) > 1 and any(tvm_ffi.structural_equal(term, element) for term in terms)
 
 
-def redirect(node: Any, narrow: Buffer, wide: Buffer, indices: list[Expr] | None = None) -> Any:
-    """Keeps the values of a 16-bit buffer in an fp32 one. Only the sum sees the extra bits."""
+def _redirect(node: Stmt, narrow: Buffer, wide: Buffer) -> Stmt:
+    """Keeps an element of a 16-bit buffer in an fp32 register. Only the sum sees the extra bits."""
 
     def load(old: TensorLoad) -> Expr:
         if not old.source.same_as(narrow):
             return old
-        return Cast(narrow.dtype, tirx.BufferLoad(wide, indices or old.indices))
+        return Cast(narrow.dtype, wide[0])
 
     def store(old: BufferStore) -> Stmt:
         if not old.buffer.same_as(narrow):
             return old
-        return BufferStore(wide, _widen(old.value, wide), indices or old.indices)
+        return BufferStore(wide, _widen(old.value, wide), [0])
 
     return tvm_ffi.structural_map(node, [(TensorLoad, load), (BufferStore, store)])
 
 
-def _16_bit_sums(node: Any) -> list[BufferStore]:
-    return list(filter(is_16_bit_sum, collect(node, BufferStore)))
+def sums_in_16_bits(node: Any) -> list[BufferStore]:
+    return list(filter(_is_16_bit_sum, collect(node, BufferStore)))
 
 
 def _terms(expr: Expr) -> list[Expr]:
@@ -70,14 +70,14 @@ def _terms(expr: Expr) -> list[Expr]:
         return _terms(expr.a) + _terms(expr.b)
     if isinstance(expr, tirx.Sub):
         return [*_terms(expr.a), -expr.b]
-    if isinstance(expr, Cast) and syntax.dtype_of(expr) in (*_16_BIT_FLOATS, "float32"):
+    if isinstance(expr, Cast) and dtype_of(expr) in (*_16_BIT_FLOATS, "float32"):
         return _terms(expr.value)
     return [expr]
 
 
 def _widen(expr: Expr, total: Buffer) -> Expr:
     """The value in fp32, with no rounding of products, partial sums or the running total."""
-    if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul) and "float" in syntax.dtype_of(expr):
+    if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul) and "float" in dtype_of(expr):
         return type(expr)(_widen(expr.a, total), _widen(expr.b, total))
     if isinstance(expr, Cast) and any(used.same_as(total) for used, _ in syntax.accesses(expr)):
         return _widen(expr.value, total)
@@ -85,7 +85,7 @@ def _widen(expr: Expr, total: Buffer) -> Expr:
 
 
 def _peel_start(nest: For) -> Stmt | None:
-    """Moves `if k == 0: total = start` out of the loops, so that an empty sum still starts."""
+    """Moves `if k == 0: total = start` out of the loops, which leaves a plain reduction."""
     loops, body = syntax.perfect_nest(nest)
     start, *rest = tirx.stmt_list(body)
     if not isinstance(start, tirx.IfThenElse) or start.else_case is not None or not rest:
@@ -96,9 +96,11 @@ def _peel_start(nest: For) -> Stmt | None:
         return None
     if not counters.isdisjoint(collect(stores, tirx.Var)):
         return None
-    if _zero_tests(sym.Analyzer().simplify(start.condition)) != counters:
+    extents = [loop.extent for loop in loops]
+    if _zero_tests(start.condition) != counters or not syntax.is_invariant(extents, counters):
         return None
-    return syntax.sequence([*stores, syntax.wrap(loops, syntax.sequence(rest))])
+    runs = tirx.all(*(extent > 0 for extent in extents))
+    return syntax.sequence([when(runs, stores), syntax.wrap(loops, syntax.sequence(rest))])
 
 
 def _zero_tests(condition: Expr) -> set[Expr]:
@@ -134,7 +136,7 @@ def _carry_in_register(loop: For, store: BufferStore, mutator: tvm_ffi.Structura
         [
             tirx.AllocBuffer(total),
             tirx.IfThenElse(inside, read, None),
-            mutator.mutate(redirect(loop, buffer, total, [tirx.const(0)])),
+            mutator.mutate(_redirect(loop, buffer, total)),
             tirx.IfThenElse(inside, write, None),
         ]
     )

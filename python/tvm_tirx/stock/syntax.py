@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from tvm import tirx
-from tvm.ir import Call, Expr, PointerType, TensorLoad, Var
+from tvm.ir import Call, Expr, Op, PointerType, TensorLoad, Var
 from tvm.tirx import AllocBuffer, AttrStmt, Bind, Buffer, BufferStore, DeclBuffer, For, Stmt
 
 from tvm_tirx.ir.rewrite import collect
+
+_WITHOUT_EFFECT = tirx.CallEffectKind.ExprAnnotation.value, tirx.CallEffectKind.Pure.value
 
 
 def sequence(stmts: Iterable[Stmt]) -> Stmt:
@@ -17,11 +19,6 @@ def sequence(stmts: Iterable[Stmt]) -> Stmt:
 
 def _is_no_op(stmt: Stmt) -> bool:
     return isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm)
-
-
-def dtype_of(expr: Expr) -> str:
-    """The element type of a buffer or a scalar. Pointers and the like have none."""
-    return str(expr.dtype if tirx.is_buffer_var(expr) else getattr(expr.ty, "dtype", ""))
 
 
 def accesses(node: Any) -> list[tuple[Buffer, list[Expr]]]:
@@ -56,6 +53,19 @@ def passes_pointers(node: Any) -> bool:
     return any(isinstance(value.ty, PointerType) or tirx.is_buffer_var(value) for value in values)
 
 
+def has_effects(node: Any) -> bool:
+    """Whether it makes a call that is more than arithmetic."""
+    return any(
+        not isinstance(call.op, Op) or call.op.get_attr("TCallEffectKind") not in _WITHOUT_EFFECT
+        for call in collect(node, Call)
+    )
+
+
+def is_explicit_tirx(func: tirx.PrimFunc) -> bool:
+    """Whether it is a hand-written kernel, which belongs in the `tirx` pipeline."""
+    return any(stmt.attr_key == "tirx.device_entry" for stmt in collect(func.body, AttrStmt))
+
+
 def launches_threads(node: Any) -> bool:
     attributes = {attribute.attr_key for attribute in collect(node, AttrStmt)}
     return not attributes.isdisjoint({"thread_extent", "device_scope", "target"}) or any(
@@ -73,7 +83,7 @@ def perfect_nest(stmt: Stmt) -> tuple[list[For], Stmt]:
 
 
 def wrap(loops: Iterable[For], body: Stmt) -> Stmt:
-    """The inverse of `perfect_nest`. The loops come out plain and serial."""
+    """The inverse of `perfect_nest`."""
     for loop in reversed(list(loops)):
-        body = For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, body)
+        body = For(loop.loop_var, loop.min, loop.extent, loop.kind, body, step=loop.step)
     return body

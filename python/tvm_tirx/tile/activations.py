@@ -7,6 +7,8 @@ from tvm import ir, tirx
 
 from .ops import Exp2, Reciprocal
 
+_HEADROOM_BITS = 24  # which reach from the least normal float32 to below the least subnormal one
+
 
 def with_quick_sigmoids(value: ir.Expr) -> ir.Expr:
     """Also `1 + tanh(x)`, as in GELU, which is twice the sigmoid of `2 * x`."""
@@ -24,9 +26,9 @@ def with_quick_sigmoids(value: ir.Expr) -> ir.Expr:
 
 
 def _sigmoid(x: ir.Expr, scale: int) -> ir.Expr:
-    """`scale * sigmoid(scale * x)`. A quarter of each term keeps the reciprocal normal."""
-    quarter = Exp2(x * (-scale * math.log2(math.e)) - 2).call()
-    return Reciprocal(quarter + 0.25).call() * (scale / 4)
+    """`scale * sigmoid(scale * x)`, with both terms so small that their reciprocal stays normal."""
+    power = Exp2(x * (-scale * math.log2(math.e)) - _HEADROOM_BITS).call()
+    return Reciprocal(power + 2.0**-_HEADROOM_BITS).call() * (scale * 2.0**-_HEADROOM_BITS)
 
 
 def _calls(expr: ir.Expr, name: str) -> bool:

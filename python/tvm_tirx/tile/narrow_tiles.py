@@ -18,12 +18,12 @@ from ..ir import (
     as_operation,
     collect,
     constant,
+    dtype_of,
     proves,
     seq,
     simplify,
 )
 from ..stock.number_formats import encode
-from ..stock.syntax import dtype_of
 from . import tensors
 from .copies import loaded_value, steps_of
 from .method import E4M3, E8M0

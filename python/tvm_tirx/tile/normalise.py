@@ -8,8 +8,8 @@ from tvm import ir, tirx
 
 from ..errors import ScheduleError
 from ..ir import Code, collect, constant, map_blocks, seq, statements, substitute, variables
+from ..ir.loops import counted
 from .hazards import accesses
-from .language.maths import quotient
 from .method import ALLOW_TF32, ROUNDS_TO_TF32
 from .ops import (
     Dot,
@@ -120,7 +120,7 @@ def _plain_block(block: tirx.Stmt) -> list[Code]:
         elif isinstance(stmt, tirx.IfThenElse | tirx.While):
             plain.append(map_blocks(stmt, _plain_block))
         elif isinstance(stmt, tirx.For) and stmt.kind in _SEQUENTIAL:
-            plain.append(map_blocks(counted(stmt), _plain_block))
+            plain.append(in_ones(map_blocks(stmt, _plain_block)))
         else:
             raise _at(
                 stmt,
@@ -133,18 +133,12 @@ def _plain_block(block: tirx.Stmt) -> list[Code]:
 _SEQUENTIAL = tirx.ForKind.SERIAL, tirx.ForKind.UNROLLED
 
 
-def counted(loop: tirx.For) -> tirx.Stmt:
-    """Python works out a range once, even if the body assigns what it was made from."""
-    index, step = tirx.Var(loop.loop_var.name, "int32"), 1 if loop.step is None else loop.step
-    if isinstance(step, tirx.IntImm) and step.value == 0:
+def in_ones(loop: tirx.For) -> tirx.Stmt:
+    """The loop as a serial one that counts from zero."""
+    if isinstance(loop.step, tirx.IntImm) and loop.step.value == 0:
         raise _at(loop, "a loop's step may not be zero")
-    trips = loop.extent if loop.step is None else -quotient(-loop.extent, step)
-    first, count = tirx.Var("first", loop.min.ty), tirx.Var("trips", "int32")
-    body = substitute(loop.body, {loop.loop_var: first + index.astype(first.ty) * step})
-    in_ones = tirx.For(index, 0, count, tirx.ForKind.SERIAL, body)
-    return resolve_scalars(
-        seq(tirx.Bind(first, loop.min), tirx.Bind(count, constant(trips)), in_ones)
-    )
+    head = loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL
+    return resolve_scalars(counted(tirx.For(*head, loop.body, step=loop.step), "int32"))
 
 
 def _tile_of(op: TileOp) -> tirx.Buffer:

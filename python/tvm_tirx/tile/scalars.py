@@ -1,12 +1,10 @@
 """The run-time scalars of a tile program: variables, and local buffers that it assigns again."""
 
-from collections import Counter
-from collections.abc import Iterator
-
 import tvm_ffi
 from tvm import ir, sym, tirx
 
-from ..ir import Code, as_operation, collect, map_blocks, seq, statements, substitute, variables
+from ..ir import as_operation, collect, variables
+from ..ir.scalars import inline_scalars
 from .ops import AdoptMap, Dot, MakeMap, as_tile_op, tile_ops
 
 
@@ -28,41 +26,7 @@ def reads_mutable_scalar(node: object) -> bool:
 
 def resolve_scalars(body: tirx.Stmt) -> tirx.Stmt:
     """Bind each scalar that is assigned once, and inline each binding that reads no memory."""
-    assignments = Counter(store.buffer for store in collect(body, tirx.BufferStore))
-
-    def resolve(block: tirx.Stmt, values: dict[ir.Var, ir.Expr]) -> Iterator[Code]:
-        def known(load: ir.TensorLoad) -> ir.Expr:
-            return values.get(load.source, load) if is_scalar(load.source) else load
-
-        assigned = {s.buffer for s in statements(block) if isinstance(s, tirx.BufferStore)}
-        once = set()
-        for old in statements(block):
-            stmt = substitute(tvm_ffi.structural_map(old, (ir.TensorLoad, known)), values)
-            if isinstance(stmt, tirx.DeclBuffer):
-                values[old.buffer] = stmt.buffer  # which is a new one if its shape has changed
-            elif isinstance(stmt, tirx.AllocBuffer) and _is_single(stmt.buffer):
-                if stmt.buffer in assigned and assignments[stmt.buffer] == 1:
-                    once.add(stmt.buffer)
-                    continue
-            elif isinstance(stmt, tirx.BufferStore) and stmt.buffer in once:
-                values[stmt.buffer] = tirx.Var(stmt.buffer.name, stmt.buffer.dtype)
-                key, stmt = stmt.buffer, tirx.Bind(values[stmt.buffer], stmt.value)
-            elif isinstance(stmt, tirx.Bind):
-                key = stmt.var
-            if isinstance(stmt, tirx.Bind) and not _reads_memory(stmt.value):
-                values[key] = stmt.value
-            else:
-                yield map_blocks(stmt, lambda inner: resolve(inner, {}))
-
-    return seq(resolve(body, {}))
-
-
-def _is_single(buffer: tirx.Buffer) -> bool:
-    return is_scalar(buffer) and all(extent == 1 for extent in buffer.shape)
-
-
-def _reads_memory(value: ir.Expr) -> bool:
-    return bool(collect(value, ir.TensorLoad))
+    return inline_scalars(body, lambda value, *_: not collect(value, ir.TensorLoad))
 
 
 def knowing_scalars(body: tirx.Stmt) -> sym.Analyzer:

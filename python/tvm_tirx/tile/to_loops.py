@@ -6,16 +6,26 @@ from collections.abc import Callable
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..ir import Code, as_operation, collect, constant, divide, seq, serial, substitute, when
-from ..stock.placement import widen_offsets
+from ..ir import (
+    Code,
+    as_operation,
+    collect,
+    constant,
+    divide,
+    seq,
+    serial,
+    shared,
+    substitute,
+    when,
+)
 from . import ops
 from .copies import at_element, indices_of, is_inside, loaded_value
-from .cpu_arithmetic import with_gpu_arithmetic
 from .language.dtypes import cast, computed_in, of, zero_bits
-from .normalise import counted, with_saturated_origins
+from .normalise import in_ones, with_saturated_origins
 from .scaled_dots import scale_value
 from .tensors import element_offset
 
+_LEAST_NORMAL_POWER = -126.0
 _COMBINE: dict[str, Callable[[ir.Expr, ir.Expr], ir.Expr]] = {
     "add": operator.add,
     "sum": operator.add,
@@ -36,7 +46,22 @@ def tiles_to_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
     }
     body = tvm_ffi.structural_map(with_saturated_origins(func.body), (tirx.Stmt, _lower))
     body = seq(map(tirx.AllocBuffer, arrays.values()), substitute(body, arrays))
-    return with_gpu_arithmetic(func.with_body(widen_offsets(_by_byte_offsets(body))))
+    edits = [(ir.Call, _flushed), (tirx.Cast, _kept_rounding)]
+    return func.with_body(tvm_ffi.structural_map(_by_byte_offsets(body), edits))
+
+
+def _flushed(call: ir.Call) -> ir.Expr:
+    """A GPU's quick power of two has no subnormal results."""
+    if not isinstance(op := as_operation(call), ops.Exp2):
+        return call
+    return shared(lambda x: tirx.Select(x < _LEAST_NORMAL_POWER, 0.0, tirx.exp2(x)), op.power)
+
+
+def _kept_rounding(rounding: tirx.Cast) -> ir.Expr:
+    """Hides a sum of 16-bit tiles from the stock path, which would carry it in float32."""
+    if of(rounding) not in ("float16", "bfloat16"):
+        return rounding
+    return shared(lambda x: tirx.Cast(rounding.ty, x), rounding.value)
 
 
 def _by_byte_offsets(body: tirx.Stmt) -> tirx.Stmt:
@@ -54,15 +79,11 @@ def _by_byte_offsets(body: tirx.Stmt) -> tirx.Stmt:
 
 def _lower(stmt: tirx.Stmt) -> tirx.Stmt:
     if isinstance(stmt, tirx.For) and stmt.step is not None:
-        return counted(stmt)  # TVM cannot count down
+        return in_ones(stmt)
     if isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.PARALLEL:
         return tirx.For(stmt.loop_var, stmt.min, stmt.extent, tirx.ForKind.SERIAL, stmt.body)
     if isinstance(stmt, tirx.AllocBuffer) and ops.is_tile(stmt.buffer):
         return seq()
-    if isinstance(stmt, tirx.DeclBuffer):
-        # TVM reuses a scalar's memory after its last read, and overlooks those in a declaration.
-        address = ir.Var("address", stmt.data.ty)
-        return seq(tirx.Bind(address, stmt.data), tirx.DeclBuffer(stmt.buffer, data=address))
     match op := ops.as_tile_op(stmt) or as_operation(stmt):
         case ops.Elementwise():
             return ops.Elementwise(op.tile, op.row, op.column, _padded(op.value)).statement()

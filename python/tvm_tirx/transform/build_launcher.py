@@ -10,10 +10,10 @@ from tvm.script import tirx as T
 from ..backend.cuda.op import encode_tensor_map
 from ..ir import Code, as_operation, elected, ptx, renew_definitions, seq, simplify, when
 from ..tile.addressing import TensorMap
-from .argument_checks import require
 from .host_queries import SCRATCH
 from .kernel import Kernel
 from .lower_maps import PlacedMap
+from .overlap import require
 
 _LAUNCH_PARAMETERS = "tirx.kernel_launch_params"
 _DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"

@@ -28,11 +28,15 @@ def name_kernels(mod: IRModule) -> IRModule:
 
 
 def as_identifiers(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM itself replaces dots, and keeps names distinct."""
+    """Ends each name with an underscore, which no keyword, type, function or macro of CUDA's has.
+
+    TVM itself gives buffers a suffix, replaces dots, and keeps names distinct.
+    """
 
     @cache
     def rename(var: ir.Var) -> ir.Var:
-        name = re.sub(r"^(?=\d)|[^\w.]", "_", var.name, flags=re.ASCII)
-        return var if name == var.name else tirx.Var(name, var.ty)
+        name = re.sub(r"[^\w.]", "_", var.name, flags=re.ASCII).strip("_")
+        name = name if name[:1].isalpha() else f"v{name}"
+        return tirx.Var(name if tirx.is_buffer_var(var) else f"{name}_", var.ty)
 
     return tvm_ffi.structural_map(func, (ir.Var, rename))

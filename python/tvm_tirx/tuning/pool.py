@@ -13,7 +13,6 @@ from tvm import tirx
 from tvm.support.popen_pool import PopenPoolExecutor
 
 from tvm_tirx import pipeline
-from tvm_tirx.stock import lower_stock
 from tvm_tirx.target import TargetLike, resolve_target
 
 type Kernel = Callable[..., None]
@@ -87,7 +86,7 @@ def _use_import_path(path: list[str]) -> None:
 
 def _stock_pipeline() -> tuple[Any, Any, Any]:
     _, finalize_host, finalize_device = tirx.get_tir_pipeline(pipeline.NAME)
-    return lower_stock, finalize_host, finalize_device
+    return pipeline.lower_on_stock_path, finalize_host, finalize_device
 
 
 tirx.register_tir_pipeline(_STOCK_PIPELINE, _stock_pipeline)

@@ -15,6 +15,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import IRModule, StringImm
 
+from tvm_tirx.backend.cuda.ptxas import assemble, without_negations
 from tvm_tirx.cache import store
 from tvm_tirx.cache.versions import versions
 from tvm_tirx.target import architecture
@@ -39,9 +40,6 @@ typedef struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; } CUt
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
 """
-
-# TVM prints these two constants in bfloat16 as if they were digits.
-_MISPRINTS = {"inff/*": "INFINITY/*", "nanf/*": "NAN/*"}
 
 # TVM includes libcu++ for these few names, and parsing it takes two thirds of a compile.
 _LIBCUXX_LINES = re.compile(
@@ -103,12 +101,12 @@ def compile_cuda(source: str, in_parallel: bool = False) -> Binary:
 
 @functools.lru_cache(maxsize=32)
 def _compile(source: str, *options: str) -> Binary:
-    for misprint, meaning in _MISPRINTS.items():
-        source = source.replace(misprint, meaning)
     source = _PRELUDE + _without_libcuxx(source)
     if entry := store.read(key := store.key_of(source, options, versions())):
         return Binary(entry["ptx"].decode(), entry["cubin"], entry["log"].decode())
     binary = _run_nvrtc(source, [*options, *_include_options()])
+    if (ptx := without_negations(binary.ptx)) != binary.ptx:
+        binary = Binary(ptx, *assemble(ptx))
     store.write(
         key, {"ptx": binary.ptx.encode(), "cubin": binary.cubin, "log": binary.log.encode()}
     )

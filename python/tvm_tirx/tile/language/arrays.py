@@ -36,7 +36,9 @@ def broadcast_to(x: Operand, shape: Sequence[int]) -> Tile:
         refuse(f"{x} does not broadcast to {wanted}")
     if x.shape == wanted:
         return x
-    return Tile(wanted, x.dtype, lambda at: x.element(shapes.before_broadcast(at, x.shape)))
+    return Tile(
+        wanted, x.dtype, lambda at: x.element(shapes.before_broadcast(at, x.shape)), weight=x.weight
+    )
 
 
 def reshape(x: Tile, *shape: int | Sequence[int]) -> Tile:
@@ -55,6 +57,7 @@ def reshape(x: Tile, *shape: int | Sequence[int]) -> Tile:
         lambda indices: x.element(shapes.reshaped(indices, wanted, x.shape)),
         upright=x.matrix[1] == 1,
         unrounded=None if x.unrounded is None else reshape(x.unrounded, wanted),
+        weight=x.weight,
     )
 
 
@@ -74,6 +77,7 @@ def transpose(x: Tile, axes: Sequence[int] | None = None) -> Tile:
         lambda indices: x.element([indices[order.index(axis)] for axis in own]),
         transposed=x if order == [1, 0] else None,
         unrounded=None if x.unrounded is None else transpose(x.unrounded, order),
+        weight=x.weight,
     )
 
 
@@ -125,4 +129,4 @@ def take_along_axis(x: Tile, indices: Tile, axis: int) -> Tile:
         moved = [*at[:axis], tirx.Select(inside, constant(place), constant(0)), *at[axis + 1 :]]
         return tirx.Select(inside, source.element(shapes.before_broadcast(moved, x.shape)), zero)
 
-    return Tile(shape, x.dtype, element, upright=indices.upright)
+    return Tile(shape, x.dtype, element, upright=indices.upright, weight=5 * indices.weight)

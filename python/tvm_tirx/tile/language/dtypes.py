@@ -73,20 +73,8 @@ def cast(value: ir.Expr, dtype: str) -> ir.Expr:
         return value
     value = value.astype(computed_in(of(value)))
     if dtype == "bool":
-        return differ(value, tirx.const(0, of(value)))
+        return tirx.NE(value, tirx.const(0, of(value)))
     return value.astype(computed_in(dtype)).astype(dtype)
-
-
-def equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    """TVM takes `x == x` for true, even of NaN."""
-    return tirx.And(tirx.EQ(a, b), tirx.Not(tirx.isnan(a))) if is_float(of(a)) else tirx.EQ(a, b)
-
-
-def differ(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    """On llvm, `!=` is false of NaN."""
-    if not is_float(of(a)):
-        return tirx.NE(a, b)
-    return tirx.any(tirx.NE(a, b), tirx.isnan(a), tirx.isnan(b))
 
 
 def zero_bits(dtype: str) -> ir.Expr:

@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
+from ...ir.scalars import MOST_COPIED_NODES
 from ..ops import Exp2
 from . import dtypes
 from .source import refuse
+from .storage import copied
 from .values import Operand, Tile, common_dtype, converted, mapped
 
 type Function = Callable[..., ir.Expr]
@@ -24,7 +26,7 @@ def astype(x: Tile, dtype: object) -> Tile:
 def where(condition: Operand, a: Operand, b: Operand) -> Tile:
     """`a` where `condition` holds, else `b`."""
     dtype = common_dtype(a, b)
-    return mapped(tirx.Select, dtype, as_mask(condition), converted(a, dtype), converted(b, dtype))
+    return _step(tirx.Select, dtype, as_mask(condition), converted(a, dtype), converted(b, dtype))
 
 
 def as_mask(condition: Operand) -> Tile:
@@ -72,6 +74,11 @@ def comparison(function: Function, a: Operand, b: Operand) -> Tile:
     return mapped(function, "bool", *(converted(converted(x, dtype), wide) for x in (a, b)))
 
 
+def unfolded(node: Function, of_integers: Function) -> Function:
+    """An operator that leaves floats as they are. TVM's would take `x * 0` for 0, even of NaN."""
+    return lambda a, b: (node if dtypes.is_float(dtypes.of(a)) else of_integers)(a, b)
+
+
 def negated(x: ir.Expr) -> ir.Expr:
     dtype = dtypes.of(x)
     if dtype.startswith("u"):
@@ -106,10 +113,15 @@ def _require_integers(operands: tuple[Operand, ...]) -> str:
 
 
 def _computed(function: Function, dtype: str, operands: tuple[Operand, ...]) -> Tile:
-    # CUDA would not wrap a narrow integer round until it is stored.
     wide = dtype if dtype == "bool" else dtypes.widened(dtype)
     tiles = (converted(converted(x, dtype), wide) for x in operands)
-    return astype(mapped(function, wide, *tiles), dtype)
+    return astype(_step(function, wide, *tiles), dtype)
+
+
+def _step(function: Function, dtype: str, *operands: Tile) -> Tile:
+    """`mapped`, with large operands first put in buffers, lest a chain grow exponentially."""
+    kept = (copied(x, "step") if x.weight > MOST_COPIED_NODES else x for x in operands)
+    return mapped(function, dtype, *kept)
 
 
 def _of_floats(function: Function) -> Callable[[Operand], Tile]:
@@ -120,7 +132,7 @@ _LOGIC: dict[Function, Function] = {
     operator.and_: tirx.And,
     operator.or_: tirx.Or,
     operator.xor: lambda a, b: tirx.NE(a.astype("int32"), b.astype("int32")),
-    operator.invert: lambda a: tirx.EQ(a.astype("int32"), 0),  # TVM takes `not a < b` for `a >= b`
+    operator.invert: tirx.Not,
 }
 
 exp = _of_floats(tirx.exp)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from . import arrays, dtypes, maths, products, reductions
+from . import arrays, maths, products, reductions
 from .source import refuse
 from .values import Tile
 
@@ -15,8 +15,8 @@ type Function = Callable[..., Tile]
 
 _BINARY: dict[str, Function] = {
     "add": products.add,
-    "sub": partial(maths.arithmetic, operator.sub),
-    "mul": partial(maths.arithmetic, operator.mul),
+    "sub": partial(maths.arithmetic, maths.unfolded(tirx.Sub, operator.sub)),
+    "mul": partial(maths.arithmetic, maths.unfolded(tirx.Mul, operator.mul)),
     "truediv": partial(maths.real, tirx.Div),
     "floordiv": partial(maths.integral, maths.quotient),
     "mod": partial(maths.integral, maths.remainder),
@@ -28,8 +28,8 @@ _BINARY: dict[str, Function] = {
     "matmul": products.dot,
 }
 _COMPARISONS = {
-    "eq": dtypes.equal,
-    "ne": dtypes.differ,
+    "eq": tirx.EQ,
+    "ne": tirx.NE,
     "lt": tirx.LT,
     "le": tirx.LE,
     "gt": tirx.GT,

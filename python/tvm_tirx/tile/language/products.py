@@ -8,7 +8,7 @@ from tvm import tirx
 
 from .. import ops
 from . import dtypes, shapes, values
-from .maths import arithmetic
+from .maths import arithmetic, unfolded
 from .source import refuse
 from .storage import Storage, buffer_of
 from .values import Operand, Tile
@@ -78,7 +78,7 @@ def add(a: Operand, b: Operand) -> Tile:
         for term, addend in ((b, a), (a, b)):
             if isinstance(term.storage, _Product) and term.storage.takes(addend):
                 return term.storage.plus(addend)
-    return arithmetic(operator.add, a, b)
+    return arithmetic(unfolded(tirx.Add, operator.add), a, b)
 
 
 def _product(matrix: tuple[int, int], dtype: str, acc: Tile | None, dot: _Operation) -> Tile:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from tvm import ir
 
+from ...ir import collect
 from . import dtypes, shapes
 from .shapes import Indices, Shape
 from .source import refuse
@@ -29,6 +30,7 @@ class Tile:
         transposed: The tile of which this is the transpose.
         unrounded: The float32 tile of which this is a cast.
         block: For a variable, the parser's scope that declares it.
+        weight: About how many nodes the expression of an element has.
     """
 
     shape: Shape
@@ -39,6 +41,7 @@ class Tile:
     transposed: "Tile | None" = None
     unrounded: "Tile | None" = None
     block: object = None
+    weight: int = 1
 
     __array_ufunc__ = None  # so that NumPy's scalars leave operators to us
 
@@ -111,7 +114,9 @@ def mapped(function: Callable[..., ir.Expr], dtype: str, *tiles: Tile) -> Tile:
 
     shape = shapes.broadcast(*(x.shape for x in tiles))
     leanings = [x.upright for x in tiles if x.shape == shape and x.upright is not None]
-    return Tile(shape, dtype, element, upright=max(leanings, default=None))
+    weights = {ir.Var("operand", x.dtype): x.weight for x in tiles}
+    weight = sum(weights.get(node, 1) for node in collect(function(*weights), ir.Expr))
+    return Tile(shape, dtype, element, upright=max(leanings, default=None), weight=weight)
 
 
 def _dtype_of(value: Tile | ir.Expr) -> str:

@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir import seq, substitute, variables
+from ...ir.scalars import MOST_COPIED_NODES, node_count
 from ..ops import Elementwise, is_tile, tiles_in, written_tile
 from ..program import Program, Uses, map_ops
 from ..scalars import reads_mutable_scalar
@@ -24,7 +25,8 @@ def inline_tiles(program: Program, arch: str) -> tirx.Stmt:
     for op in uses.ops:
         if isinstance(op, Elementwise) and len(uses.writers[op.tile]) == 1:
             value = tvm_ffi.structural_map(op.value, (ir.TensorLoad, read))
-            if not (tiles_in(value) or reads_mutable_scalar(value) or outputs & variables(value)):
+            changes = tiles_in(value) or reads_mutable_scalar(value) or outputs & variables(value)
+            if not changes and node_count(value) <= MOST_COPIED_NODES:
                 formulas[op.tile] = Elementwise(op.tile, op.row, op.column, value)
     return without_dead_tiles(tvm_ffi.structural_map(program.body, (ir.TensorLoad, read)))
 

@@ -197,7 +197,7 @@ def _spread(rows: tirx.Buffer, registers: tirx.Buffer, block: Slab) -> Code:
 
 def _identity(combine: str, dtype: tvm_ffi.dtype) -> ir.Expr:
     if "float" in str(dtype):
-        # Adding -0 changes nothing, so the compiler may leave it out.
-        return tirx.const({"sum": -0.0, "max": -float("inf"), "min": float("inf")}[combine], dtype)
+        # Adding -0 changes nothing, and `max` and `min` ignore NaN unless they get nothing else.
+        return tirx.const(-0.0 if combine == "sum" else float("nan"), dtype)
     extreme = tirx.min_value if combine == "max" else tirx.max_value
     return tirx.const(0, dtype) if combine == "sum" else extreme(dtype)

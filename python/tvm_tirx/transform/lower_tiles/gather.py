@@ -10,12 +10,12 @@ from ...planner.warps import GATHERING_WARPS, WARP_THREADS
 from ...tile import tensors
 from ...tile.copies import at_element
 from ...tile.ops import Load
-from ..argument_checks import require
 from ..channels import held_offset
 from ..hoist_invariants import Invariant
 from ..host_queries import Address
 from ..kernel import Kernel
 from ..layouts import SharedLayout
+from ..overlap import require
 from .memory import GlobalMemory, from_lane
 
 _COPY_BYTES = 16

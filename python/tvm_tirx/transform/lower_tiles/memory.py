@@ -11,6 +11,7 @@ from ...tile.ops import is_tile
 from ..kernel import Kernel
 from .atomics import reduce_globally
 
+_WIDE_UNSIGNED = "uint32", "uint64"  # A `reinterpret` marks what is read as data, not an index.
 PAIR_TYPES = {"float16": "f16x2", "bfloat16": "bf16x2"}
 
 
@@ -122,7 +123,7 @@ def pack_pair(word: ir.TensorLoad, low: ir.Expr, high: ir.Expr, dtype: str) -> C
 def read_shared(address: ir.Expr, dtype: tvm_ffi.dtype) -> tuple[Code, ir.Expr]:
     """Code that loads one element, and its value."""
     bits = max(dtype.bits, 8)
-    word = local("element", f"uint{bits}")
+    word = local("element", f"int{bits}" if str(dtype) in _WIDE_UNSIGNED else f"uint{bits}")
     value = word[0] != 0 if str(dtype) == "bool" else tirx.reinterpret(dtype, word[0])
     return (tirx.AllocBuffer(word), ptx(f"ld.shared.b{bits}", word[0], address)), value
 

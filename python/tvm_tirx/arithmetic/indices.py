@@ -1,0 +1,55 @@
+"""Keeps irregular indices from the simplifier of TVM's `FlattenBuffer`, which gets them wrong.
+
+It reads `X[(i % 4 + 2) // 4]` as `X[(i + 2) % 4 // 4]`. It is right where each division takes a
+digit of a sum of counters, and it leaves alone an index in which a counter is passed to a call.
+"""
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..ir import collect, dtype_of, variables
+from .sealed import sealed
+
+_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+
+
+def seal_irregular_indices(func: tirx.PrimFunc) -> tirx.Stmt:
+    """The function's body, with a sealed `division & 0` added to each such index."""
+    sizes = variables([func.params, [param.ty for param in func.params]])
+    offsets = sizes | {bind.var for bind in collect(func.body, tirx.Bind)}
+
+    def is_sum(expr: ir.Expr) -> bool:
+        match expr:
+            case tirx.Cast():
+                return is_sum(expr.value)
+            case tirx.Add():
+                return is_sum(expr.a) and is_sum(expr.b)
+            case tirx.Mul(b=tirx.IntImm() as factor):
+                return factor.value > 0 and is_sum(expr.a)
+        return isinstance(expr, ir.Var) and expr not in offsets
+
+    def is_digit(expr: ir.Expr) -> bool:
+        if isinstance(expr, tirx.Cast):
+            return is_digit(expr.value)
+        return is_digit(expr.a) if isinstance(expr, _DIVISIONS) else is_sum(expr)
+
+    def is_irregular(division: ir.Expr) -> bool:
+        return not is_digit(division) and not all(
+            var in sizes or tirx.is_buffer_var(var) for var in variables(division)
+        )
+
+    def access(node: ir.TensorLoad | tirx.BufferStore) -> ir.TensorLoad | tirx.BufferStore:
+        irregular = [x for x in collect(node.indices, _DIVISIONS) if is_irregular(x)]
+        if not irregular:
+            return node
+        *outer, last = node.indices
+        dtype = dtype_of(last)
+        for division in irregular:
+            zero = sealed(tirx.BitwiseAnd, dtype, division.astype(dtype), tirx.const(0, dtype))
+            last = tirx.Add(last, zero)
+        indices = [*outer, last]
+        if isinstance(node, ir.TensorLoad):
+            return tirx.BufferLoad(node.source, indices)
+        return tirx.BufferStore(node.buffer, node.value, indices, node.span)
+
+    return tvm_ffi.structural_map(func.body, ((ir.TensorLoad, tirx.BufferStore), access))

@@ -1,0 +1,277 @@
+"""Hides operations on data from TVM's passes, and leaves them the arithmetic of indices.
+
+Data is any float, any integer of fewer than 32 bits, and any integer that comes from a tensor.
+"""
+
+import math
+from typing import Any
+
+import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
+import numpy as np
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.target import Target
+
+from ..ir import collect, dtype_of, op_name, shared
+from ..ir.lets import without_lets
+from ..ir.scalars import bindings_in_registers
+from ..target import architecture
+from .indices import seal_irregular_indices
+from .sealed import BINARY, COMPARISONS, ToBfloat16, kind_of, sealed
+
+_INDEX_DTYPES = {"int32", "int64", "uint32", "uint64", "bool", ""}
+_LARGEST_INDEX_FACTOR = 2**16
+_FIRST_WITH_BFLOAT16 = 80
+# On a CPU, TVM computes these by formulas that cancel or overflow.
+_FROM_LIBM = {"tirx.tan", "tirx.tanh", "tirx.atanh", "tirx.exp10"}
+# TVM matches the first two against patterns, and the rest hold no arithmetic of the program's.
+_LEFT_ALONE = (tirx.CommReducer, tirx.TilePrimitiveCall, ir.Var)
+
+
+def seal(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The function, which is bound to its target, with each operation on data as a call."""
+    body = tvm_ffi.structural_mutate(func.body, (tirx.BufferStore, _seal_hashes))
+    sealer = _Sealer(func.attrs["target"], {let.var for let in collect(body, tirx.Let)})
+    body = sealer.run(body)
+    while sealer.found_data_late():
+        body = sealer.run(body)
+    body = seal_irregular_indices(func.with_body(body))
+    if not sealer.has_16_bit_floats:  # TVM's retyping of bfloat16 skips the values of bindings.
+        body = bindings_in_registers(without_lets(body), _has_bfloat16)
+    return func.with_body(body)
+
+
+def round_constant(constant: tirx.FloatImm) -> tirx.FloatImm:
+    """The constant as its type holds it. TVM keeps a double, and folds casts of that."""
+    if (dtype := dtype_of(constant)) not in ("float16", "bfloat16", "float32"):
+        return constant
+    with np.errstate(over="ignore"):
+        value = float(np.array(constant.value).astype(dtype))
+    return constant if value == constant.value or value != value else tirx.FloatImm(dtype, value)
+
+
+class _Sealer:
+    def __init__(self, target: Target, data: set[ir.Var]) -> None:
+        self.is_cpu = target.kind.name == "llvm"
+        self.has_16_bit_floats = _has_16_bit_floats(target)
+        self.data = data  # the variables and the scalar buffers that hold data
+        self.counters: set[ir.Var] = set()  # the scalar buffers that were read as indices
+
+    def run(self, body: tirx.Stmt) -> tirx.Stmt:
+        edits = [
+            (BINARY, lambda node: self._operation(node, node.a, node.b)),
+            (tirx.BitwiseNot, lambda node: self._operation(node, node.a)),
+            (tirx.Cast, self._conversion),
+            (tirx.FloatImm, _constant),
+            (ir.Call, self._call),
+            (tirx.Let, self._let),
+            (tirx.Bind, self._bind),
+            (tirx.BufferStore, self._store),
+        ]
+
+        def rewrite(node: Any) -> Any:
+            return tvm_ffi.structural_map(node, edits)
+
+        if not collect(body, _LEFT_ALONE[:2]):
+            return rewrite(body)
+        leaves = (ir.Expr, tirx.Bind, tirx.BufferStore)
+        return tvm_ffi.structural_mutate(
+            body, [(_LEFT_ALONE, lambda node, _: node), (leaves, lambda node, _: rewrite(node))]
+        )
+
+    def found_data_late(self) -> bool:
+        """Whether a loop has carried data to a read that was taken for an index."""
+        late, self.counters = self.counters & self.data, set()
+        return bool(late)
+
+    def is_data(self, expr: ir.Expr) -> bool:
+        """For an expression whose parts have been sealed."""
+        if isinstance(expr, BINARY):
+            return False
+        if (dtype := dtype_of(expr)) not in _INDEX_DTYPES:
+            return _is_scalar(expr)
+        if not dtype:
+            return False
+        match expr:
+            case ir.Var():
+                return expr in self.data
+            case ir.TensorLoad() if _may_count(expr.source) and expr.source not in self.data:
+                self.counters.add(expr.source)
+                return False
+            case ir.Call():
+                is_bits = op_name(expr) == "tirx.reinterpret"
+                return is_bits or kind_of(expr) is not None or any(map(self.is_data, expr.args))
+            case tirx.Select():
+                return self.is_data(expr.true_value) or self.is_data(expr.false_value)
+        return isinstance(expr, ir.TensorLoad | tirx.Let)
+
+    def _operation(self, node: ir.Expr, *operands: ir.Expr) -> ir.Expr:
+        kind, dtype = type(node), dtype_of(operands[0])
+        if dtype in _INDEX_DTYPES:
+            counts_truths = dtype == "bool" and kind not in (tirx.EQ, tirx.NE)
+            named = (operand for operand in operands if not isinstance(operand, tirx.IntImm))
+            if not (counts_truths or any(map(self.is_data, named))):
+                return node
+        elif not _is_scalar(node):
+            return node
+        if kind is tirx.BitwiseNot and dtype == "bool":
+            return tirx.Not(*operands)
+        is_native = self.has_16_bit_floats and dtype in ("float16", "bfloat16")
+        wide = dtype if is_native and kind in (tirx.Add, tirx.Sub, tirx.Mul) else _widened(dtype)
+        operands = tuple(_cast(operand, wide) for operand in operands)
+        if kind in COMPARISONS:
+            return sealed(kind, "bool", *operands)
+        if "float" in wide and kind in (tirx.FloorDiv, tirx.FloorMod):
+            return _cast(self.run(_floored(kind, *operands)), dtype)
+        return _cast(sealed(kind, wide, *operands), dtype)
+
+    def _conversion(self, cast: tirx.Cast) -> ir.Expr:
+        is_data = _is_scalar(cast) and (self.is_data(cast) or self.is_data(cast.value))
+        return _cast(cast.value, dtype_of(cast)) if is_data else cast
+
+    def _call(self, call: ir.Call) -> ir.Expr:
+        name, dtype = op_name(call), dtype_of(call)
+        if name == "tirx.reinterpret":
+            return call if self.has_16_bit_floats else _bits_of_bfloat16(call)
+        is_maths = name.startswith("tirx.") and name.count(".") == 1 and "float" in dtype
+        if not (is_maths and call.args and _is_pure(call) and _is_scalar(call)):
+            return call
+        if any(dtype_of(argument) != dtype for argument in call.args):
+            return call
+        wide = _widened(dtype)
+        arguments = [_cast(argument, wide) for argument in call.args]
+        if name == "tirx.sigmoid":
+            return _cast(self.run(shared(_sigmoid, *arguments)), dtype)
+        if self.is_cpu and name in _FROM_LIBM:
+            function = name.removeprefix("tirx.") + "f" * (wide == "float32")
+            return _cast(tirx.call_pure_extern(wide, function, *arguments), dtype)
+        return _cast(ir.Call(call.op, arguments, ret_ty=wide), dtype)
+
+    def _let(self, let: tirx.Let) -> ir.Expr:
+        return tirx.Let(let.var, _opaque(let.value), let.body)
+
+    def _bind(self, bind: tirx.Bind) -> tirx.Stmt:
+        if not self.is_data(bind.value):
+            return bind
+        self.data.add(bind.var)
+        return tirx.Bind(bind.var, _opaque(bind.value))
+
+    def _store(self, store: tirx.BufferStore) -> tirx.Stmt:
+        if _may_count(store.buffer) and self.is_data(store.value):
+            self.data.add(store.buffer)
+        return store
+
+
+def _seal_hashes(store: tirx.BufferStore, _: object) -> tirx.Stmt:
+    """Makes data of the stored integers that are computed as no index is, so that they wrap."""
+
+    def mark(node: ir.Expr, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
+        node = mutator.default_mutate(node)
+        if dtype_of(node) not in _INDEX_DTYPES - {"bool"}:
+            return node
+        if isinstance(node, tirx.Cast):
+            return _cast(node.value, dtype_of(node)) if dtype_of(node)[0] == "u" else node
+        if not isinstance(node, tirx.LShift) and any(map(_is_small, (node.a, node.b))):
+            return node
+        return sealed(type(node), dtype_of(node), node.a, node.b)
+
+    kinds = (tirx.Mul, tirx.LShift, tirx.BitwiseXor, tirx.Cast)
+    edits = [(ir.TensorLoad, lambda load, _: load), (kinds, mark)]
+    value = tvm_ffi.structural_mutate(store.value, edits)
+    if value.same_as(store.value):
+        return store
+    return tirx.BufferStore(store.buffer, value, store.indices, span=store.span)
+
+
+def _is_small(factor: ir.Expr) -> bool:
+    if isinstance(factor, tirx.Select):
+        return _is_small(factor.true_value) and _is_small(factor.false_value)
+    if isinstance(factor, tirx.Cast):
+        return dtype_of(factor.value) == "bool"
+    if isinstance(factor, tirx.BitwiseAnd):
+        return _is_small(factor.b)
+    return isinstance(factor, tirx.IntImm) and abs(factor.value) <= _LARGEST_INDEX_FACTOR
+
+
+def _cast(value: ir.Expr, dtype: str) -> ir.Expr:
+    source = dtype_of(value)
+    if source == dtype:
+        return value
+    if _widened(source) == "float32" != source:
+        return _cast(tirx.Cast("float32", value), dtype)  # which is exact
+    if _widened(dtype) == "float32" != source and (source, dtype) != ("float64", "float16"):
+        value = sealed(tirx.Cast, "float32", value)
+        return _cast(value, dtype)
+    return sealed(ToBfloat16 if dtype == "bfloat16" else tirx.Cast, dtype, value)
+
+
+def _constant(constant: tirx.FloatImm) -> ir.Expr:
+    """TVM takes -0 for equal to 0, and so for interchangeable with it."""
+    is_negative_zero = constant.value == 0 and math.copysign(1, constant.value) < 0
+    return _opaque(constant) if is_negative_zero else round_constant(constant)
+
+
+def _opaque(value: ir.Expr) -> ir.Expr:
+    """The value, in a form that TVM does not copy into the uses of a variable."""
+    if not _is_scalar(value) or (isinstance(value, ir.Call) and kind_of(value)):
+        return value
+    return sealed(tirx.Cast, dtype_of(value), value)
+
+
+def _sigmoid(x: ir.Expr) -> ir.Expr:
+    """TVM's `1 / (1 + exp(-x))` gives zero as soon as the exponential overflows."""
+    one, zero = (tirx.const(value, dtype_of(x)) for value in (1, 0))
+    small = tirx.exp(tirx.Sub(zero, tirx.abs(x)))
+    return shared(lambda e: tirx.Div(tirx.Select(tirx.LT(x, zero), e, one), one + e), small)
+
+
+def _floored(kind: type, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """Python's `//` or `%` of floats."""
+
+    def remainder(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+        return shared(
+            lambda r: tirx.Select(tirx.all(r != 0, tirx.NE(r < 0, b < 0)), r + b, r),
+            tirx.fmod(a, b),
+        )
+
+    return tirx.floor(tirx.Div(a, b)) if kind is tirx.FloorDiv else shared(remainder, a, b)
+
+
+def _bits_of_bfloat16(call: ir.Call) -> ir.Expr:
+    """Where TVM retypes bfloat16 as float32, its bits are the upper half."""
+    if dtype_of(call.args[0]) != "bfloat16" or not _is_scalar(call):
+        return call
+    bits = tirx.reinterpret("uint32", tirx.Cast("float32", call.args[0]))
+    upper = sealed(tirx.RShift, "uint32", bits, tirx.const(16, "uint32"))
+    return tirx.reinterpret(call.ty, _cast(upper, "uint16"))
+
+
+def _widened(dtype: str) -> str:
+    """The type in which it is computed."""
+    if dtype.endswith(("int32", "int64", "float32", "float64")):
+        return dtype
+    return "float32" if "float" in dtype else "int32"
+
+
+def _has_16_bit_floats(target: Target) -> bool:
+    if target.kind.name != "cuda":
+        return False
+    return int(architecture(target).removeprefix("sm_").rstrip("af")) >= _FIRST_WITH_BFLOAT16
+
+
+def _has_bfloat16(expr: ir.Expr) -> bool:
+    return "bfloat16" in map(dtype_of, collect(expr, ir.Expr))
+
+
+def _is_scalar(expr: Any) -> bool:
+    return isinstance(ty := getattr(expr, "ty", None), ir.PrimType) and ty.is_scalar()
+
+
+def _may_count(buffer: tirx.Buffer) -> bool:
+    """Whether it is as small as a scalar, or as the slot and the phase of a ring."""
+    sizes = [getattr(extent, "value", None) for extent in buffer.shape]
+    return buffer.scope() == "local" and sizes in ([1], [2])
+
+
+def _is_pure(call: ir.Call) -> bool:
+    return bool(call.op.get_attr("TCallEffectKind") == tirx.CallEffectKind.Pure.value)

@@ -1,0 +1,128 @@
+"""Spells sealed operations, and constants, so that one code generator gives their exact results."""
+
+import math
+from functools import partial
+
+import numpy as np
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..ir import dtype_of, shared
+from ..ir.lets import without_lets
+from .sealed import COMPARISONS, EXTREMES, ToBfloat16, kind_of
+
+_WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift)
+_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+
+
+def unseal(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The function for its target's code generator. No pass of TVM's may follow."""
+    kind = func.attrs["target"].kind.name
+    edits: list[tuple[type, object]] = [(ir.Call, partial(_spell, is_llvm=kind == "llvm"))]
+    if kind == "cuda":
+        edits.append((tirx.FloatImm, _cuda_constant))
+    body = tvm_ffi.structural_map(func.body, edits)
+    # TVM's generator for LLVM simplifies the value of each `Let`, in exponential time.
+    return func.with_body(without_lets(body) if kind == "llvm" else body)
+
+
+def _spell(call: ir.Call, is_llvm: bool) -> ir.Expr:
+    if (kind := kind_of(call)) is None:
+        return call
+    dtype = dtype_of(call)
+    if kind is ToBfloat16 and dtype.startswith("float32"):
+        return shared(_nearest_bfloat16, call.args[0])
+    if kind in (tirx.Cast, ToBfloat16):
+        return _as(call.args[0], dtype)
+    if kind in COMPARISONS:  # TVM may have narrowed a loop variable among the operands.
+        dtype = dtype_of(max(call.args, key=lambda operand: operand.ty.dtype.bits))
+    operands = [_as(operand, dtype) for operand in call.args]
+    if "float" in dtype:
+        return _on_llvm(kind, *operands) if is_llvm else kind(*operands)
+    if kind in _WRAPPING:
+        return _wrapped(kind, is_llvm, *operands)
+    if kind in _DIVISIONS:
+        return shared(partial(_divided, kind, is_llvm), *operands)
+    return kind(*operands)
+
+
+def _on_llvm(kind: type, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """With NaN, TVM's `!=` would be false, and its extremes would depend on the operands' order."""
+    if kind in EXTREMES:
+        return tirx.call_llvm_pure_intrin(dtype_of(a), f"llvm.{kind.__name__.lower()}num", a, b)
+    return tirx.Not(tirx.EQ(a, b)) if kind is tirx.NE else kind(a, b)
+
+
+def _wrapped(kind: type, is_llvm: bool, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """C may assume that signed integers never overflow, and TVM tells LLVM that none does."""
+    bits = a.ty.dtype.bits
+    types = [f"int{bits}", f"int{2 * bits}"] if is_llvm else [f"uint{bits}"]
+    dtype = dtype_of(a)
+    for step in types:
+        a, b = (_as(operand, _with_lanes_of(operand, step)) for operand in (a, b))
+    return _as(kind(a, b), dtype)
+
+
+def _divided(kind: type, is_llvm: bool, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """Dividing by zero gives zero, as in NumPy. A CPU would trap on that, and on `min // -1`."""
+    dtype, is_quotient = dtype_of(a), kind in (tirx.Div, tirx.FloorDiv)
+    zero, one = (tirx.const(value, dtype) for value in (0, 1))
+    is_signed = dtype.startswith("int")
+
+    def divide(b: ir.Expr) -> ir.Expr:
+        quotient, remainder = tirx.Div(a, b), tirx.Mod(a, b)
+        if kind in (tirx.Div, tirx.Mod) or not is_signed:
+            return quotient if is_quotient else remainder
+        is_short = tirx.And(tirx.NE(remainder, zero), tirx.LT(tirx.BitwiseXor(remainder, b), zero))
+        if is_quotient:
+            return tirx.Sub(quotient, tirx.Select(is_short, one, zero))
+        return tirx.Add(remainder, tirx.Select(is_short, b, zero))
+
+    if isinstance(b, tirx.IntImm) and b.value > 0:
+        if b.value.bit_count() > 1 or kind in (tirx.Div, tirx.Mod):
+            return divide(b)
+        power, mask = (tirx.const(x, dtype) for x in (b.value.bit_length() - 1, b.value - 1))
+        return tirx.RShift(a, power) if is_quotient else tirx.BitwiseAnd(a, mask)
+    traps, special = tirx.EQ(b, zero), zero
+    if is_signed:
+        if is_quotient:
+            special = tirx.Select(traps, zero, _wrapped(tirx.Sub, is_llvm, zero, a))
+        traps = tirx.Or(traps, tirx.EQ(b, tirx.const(-1, dtype)))
+    return tirx.Select(traps, special, shared(divide, tirx.Select(traps, one, b)))
+
+
+def _nearest_bfloat16(x: ir.Expr) -> ir.Expr:
+    """The float32 of the nearest bfloat16, with ties to even."""
+    word = _with_lanes_of(x, "uint32")
+    one, half, sixteen = (tirx.const(value, word) for value in (1, 0x7FFF, 16))
+    is_number = tirx.EQ(x, x)
+    bits = tirx.Select(is_number, tirx.reinterpret(word, x), tirx.const(0x7FC00000, word))
+    return shared(
+        lambda bits: tirx.reinterpret(
+            x.ty, (bits + (bits >> sixteen & one) + half) >> sixteen << sixteen
+        ),
+        bits,
+    )
+
+
+def _cuda_constant(constant: tirx.FloatImm) -> ir.Expr:
+    """Writes as bits the constants that TVM misprints or that NVRTC misreads."""
+    dtype, value = dtype_of(constant), constant.value
+    if dtype == "float64":
+        bits = tirx.const(np.float64(value).view(np.int64).item(), "int64")
+        return tirx.call_pure_extern(dtype, "__longlong_as_double", bits)
+    is_subnormal = 0 < abs(value) < np.finfo(np.float32).smallest_normal
+    if not is_subnormal and (math.isfinite(value) or dtype in ("float16", "float32")):
+        return constant
+    bits = tirx.const(np.float32(value).view(np.int32).item(), "int32")
+    return _as(tirx.call_pure_extern("float32", "__int_as_float", bits), dtype)
+
+
+def _as(value: ir.Expr, dtype: str) -> ir.Expr:
+    """A cast that is not folded."""
+    return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)
+
+
+def _with_lanes_of(value: ir.Expr, dtype: str) -> str:
+    lanes = value.ty.dtype.lanes
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"

@@ -1,0 +1,110 @@
+"""Finds the loops that threads can share: their iterations are independent but for totals."""
+
+import math
+from dataclasses import dataclass
+
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.ir import Expr
+from tvm.tirx import Buffer, BufferStore, For, Stmt
+
+from ..ir import collect, dtype_of, variables
+from . import syntax
+from .grid import Space, new_buffer
+from .independence import hoist_independent
+
+# By the operation that takes in a term, the one that joins two partial results.
+_JOINS = {tirx.Add: tirx.Add, tirx.Sub: tirx.Add, tirx.Min: tirx.Min, tirx.Max: tirx.Max}
+_DTYPES = {"float16", "bfloat16", "float32", "float64", "bool"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Total:
+    """A store `element = element + term`, or the same with `-`, `min` or `max`."""
+
+    store: BufferStore
+    term: Expr
+
+    @classmethod
+    def of(cls, store: BufferStore) -> "Total | None":
+        value, element = store.value, tirx.BufferLoad(store.buffer, store.indices)
+        if type(value) not in _JOINS or dtype_of(value) not in _DTYPES:
+            return None
+        if tvm_ffi.structural_equal(value.a, element):
+            return cls(store, value.b)
+        commutes = not isinstance(value, tirx.Sub)
+        return (
+            cls(store, value.a) if commutes and tvm_ffi.structural_equal(value.b, element) else None
+        )
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.store.value)
+
+    @property
+    def identity(self) -> Expr:
+        """-0 for a sum of floats, and NaN for their extremes, which ignore it."""
+        join = _JOINS[type(self.store.value)]
+        if "float" in self.dtype:
+            return tirx.const(-0.0 if join is tirx.Add else math.nan, self.dtype)
+        if join is tirx.Add or self.dtype == "bool":
+            return tirx.const(int(join is tirx.Min), self.dtype)
+        return tirx.max_value(self.dtype) if join is tirx.Min else tirx.min_value(self.dtype)
+
+    def take(self, partial: ir.TensorLoad, term: Expr) -> Stmt:
+        """Adds a term to a partial result."""
+        return BufferStore(partial.source, type(self.store.value)(partial, term), partial.indices)
+
+    def join(self, into: ir.TensorLoad, partial: Expr) -> Stmt:
+        joined = _JOINS[type(self.store.value)](into, partial)
+        return BufferStore(into.source, joined, into.indices)
+
+    def finish(self, partial: Expr) -> Stmt:
+        """Adds the result of all the terms to the element."""
+        return self.join(tirx.BufferLoad(self.store.buffer, self.store.indices), partial)
+
+
+@dataclass(frozen=True, eq=False)
+class SharedLoops:
+    """Loops, and a body that takes the terms of each total into a register of its own."""
+
+    space: Space
+    body: Stmt
+    totals: dict[Buffer, Total]  # by that register
+
+    @classmethod
+    def of(cls, nest: Stmt, aliased: set[Buffer]) -> "SharedLoops | None":
+        if not isinstance(nest, For):
+            return None
+        totals: dict[Buffer, Total] = {}
+        private = syntax.defined(nest)
+        varying = private | syntax.written(nest)
+        uses = [buffer for buffer, _ in syntax.accesses(nest)]
+
+        def to_register(store: BufferStore) -> Stmt:
+            total, buffer = Total.of(store), store.buffer
+            if total is None or sum(map(buffer.same_as, uses)) != 2 or buffer in private:
+                return store
+            if buffer in aliased or not varying.isdisjoint(variables(store.indices)):
+                return store
+            partial = new_buffer(f"{buffer.name}_part", [1], total.dtype, "local")
+            totals[partial] = total
+            return total.take(partial[0], total.term)
+
+        nest = tvm_ffi.structural_map(nest, (BufferStore, to_register))
+        loops, body = hoist_independent(nest, aliased, ignored=set(totals))
+        return cls(Space(loops), body, totals) if loops else None
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether neighbouring iterations read neighbouring elements, in most of its reads."""
+        counters = {loop.loop_var for loop in self.space.loops}
+        loads = [x for x in collect(self.body, ir.TensorLoad) if counters & variables(x.indices)]
+        return 2 * sum(runs_along(load, counters) for load in loads) > len(loads) or not loads
+
+
+def runs_along(load: ir.TensorLoad, counters: set[ir.Var]) -> bool:
+    """Whether one of the loops moves the last index."""
+    return not counters.isdisjoint(variables(list(load.indices)[-1:]))

@@ -1,0 +1,169 @@
+"""A kernel in which several threads share each iteration of the independent loops: a row.
+
+for i:                               each of a row's lanes:
+    top = -inf                           lane 0: top = -inf; barrier
+    for j: top = max(top, X[i, j])       reduces every 128th j; the lanes join; barrier
+    for j: Y[i, j] = X[i, j] - top       stores every 128th j
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.ir import Expr
+from tvm.tirx import AllocBuffer, Buffer, BufferStore, For, Stmt
+
+from ..ir import Code, constant, divide, seq, serial, when
+from .grid import THREADS, Space, barrier, launch, new_buffer
+from .placement import is_small
+from .reductions import SharedLoops
+
+_SHORTEST_SHARED = 64
+_USUAL_LENGTH = 512  # taken for a symbolic one
+_TERMS_A_LANE = 4
+_THREADS_TO_FILL_A_GPU = 2**17
+_MOST_THREADS = 1024
+_WARP = 32
+_MOST_SHARED_BYTES = 48 << 10
+
+
+def row_kernel(loops: Sequence[For], work: Stmt, aliased: set[Buffer]) -> Stmt | None:
+    """None where a thread for each row will do as well."""
+    stmts = [stmt for stmt in tirx.stmt_list(work) if not isinstance(stmt, AllocBuffer)]
+    own = [stmt.buffer for stmt in tirx.stmt_list(work) if isinstance(stmt, AllocBuffer)]
+    steps = [long_loops(stmt, aliased) or stmt for stmt in stmts]
+    shared = [step for step in steps if isinstance(step, SharedLoops)]
+    binds = any(isinstance(stmt, tirx.Bind | tirx.DeclBuffer) for stmt in stmts)
+    if not shared or binds or not aliased.isdisjoint(own) or not all(map(is_small, own)):
+        return None
+    block = _Block.of(Space(loops), max(shared, key=_length))
+    words = sum(math.prod(map(int, buffer.shape)) for buffer in own) * block.rows
+    words += sum(len(step.totals) for step in shared) * block.rows * block.lanes
+    if block.lanes == 1 or 8 * words > _MOST_SHARED_BYTES:
+        return None
+    return block.kernel(own, steps)
+
+
+def long_loops(stmt: Stmt, aliased: set[Buffer]) -> SharedLoops | None:
+    """Shorter loops keep to one thread, and so to the source's order."""
+    shared = SharedLoops.of(stmt, aliased)
+    return shared if shared and _length(shared) >= _SHORTEST_SHARED else None
+
+
+def _length(loops: SharedLoops) -> int:
+    size = loops.space.static_size
+    return _USUAL_LENGTH if size is None else size
+
+
+@dataclass(frozen=True, eq=False)
+class _Block:
+    space: Space
+    rows: int
+    lanes: int
+    by_lanes: bool  # whether neighbouring threads are the lanes of one row
+
+    @classmethod
+    def of(cls, space: Space, longest: SharedLoops) -> "_Block":
+        count, useful = space.static_size, _power_of_two(_length(longest) // _TERMS_A_LANE)
+        needed = _power_of_two(_THREADS_TO_FILL_A_GPU // max(count or 1, 1))
+        if longest.is_contiguous or not space.loops:
+            most = THREADS if count is None else max(needed, THREADS)
+            lanes = min(useful if space.loops or longest.space.static_size else most, most)
+            lanes = min(lanes, _MOST_THREADS)
+            return cls(space, max(THREADS // lanes, 1), lanes, True)
+        rows = min(_WARP, _power_of_two(_WARP if count is None else 2 * count - 1))
+        lanes = min(useful, needed, (THREADS if count is None else _MOST_THREADS) // rows)
+        return cls(space, rows, lanes, False)
+
+    def kernel(self, own: list[Buffer], steps: list[SharedLoops | Stmt]) -> Stmt:
+        def body(block: Expr, thread: Expr) -> Code:
+            slot, lane = divide(thread, self.lanes)
+            if not self.by_lanes:
+                lane, slot = divide(thread, self.rows)
+            row = block * self.rows + slot.astype(block.ty)
+            code = self._steps(steps, _Thread(row < self.space.size, slot, lane))
+            return _in_shared_memory(self.space.at(row, seq(code)), own, self.rows, slot)
+
+        return launch(self.space.pieces(self.rows), self.rows * self.lanes, body)
+
+    def _steps(self, steps: list[SharedLoops | Stmt], thread: "_Thread") -> Iterator[Code]:
+        is_alone = True  # whether only the first lane has worked since the last barrier
+        for at, step in enumerate(steps):
+            if at and not (is_alone and isinstance(step, Stmt)):
+                yield barrier()
+            yield thread.if_first(step) if isinstance(step, Stmt) else self._share(step, thread)
+            is_alone = isinstance(step, Stmt) or bool(step.totals)
+
+    def _share(self, loops: SharedLoops, thread: "_Thread") -> Iterator[Code]:
+        space, lane = loops.space, thread.lane.astype(loops.space.dtype)
+        turn = tirx.Var("turn", space.dtype)
+        turns = tirx.truncdiv(
+            space.size - lane + (self.lanes - 1), constant(self.lanes, space.dtype)
+        )
+        body = space.at(turn * self.lanes + lane, loops.body)
+        for partial, total in loops.totals.items():
+            yield AllocBuffer(partial), BufferStore(partial, total.identity, [0])
+        first = constant(0, space.dtype)
+        yield when(thread.has_row, For(turn, first, turns, tirx.ForKind.SERIAL, body))
+        yield self._join(loops, thread) if loops.totals else None
+
+    def _join(self, loops: SharedLoops, thread: "_Thread") -> Iterator[Code]:
+        """In two rounds through shared memory, always in one order."""
+        leaders = _power_of_two(math.isqrt(self.lanes))
+        slot, lane, publish, gather, finish = thread.slot, thread.lane, [], [], []
+        for partial, total in loops.totals.items():
+            parts = new_buffer("parts", [self.rows * self.lanes], total.dtype, "shared")
+            mine = self._place(slot, lane)
+
+            def take(others: int, step: int, of: tuple = (partial, total, parts)) -> Code:
+                partial, total, parts = of
+                return serial(
+                    others,
+                    lambda i: total.join(
+                        partial[0], parts[self._place(slot, lane + (i + 1) * step)]
+                    ),
+                    "other",
+                )
+
+            yield AllocBuffer(parts)
+            publish.append(BufferStore(parts, partial[0], [mine]))
+            gather.append(take(self.lanes // leaders - 1, leaders))
+            finish += [take(leaders - 1, 1), total.finish(partial[0])]
+        yield publish, barrier(), when(lane < leaders, [gather, publish]), barrier()
+        yield thread.if_first(finish)
+
+    def _place(self, slot: Expr, lane: Expr) -> Expr:
+        return slot * self.lanes + lane if self.by_lanes else lane * self.rows + slot
+
+
+@dataclass(frozen=True, eq=False)
+class _Thread:
+    has_row: Expr
+    slot: Expr  # of its row, within the block
+    lane: Expr
+
+    def if_first(self, code: Code) -> Stmt:
+        return when(tirx.And(self.has_row, tirx.EQ(self.lane, constant(0))), code)
+
+
+def _in_shared_memory(body: Stmt, buffers: list[Buffer], rows: int, slot: Expr) -> Code:
+    """Gives each row of the block a copy of the buffers that all its lanes see."""
+    moved = {x: new_buffer(x.name, [rows, *x.shape], x.dtype, "shared") for x in buffers}
+
+    def load(old: ir.TensorLoad) -> Expr:
+        return moved[old.source][slot, *old.indices] if old.source in moved else old
+
+    def store(old: BufferStore) -> Stmt:
+        if old.buffer not in moved:
+            return old
+        return BufferStore(moved[old.buffer], old.value, [slot, *old.indices])
+
+    edits = [(ir.TensorLoad, load), (BufferStore, store)]
+    return map(AllocBuffer, moved.values()), tvm_ffi.structural_map(body, edits)
+
+
+def _power_of_two(most: int) -> int:
+    """The greatest that is no larger, and at least 1."""
+    return 1 << max(most, 1).bit_length() - 1
