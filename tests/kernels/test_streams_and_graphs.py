@@ -46,9 +46,46 @@ def with_own_maps(
         tile.store(Y, [m * 128, 0], tile.dot(rows.load([0, 0]), tile.load(W, [0, 0], (64, 64)).T))
 
 
+@T.prim_func
+def on_the_stock_path(
+    X: T.Buffer((M, 64), "float16"),
+    W: T.Buffer((64, 64), "float16"),
+    Y: T.Buffer((M, 64), "float32"),
+):
+    H = T.alloc_buffer((M, 64), "float64")
+    for i, j in T.grid(M, 64):
+        H[i, j] = 0.0
+        for k in range(64):
+            H[i, j] += T.float64(X[i, k]) * T.float64(W[j, k])
+    for i, j in T.grid(M, 64):
+        total: T.float64 = 0.0
+        for k in range(64):
+            total += H[M - 1 - i, k] * T.float64(W[j, k])
+        Y[M - 1 - i, j] = T.float32(total)
+
+
+@T.prim_func(s_tir=True)
+def scheduled_by_hand(
+    X: T.Buffer((M, 64), "float16"),
+    W: T.Buffer((64, 64), "float16"),
+    Y: T.Buffer((M, 64), "float32"),
+):
+    H = T.alloc_buffer((M, 64), "float32")
+    for i in T.thread_binding(M, "blockIdx.x"):
+        for j in T.thread_binding(64, "threadIdx.x"):
+            H[i, j] = 0.0
+            for k in range(64):
+                H[i, j] += T.float32(X[i, k]) * T.float32(W[j, k])
+    for i in T.thread_binding(M, "blockIdx.x"):
+        for j in T.thread_binding(64, "threadIdx.x"):
+            Y[i, j] = H[i, j]
+
+
 # The function, how many products it chains, and how far X and Y are from an aligned address.
 CASES = {
     "temporaries": (two_products, 2, 0),
+    "stock_temporaries": (on_the_stock_path, 2, 0),
+    "scheduled_temporaries": (scheduled_by_hand, 1, 0),
     "maps": (with_own_maps, 1, 0),
     "aligned_copies": (matmul("m", 64, 64, "float16", "float32"), 1, 1),
     "copies_within_temporaries": (two_products, 2, 1),

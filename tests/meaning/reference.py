@@ -1,0 +1,304 @@
+"""Stands in for TVMScript, `te` and `tile`, so that Python itself runs the text of a program.
+
+It shares nothing with TVM or with the compiler. Where the docs allow a program more than one
+result, as when a rounded product feeds a sum, it raises `Undefined`.
+"""
+
+import itertools
+import math
+import operator
+from fractions import Fraction
+from functools import reduce
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
+_TYPES = {name: np.dtype(name) for name in FLOATS + INTEGERS}
+
+
+class Undefined(Exception):
+    """The program has no one right result on these arguments."""
+
+
+class Number:
+    """A value of a dtype, with as much of its history as tells whether it is the only right one.
+
+    Attributes:
+        is_exact: Nothing was rounded on the way to it.
+        is_fusable: It is a rounded product, which a sum may take unrounded.
+        addends: The elements that it is a sum of.
+    """
+
+    __slots__ = ("addends", "dtype", "is_exact", "is_fusable", "value")
+
+    def __init__(self, dtype, value, is_exact=True, is_fusable=False, addends=()):
+        self.dtype, self.is_fusable, self.addends = dtype, is_fusable, addends
+        if dtype in FLOATS:
+            self.value = float(_TYPES[dtype].type(value))
+            self.is_exact = is_exact and (self.value == value or value != value)
+        else:
+            count, is_signed = 256 ** _TYPES[dtype].itemsize, dtype[0] == "i"
+            self.value = (int(value) + is_signed * count // 2) % count - is_signed * count // 2
+            self.is_exact = True
+
+    def astype(self, dtype):
+        value = self.value
+        if dtype == self.dtype:
+            return self
+        if self.dtype in FLOATS and dtype not in FLOATS:
+            if not (math.isfinite(value) and Number(dtype, value).value == int(value)):
+                raise Undefined("the integer cannot hold the float")
+        elif dtype in FLOATS and dtype != "float64":
+            twice = Number(dtype, Number("float32", value).value).value
+            if twice != Number(dtype, value).value and value == value:
+                raise Undefined("it may be rounded once or twice")
+        return Number(dtype, value, self.is_exact, addends=self.addends)
+
+    def apply(self, function, other):
+        other = other if isinstance(other, Number) else Number(self.dtype, other)
+        assert self.dtype == other.dtype
+        a, b, is_exact = self.value, other.value, self.is_exact and other.is_exact
+        if self.dtype not in FLOATS:
+            by_zero = b == 0 and function in (operator.floordiv, operator.mod)
+            return Number(self.dtype, 0 if by_zero else function(a, b))
+        is_sum = function in (operator.add, operator.sub)
+        if is_sum and (self.is_fusable or other.is_fusable):
+            raise Undefined("the multiply may be fused with the add")
+        addends = self.addends + other.addends if is_sum else ()
+        result = Number(self.dtype, function(np.float64(a), b), is_exact, addends=addends[:8])
+        if function is operator.mul and math.isfinite(a) and math.isfinite(b):
+            is_kept = math.isfinite(result.value) and Fraction(a) * Fraction(b) == result.value
+            result.is_fusable = not is_kept
+        if function is operator.truediv:  # By a power of two, it is a product.
+            result.is_fusable = abs(math.frexp(b)[0]) == 0.5 and result.value * b != a
+        return result
+
+    def __iadd__(self, term):
+        return (self + term).as_total()
+
+    def as_total(self):
+        """A running sum, which may be added up in any order, and in float32 if it is narrower."""
+        if self.dtype in FLOATS and (math.isfinite(self.value) or not self.is_exact):
+            is_small = abs(self.value) < 2**11 and (self.value * 64).is_integer()
+            if not (self.is_exact and is_small):
+                raise Undefined("the sum depends on its order")
+        return self
+
+    def __index__(self):
+        return self.value
+
+    def __neg__(self):
+        result = Number(self.dtype, -self.value, self.is_exact)
+        result.is_fusable = self.is_fusable
+        return result
+
+    def __invert__(self):
+        return Number(self.dtype, ~self.value)
+
+
+def _give_operators():
+    for name in "add sub mul truediv floordiv mod lshift rshift and or xor".split():  # noqa: SIM905
+        function = getattr(operator, f"__{name}__")
+        setattr(Number, f"__{name}__", lambda a, b, f=function: a.apply(f, b))
+        setattr(Number, f"__r{name}__", lambda b, a, f=function: Number(b.dtype, a).apply(f, b))
+    for name in "eq ne lt le gt ge".split():  # noqa: SIM905
+        test = getattr(operator, name)
+        setattr(Number, f"__{name}__", lambda a, b, f=test: f(a.value, getattr(b, "value", b)))
+
+
+_give_operators()
+
+
+class Tensor:
+    steps_left = 0
+
+    def __init__(self, shape, dtype, elements=None):
+        self.shape, self.dtype, self.elements = tuple(map(int, shape)), dtype, elements or {}
+
+    @classmethod
+    def of(cls, array):
+        dtype = str(array.dtype)
+        return cls(
+            array.shape, dtype, {i: Number(dtype, x.item()) for i, x in np.ndenumerate(array)}
+        )
+
+    def array(self):
+        values = [self.elements[index].value for index in np.ndindex(self.shape)]
+        return np.array(values, self.dtype).reshape(self.shape)
+
+    def holds(self, index):
+        return all(0 <= at < size for at, size in zip(index, self.shape, strict=True))
+
+    def _place(self, index):
+        index = tuple(map(operator.index, index if isinstance(index, tuple) else (index,)))
+        Tensor.steps_left -= 1
+        if not self.holds(index) or Tensor.steps_left < 0:
+            raise Undefined("it leaves a tensor, or takes too long")
+        return index
+
+    def __getitem__(self, index):
+        if (x := self.elements.get(index := self._place(index))) is None:
+            raise Undefined("it reads what it has not written")
+        return Number(x.dtype, x.value, x.is_exact, x.is_fusable, ((id(self), index),))
+
+    def __setitem__(self, index, value):
+        index = self._place(index)
+        assert value.dtype == self.dtype
+        self.elements[index] = value.as_total() if (id(self), index) in value.addends else value
+
+
+def cast(dtype, x):
+    return x.astype(dtype) if isinstance(x, Number) else Number("int32", x).astype(dtype)
+
+
+def extreme(choose):
+    def function(a, b):
+        if not isinstance(a, Number):
+            return choose(a, int(b))
+        if a.dtype in FLOATS and a.value == b.value == 0 and str(a.value) != str(b.value):
+            raise Undefined("it may be either zero")
+        return b if a != a else a if b != b else choose(a, b)
+
+    return function
+
+
+def _of_value(function):
+    return lambda x: Number(
+        x.dtype, function(np.float64(x.value) if x.dtype in FLOATS else x.value), x.is_exact
+    )
+
+
+def _select(condition, a, b):
+    return a if condition else b
+
+
+def _range(*bounds):
+    if len(bounds) == 3 and int(bounds[2]) == 0:
+        raise Undefined("Python refuses a step of zero")
+    return range(*bounds)
+
+
+maximum, minimum = extreme(max), extreme(min)
+T = SimpleNamespace(
+    **{name: lambda value, name=name: Number(name, value) for name in _TYPES},
+    Cast=cast,
+    Select=_select,
+    if_then_else=_select,
+    Not=operator.not_,
+    max=maximum,
+    min=minimum,
+    abs=_of_value(abs),
+    sqrt=_of_value(np.sqrt),
+    floor=_of_value(np.floor),
+    alloc_buffer=Tensor,
+    grid=lambda *extents: itertools.product(*map(range, extents)),
+    parallel=range,
+    ceildiv=lambda a, b: -(-a // b),
+    let=None,
+    prim_func=lambda function: function,
+    Buffer=lambda *_: None,
+)
+
+
+def compute(shape, dtype, element):
+    result = Tensor(shape, dtype)
+    for index in np.ndindex(result.shape):
+        result[index] = element(*index)
+    return result
+
+
+def reduction(shape, dtype, kind, extent, term):
+    """As `te.sum`, `te.max` and `te.min`, which start from the extremes of the finite numbers."""
+    limits = ml_dtypes.finfo(dtype) if dtype in FLOATS else np.iinfo(dtype)
+    join, start = {
+        "sum": (operator.iadd, 0),
+        "max": (maximum, limits.min),
+        "min": (minimum, limits.max),
+    }[kind]
+    first = Number(dtype, float(start) if dtype in FLOATS else start)
+    return compute(
+        shape, dtype, lambda *i: reduce(join, (term(*i, k) for k in range(extent)), first)
+    )
+
+
+class Tile(np.ndarray):
+    """An array of `Number`s, or of truths."""
+
+    __array_priority__ = 1
+
+    def astype(self, dtype):
+        return _each(lambda x: cast(dtype, x), self)
+
+    def __iadd__(self, other):
+        return _each(operator.iadd, self, other)
+
+
+def _each(function, *operands):
+    boxed = (np.asarray(x, object) if isinstance(x, np.ndarray) else _boxed(x) for x in operands)
+    return np.frompyfunc(function, len(operands), 1)(*boxed).view(Tile)
+
+
+def _boxed(scalar):
+    box = np.empty((), object)
+    box[()] = scalar
+    return box
+
+
+def _indices(origin, shape):
+    origin = [int(at) for at in origin]
+    return ((index, tuple(map(operator.add, origin, index))) for index in np.ndindex(shape))
+
+
+def _load(tensor, origin, shape):
+    result, zero = np.empty(shape, object).view(Tile), Number(tensor.dtype, 0)
+    for index, place in _indices(origin, shape):
+        result[index] = tensor[place] if tensor.holds(place) else zero
+    return result
+
+
+def _store(tensor, origin, value):
+    for index, place in _indices(origin, value.shape):
+        if tensor.holds(place):
+            tensor.elements[place] = value[index].astype(tensor.dtype)
+
+
+def _along(join):
+    def function(x, axis, keepdims, dtype):
+        rows = np.moveaxis(np.asarray(x.astype(dtype)), axis, -1)
+        result = np.empty(len(rows), object)
+        result[:] = [reduce(join, row) for row in rows]
+        return np.expand_dims(result, axis).view(Tile)
+
+    return function
+
+
+tile = SimpleNamespace(
+    load=_load,
+    store=_store,
+    full=lambda shape, value, dtype: _each(lambda _: Number(dtype, value), np.empty(shape)),
+    arange=lambda count: _each(lambda i: Number("int32", i), np.arange(count)),
+    where=lambda *operands: _each(_select, *operands),
+    maximum=lambda a, b: _each(maximum, a, b),
+    minimum=lambda a, b: _each(minimum, a, b),
+    abs=lambda x: _each(T.abs, x),
+    floor=lambda x: _each(T.floor, x),
+    sum=_along(operator.iadd),
+    max=_along(maximum),
+    min=_along(minimum),
+)
+
+
+def run(text, sizes, arguments, most_steps):
+    """The arrays among the arguments, as the program's `main` leaves them."""
+    Tensor.steps_left = most_steps
+    names = {"T": T, "tile": tile, "range": _range, "compute": compute, "reduction": reduction}
+    names |= sizes
+    given = [Tensor.of(x) if isinstance(x, np.ndarray) else x for x in arguments]
+    with np.errstate(all="ignore"):
+        exec(text, names)
+        if (result := names["main"](*given)) is not None:  # A graph returns its output.
+            given.append(result)
+        return [x.array() for x in given if isinstance(x, Tensor)]

@@ -1,0 +1,235 @@
+"""An expression means the same in loops, in an epilogue and in tiles, on every machine."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+import tvm
+from machines import CPU, GPU, ON_GPU, SIMULATOR, poison
+from tvm import tirx
+from tvm.script import tirx as T
+
+import tvm_tirx
+from tvm_tirx import tile
+from tvm_tirx.backend.cuda import nvrtc
+
+SIDE = 64
+FLOATS = [0, -0.0, 1, -2.75, 2.75, 0.1, 257, 1e-38, -1e-40, 3e38, np.inf, -np.inf, np.nan]
+INTEGERS = [0, 1, -1, 7, 8, 100, -100, 127, -128, 200, 30000, 2**31 - 1, -(2**31)]
+NUMPY = {"where": np.where, "max": np.fmax, "not": np.logical_not}
+LOOPS = {"where": T.Select, "max": T.max, "not": tirx.Not}
+TILES = {"where": tile.where, "max": tile.maximum, "not": lambda mask: ~mask}
+
+# Each takes a library, a value, and a function that makes a constant of the value's type.
+FORMULAS = {
+    "is_nan": ("float32", lambda lib, x, c: lib["where"](x != x, c(7), x)),
+    "not_below": ("float32", lambda lib, x, c: lib["where"](lib["not"](x < c(0)), c(1), c(2))),
+    "difference": ("float32", lambda lib, x, c: x - x),
+    "quotient": ("float32", lambda lib, x, c: x / x),
+    "rounding": ("float32", lambda lib, x, c: (x + c(12582912)) - c(12582912)),
+    "bf16_rounding": ("bfloat16", lambda lib, x, c: (x + c(384)) - c(384)),
+    "fp16_rounding": ("float16", lambda lib, x, c: (x + c(1536)) - c(1536)),
+    "tiny_constant": ("float32", lambda lib, x, c: x * c(1e-38)),
+    "every_digit": ("float64", lambda lib, x, c: x * c(math.e / 2) * c(1e-20)),
+    "signed_zero": ("float32", lambda lib, x, c: c(1) / lib["where"](x > c(1), c(0), c(-0.0))),
+    "max_of_nan": ("float16", lambda lib, x, c: lib["max"](c(2), x) + lib["max"](x, c(4))),
+    "wrapping": ("int8", lambda lib, x, c: (x + x) // c(2)),
+    "nibble": ("int8", lambda lib, x, c: (x << c(4)) >> c(4)),
+    "complement": ("uint16", lambda lib, x, c: ~(x * x) >> c(3)),
+    "overflow": ("int32", lambda lib, x, c: (x ^ (x >> c(3))) * c(5) >> c(3)),
+    "cancelling": ("int32", lambda lib, x, c: x * c(4) // c(4)),
+    "by_zero": ("int32", lambda lib, x, c: c(-7) // x + c(7) % x),
+    "negations": ("int32", lambda lib, x, c: lib["max"](lib["max"](-x, -(x >> c(1))), x >> c(2))),
+}
+
+
+def in_loops(dtype, formula):
+    @T.prim_func
+    def main(X: T.Buffer((SIDE, SIDE), dtype), Y: T.Buffer((SIDE, SIDE), "float64")):
+        for i, j in T.grid(SIDE, SIDE):
+            x: T.let = X[i, j]
+            Y[i, j] = T.float64(formula(LOOPS, x, lambda value: tirx.const(value, dtype)))
+
+    return main, []
+
+
+def in_an_epilogue(dtype, formula):
+    @T.prim_func
+    def main(
+        A: T.Buffer((SIDE, SIDE), "float16"),
+        C: T.Buffer((SIDE, SIDE), "float32"),
+        X: T.Buffer((SIDE, SIDE), dtype),
+        Y: T.Buffer((SIDE, SIDE), "float64"),
+    ):
+        for i, j in T.grid(SIDE, SIDE):
+            for k in range(SIDE):
+                C[i, j] += T.float32(A[i, k]) * T.float32(A[j, k])
+            Y[i, j] = T.float64(formula(LOOPS, X[i, j], lambda value: tirx.const(value, dtype)))
+
+    assert tvm_tirx.explain(main, "sm_90a").plan
+    return main, [np.ones((SIDE, SIDE), kind) for kind in ("float16", "float32")]
+
+
+def in_tiles(dtype, formula):
+    @T.prim_func
+    def main(X: T.Buffer((SIDE, SIDE), dtype), Y: T.Buffer((SIDE, SIDE), "float64")):
+        x = tile.load(X, [0, 0], (SIDE, SIDE))
+        tile.store(Y, [0, 0], formula(TILES, x, lambda value: tile.full((1,), value, dtype)))
+
+    return main, []
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize(
+    ("machine", "spelled"),
+    [
+        *((CPU, spelled) for spelled in (in_loops, in_tiles)),
+        *(pytest.param(GPU, x, marks=ON_GPU.marks) for x in (in_loops, in_an_epilogue, in_tiles)),
+    ],
+    ids=["llvm-loops", "llvm-tiles", "gpu-loops", "gpu-epilogue", "gpu-tiles"],
+)
+def test_an_expression_means_what_it_says(machine, spelled, name):
+    dtype, formula = FORMULAS[name]
+    func, operands = spelled(dtype, formula)
+    with np.errstate(all="ignore"):
+        x = np.resize(np.array(INTEGERS if "int" in dtype else FLOATS).astype(dtype), (SIDE, SIDE))
+        expected = formula(NUMPY, x, np.dtype(dtype).type)
+    poison(y := np.empty((SIDE, SIDE)))
+    y[np.isnan(expected)] = 111
+    machine.run(func, [*operands, x, y])
+    np.testing.assert_array_equal(y, expected.astype("float64"))
+
+
+@pytest.mark.parametrize("machine", [CPU, SIMULATOR, ON_GPU], ids=["llvm", "sim", None])
+def test_the_extremes_of_nothing_but_nan_are_nan(machine):
+    @T.prim_func
+    def main(X: T.Buffer((SIDE, SIDE), "float32"), Y: T.Buffer((3, SIDE), "float32")):
+        x = tile.load(X, [0, 0], (SIDE, SIDE))
+        tile.store(Y, [0, 0], tile.max(x, 1))
+        tile.store(Y, [1, 0], tile.min(x, 0))
+        tile.store(Y, [2, 0], tile.max(x * 0, 0))
+
+    x, y = np.random.default_rng(0).standard_normal((SIDE, SIDE), "f4"), np.full((3, SIDE), 7, "f4")
+    x[5], x[:, 9], x[:, 11] = np.nan, np.nan, np.inf
+    x[5, 11] = np.nan
+    machine.run(main, [x, y])
+    with np.errstate(invalid="ignore"):
+        expected = np.fmax.reduce(x, 1), np.fmin.reduce(x, 0), np.fmax.reduce(x * 0, 0)
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("machine", [CPU, SIMULATOR, ON_GPU], ids=["llvm", "sim", None])
+def test_a_sigmoid_reaches_the_subnormal_numbers(machine):
+    @T.prim_func
+    def main(
+        A: T.Buffer((SIDE, SIDE), "float16"),
+        B: T.Buffer((SIDE, SIDE), "float16"),
+        Y: T.Buffer((SIDE, SIDE), "bfloat16"),
+    ):
+        for i, j in T.grid(SIDE, SIDE):
+            total: T.float32 = 0.0
+            for k in range(SIDE):
+                total += T.float32(A[i, k]) * T.float32(B[j, k])
+            Y[i, j] = T.bfloat16(T.sigmoid(total) * 2.0**40)
+
+    a = np.linspace(-110, 30, SIDE * SIDE).astype("float16").reshape(SIDE, SIDE)
+    poison(y := np.empty_like(a, "bfloat16"))
+    machine.run(main, [a, np.eye(SIDE, dtype="float16"), y])
+    exact = 2.0**40 / (1 + np.exp(-a.astype("float64")))
+    np.testing.assert_allclose(
+        y.astype("float64"), exact, rtol=2**-8 + 2**-16, atol=2.0 ** (40 - 149)
+    )
+
+
+@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_are_accurate_near_zero_and_far_from_it(machine, dtype):
+    names = "tan tanh atanh sinh cosh asinh atan log1p exp2".split()  # noqa: SIM905
+
+    def each(x, at):
+        return sum(
+            T.Select(at == i, getattr(T, name)(x), tirx.const(0, dtype))
+            for i, name in enumerate(names)
+        )
+
+    @T.prim_func
+    def main(X: T.Buffer((8,), dtype), Y: T.Buffer((len(names), 8), dtype)):
+        for i, j in T.grid(len(names), 8):
+            Y[i, j] = each(X[j], i)
+
+    x = np.array([1e-20, -1e-7, 1e-3, -0.5, 0.999, 20, -80, np.nan], dtype)
+    machine.run(main, [x, y := np.full((len(names), 8), 7, dtype)])
+    with np.errstate(invalid="ignore"):
+        exact = [getattr(np, name)(x.astype("float64")) for name in names]
+    np.testing.assert_allclose(y, exact, rtol=6 * np.finfo(dtype).eps)
+
+
+def cuda_of(func):
+    [module] = tirx.build(func, {"kind": "cuda", "arch": "sm_90a"}, "tvm_tirx").imports
+    return nvrtc.compile_cuda(module.inspect_source())
+
+
+def test_ptxas_gets_no_integer_negation():
+    binary = cuda_of(in_tiles(*FORMULAS["negations"])[0])
+    assert "{ not.b32" in binary.ptx and not re.search(r"\bneg\.s", binary.ptx)
+    assert "0 bytes spill stores" in binary.log and "ignored" not in binary.log
+
+
+def chain(head, step, tail, steps=200):
+    lines = [head, *(step.format(i + 1, i) for i in range(steps)), tail.format(steps)]
+    signature = 'def main(X: T.Buffer((16, 16), "{0}"), Y: T.Buffer((16, 16), "{0}")):'
+    text = "\n    ".join([signature.format("int32" if "^" in step else "float32"), *lines])
+    return tvm.script.from_source(f"@T.prim_func\n{text}", {"T": T, "tile": tile, "mix": mix})
+
+
+def mix(x, steps=1):
+    for _ in range(steps):
+        x = (x ^ (x >> 3)) * 5
+    return x
+
+
+def square(x, steps):
+    for _ in range(steps):
+        x = x * x + np.float32(0.25)
+    return x
+
+
+GRID, LOAD = "for i, j in T.grid(16, 16):\n        ", "x0 = tile.load(X, [0, 0], (16, 16))"
+STORE, HASH = "tile.store(Y, [0, 0], x{})", "x{0} = (x{1} ^ (x{1} >> 3)) * 5"
+RAMP = np.arange(256, dtype="int32").reshape(16, 16)
+CHAINS = {
+    "let": (
+        (GRID + "x0: T.let = X[i, j]", "    x{0}: T.let = x{1} * x{1} + 0.25", "    Y[i, j] = x{}"),
+        lambda x: square(x, 200),
+    ),
+    "scalars": (
+        (GRID + "x0 = i * 16 + j", "    " + HASH, "    Y[i, j] = x{}"),
+        lambda _: mix(RAMP, 200),
+    ),
+    "tiles": ((LOAD, HASH, STORE), lambda x: mix(x, 200)),
+    "ramp": (
+        ("x0 = tile.arange(256).reshape(16, 16)", HASH, STORE),
+        lambda _: mix(RAMP, 200),
+    ),
+    "helper": ((LOAD, "x{0} = mix(x{1}, 200)  # ^", STORE, 1), lambda x: mix(x, 200)),
+    "tile_scalars": (
+        ("x0 = X[0, 1]", HASH, 'tile.store(Y, [0, 0], tile.full((16, 16), x{}, "int32"))'),
+        lambda x: np.full_like(x, mix(x, 200)[0, 1]),
+    ),
+}
+
+
+@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_long_chain_of_steps(machine, name):
+    """Were each step copied into the two uses of its result, this would never end."""
+    text, expected = CHAINS[name]
+    func = chain(*text)
+    x = (RAMP - 128 if func.params[0].dtype == "int32" else (RAMP - 128) / 256).astype(
+        str(func.params[0].dtype)
+    )
+    poison(y := np.empty_like(x))
+    machine.run(func, [x, y])
+    np.testing.assert_allclose(y, expected(x), rtol=1e-5 * (y.dtype == "float32"))
+    assert machine is GPU or cuda_of(func).cubin

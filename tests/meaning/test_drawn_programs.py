@@ -1,0 +1,51 @@
+"""Drawn programs give, in every element, what Python gives by running their text.
+
+`TVM_TIRX_SEED` names another series of them, and `TVM_TIRX_DRAWS` says how many a GPU runs.
+"""
+
+import os
+
+import pytest
+import tvm
+from drawing import draw
+from machines import CPU, GPU, SIMULATOR
+from serial_threads import THREADS
+
+from tvm_tirx.target import device_target
+
+SEED = os.environ.get("TVM_TIRX_SEED", "0")
+BATCH = ["loops"] * 5 + ["graph"] * 4 + ["tiles"]
+BATCHES = int(os.environ.get("TVM_TIRX_DRAWS", "300")) // len(BATCH)
+
+
+def check(machine, drawn):
+    drawn.check(lambda arguments: machine.run(drawn.func, arguments))
+
+
+@pytest.mark.parametrize("number", range(24))
+@pytest.mark.parametrize("kind", ["loops", "graph"])
+def test_on_llvm_and_by_threads_in_any_order(kind, number):
+    drawn = draw(kind, f"{SEED} {number}")
+    check(CPU, drawn)
+    check(THREADS, drawn)
+
+
+@pytest.mark.parametrize("number", range(16))
+def test_tiles_on_llvm(number):
+    check(CPU, draw("tiles", f"{SEED} {number}"))
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_tiles_in_the_simulator(number):
+    check(SIMULATOR, draw("tiles", f"{SEED} {number}"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_on_the_gpu(batch):
+    """They are built together, since NVRTC takes longer over its headers than over one."""
+    programs = {f"drawn_{i}": draw(kind, f"{SEED} {batch} {i}") for i, kind in enumerate(BATCH)}
+    functions = {name: x.func.with_attr("global_symbol", name) for name, x in programs.items()}
+    library = tvm.tirx.build(tvm.IRModule(functions), device_target(), pipeline="tvm_tirx")
+    for name, drawn in programs.items():
+        drawn.check(lambda arguments, name=name: GPU.call(library[name], arguments))

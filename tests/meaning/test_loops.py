@@ -1,0 +1,212 @@
+"""Loops run as Python would run them."""
+
+import numpy as np
+import pytest
+import tvm_ffi
+from machines import CPU, GPU, ON_GPU, SIMULATOR, poison
+from serial_threads import THREADS
+from tvm import te, tirx, topi
+from tvm.script import tirx as T
+
+from tvm_tirx import tile
+from tvm_tirx.backend.cuda import nvrtc
+
+M, N = (tirx.Var(name, "int32") for name in "MN")
+for_loops = pytest.mark.parametrize(
+    "machine", [CPU, THREADS, ON_GPU], ids=["llvm", "threads", None]
+)
+for_tiles = pytest.mark.parametrize("machine", [CPU, SIMULATOR, ON_GPU], ids=["llvm", "sim", None])
+
+
+def random(*shape, dtype="float32"):
+    return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
+
+
+@for_tiles
+def test_a_stepped_tile_loop_with_a_symbolic_end(machine):
+    @T.prim_func
+    def main(A: T.Buffer((M, N), "float16"), Y: T.Buffer((300, 128), "float32")):
+        for m in T.parallel(T.ceildiv(M, 128)):
+            total = tile.zeros((128, 128), "float32")
+            for k in range(16, N, 64):
+                total += tile.load(A, [m * 128, k], (128, 128)).astype("float32")
+            tile.store(Y, [m * 128, 0], total)
+
+    poison(y := np.empty((300, 128), "float32"))
+    machine.run(main, [a := random(300, 208, dtype="float16"), y])
+    padded = np.pad(a, [(0, 0), (0, 128)])
+    np.testing.assert_array_equal(y, sum(padded[:, k : k + 128] for k in range(16, 208, 64)))
+
+
+@for_tiles
+def test_a_stepped_tile_loop_inside_one_whose_end_is_loaded(machine):
+    @T.prim_func
+    def main(
+        X: T.Buffer((64, 256), "float32"),
+        L: T.Buffer((1,), "int32"),
+        Y: T.Buffer((64, 64), "float32"),
+    ):
+        total = tile.zeros((64, 64), "float32")
+        for _ in range(L[0]):
+            for k in range(0, 256, 64):
+                total += tile.load(X, [0, k], (64, 64))
+        tile.store(Y, [0, 0], total)
+
+    poison(y := np.empty((64, 64), "float32"))
+    machine.run(main, [x := random(64, 256), np.array([3], "int32"), y])
+    np.testing.assert_array_equal(y, 3 * x.reshape(64, 4, 64).sum(1))
+
+
+def padded_rows(sums):
+    return topi.nn.pad(sums, [2], [1], 9.0)
+
+
+@for_loops
+@pytest.mark.parametrize(
+    ("after", "expect"),
+    [
+        (lambda s: topi.sum(s, 1) + 1.0, lambda s: s[:, 0] + 1),
+        (
+            lambda s: padded_rows(topi.squeeze(s)),
+            lambda s: np.pad(s[:, 0], (2, 1), constant_values=9),
+        ),
+        (lambda s: te.compute((1,), lambda i: s[5, i] * 2.0), lambda s: s[5] * 2),
+    ],
+    ids=["sum_of_one_term", "padded", "one_row"],
+)
+def test_what_follows_a_sum(machine, after, expect):
+    tensor, x = te.placeholder((64, 1, 200), "float32"), random(64, 1, 200)
+    poison(y := expect(x.sum(2)).copy())
+    machine.run(te.create_prim_func([tensor, after(topi.sum(tensor, 2))]), [x, y])
+    np.testing.assert_array_equal(y, expect(x.sum(2)))
+
+
+@for_loops
+def test_the_start_of_an_empty_loop(machine):
+    @T.prim_func
+    def main(
+        A: T.Buffer((2, N), "float32"), L: T.Buffer((2,), "int32"), Y: T.Buffer((2, 2), "float32")
+    ):
+        for i in range(2):
+            for k in range(L[i]):
+                if k == 0:
+                    Y[0, i] = A[i, 0]
+                Y[0, i] = T.max(Y[0, i], A[i, k])
+        for i, k in T.grid(2, N - 9):
+            if k == 0:
+                Y[1, i] = 0.0
+            Y[1, i] += A[i, k]
+
+    machine.run(
+        main, [a := random(2, 9), np.array([0, 3], "int32"), y := np.full((2, 2), -77, "f4")]
+    )
+    assert y.tolist() == [[-77, a[1, :3].max()], [-77, -77]]
+
+
+@for_loops
+def test_a_range_is_read_once(machine):
+    @T.prim_func
+    def main(P: T.Buffer((4,), "int32")):
+        for r in range(4):
+            for i in range(P[r], 20):
+                P[r] = i + 1
+
+    machine.run(main, [starts := np.array([2, 19, 25, -3], "int32")])
+    assert starts.tolist() == [20, 20, 25, 20]
+
+
+@for_loops
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda i, stride: i * stride,
+        lambda i, _: i % 2 % 4 + i,
+        lambda i, _: (i % 4 + 2) // 4,
+        lambda i, _: (2999 - i) // 2 % 8,
+    ],
+    ids=["no_stride", "sum_of_remainders", "carry", "backwards"],
+)
+def test_writes_that_collide(machine, place):
+    @T.prim_func
+    def main(A: T.Buffer((3000,), "int32"), Y: T.Buffer((3001,), "int32"), stride: T.int32):
+        for i in range(3000):
+            Y[place(i, stride)] = Y[place(i, stride)] * 3 + A[i]
+
+    a, expected = random(3000, dtype="int32"), [0] * 3001
+    for i, term in enumerate(a.tolist()):
+        expected[place(i, 0)] = (expected[place(i, 0)] * 3 + term) % 2**32
+    machine.run(main, [a, y := np.zeros(3001, "int32"), 0])
+    assert y.view("uint32").tolist() == expected
+
+
+@for_loops
+@pytest.mark.parametrize("bounds", [(7, -1, -2), (1, 8, 3), (3, 3, -1), (0, 5, -1), (5, 0, 1)])
+def test_steps_that_are_negative_or_given_at_run_time(machine, bounds):
+    start, stop, step = bounds
+
+    @T.prim_func
+    def main(Y: T.Buffer((2,), "int32"), first: T.int32, last: T.int32, stride: T.int32):
+        for t in range(start, stop, step):
+            Y[0] = Y[0] * 10 + t
+        for t in range(first, last, stride):
+            Y[1] = Y[1] * 10 + t
+
+    machine.run(main, [y := np.zeros(2, "int32"), *bounds])
+    assert y.tolist() == [int("".join(map(str, [0, *range(*bounds)])))] * 2
+
+
+@for_loops
+def test_the_right_side_of_and_is_read_only_if_needed(machine):
+    @T.prim_func
+    def main(A: T.Buffer((4,), "int32"), L: T.Buffer((3,), "int64"), Y: T.Buffer((3,), "int32")):
+        for i in range(3):
+            Y[i] = T.int32(L[i] < 4 and A[L[i]] > 0)
+
+    places, y = np.array([1, 2**44, 2], "int64"), np.full(3, 7, "int32")
+    machine.run(main, [np.array([0, 5, -5, 0], "int32"), places, y])
+    assert y.tolist() == [1, 0, 0]
+
+
+def shifted(offset):
+    @T.prim_func
+    def main(A: T.Buffer((N,), "float32"), B: T.Buffer((N,), "float32")):
+        for i in range(offset, N):
+            B[i] = A[i - offset] + 1.0
+
+    return main
+
+
+@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+def test_an_output_may_be_an_input_only_element_for_element(machine):
+    import torch
+
+    x = torch.zeros(1001, device="cuda" if machine is GPU else "cpu")
+    elementwise, scan = machine.build(shifted(0)), machine.build(shifted(1))
+    for kernel, arguments in ((scan, (x, x)), (elementwise, (x[:-1], x[1:]))):
+        with pytest.raises(ValueError, match="The output B overlaps the operand A"):
+            kernel(*arguments)
+    elementwise(x, x)
+    assert (x == 1).all()
+
+
+NAMES = "max new uint threadIdx half NULL expf __global__ this INFINITY é".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("machine", [None, ON_GPU], ids=["assembled", None])
+def test_any_identifier_names_a_scalar_a_size_or_a_tensor(machine, name):
+    size = tirx.Var(name, "int32")
+
+    @T.prim_func
+    def main(X: T.Buffer((size,), "float16"), scale: T.float32):
+        for i in range(size):
+            X[i] = T.float16(T.max(T.exp(T.float32(X[i])) * scale, 3.0))
+
+    renamed = {param: tirx.Var(name, param.ty) for param in main.params}
+    main = tvm_ffi.structural_map(main, (tirx.Var, lambda var: renamed.get(var, var)))
+    if machine:
+        machine.run(main, [x := np.array([0, -9], "float16"), 5.0])
+        assert x.tolist() == [5, 3]
+    else:
+        [module] = tirx.build(main, {"kind": "cuda", "arch": "sm_90a"}, "tvm_tirx").imports
+        assert nvrtc.compile_cuda(module.inspect_source()).cubin
