@@ -209,6 +209,7 @@ def judge_database(names, device, count, seed=0, workers=None):
             yield Verdict(jobs[job], "any", -1, "crashed", repr(error))
         else:
             yield from job.result()
+    pool.shutdown()
 
 
 def tally(verdicts):

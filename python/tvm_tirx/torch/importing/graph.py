@@ -92,10 +92,11 @@ class GraphImporter(BaseFXGraphImporter):
         ]
         known = self.sizes.symbols
         result = self._result(example)
-        if self.sizes.symbols != known and op not in _SIZED_BY_DATA:
+        is_new = self.sizes.symbols != known
+        if is_new and op not in _SIZED_BY_DATA:
             raise Unsupported("its size depends on data. Bound it with torch._check.")
         parts = result if isinstance(result, list) else [result]
-        if all(isinstance(x, Result) and any(map(is_zero, x.shape)) for x in parts):
+        if not is_new and all(isinstance(x, Result) and any(map(is_zero, x.shape)) for x in parts):
             empty = [zeros(self.block_builder, x) for x in parts]
             return empty if isinstance(result, list) else empty[0]
         return self._typed(CONVERSIONS[op](self.block_builder, result, *values), result)

@@ -50,7 +50,7 @@ def is_tensor(x: Any) -> bool:
     return isinstance(x, ir.Expr) and isinstance(x.ty, relax.TensorType)
 
 
-def _emit_map(name: str, function: Formula, builder: Any, out: Result, *operands: Any) -> ir.Expr:
+def emit_map(name: str, function: Formula, builder: Any, out: Result, *operands: Any) -> ir.Expr:
     def elementwise(out: Result, *operands: Any) -> Element:
         return _elements(function, operands)
 
@@ -70,7 +70,7 @@ def _elements(function: Formula, operands: Sequence[Any]) -> Element:
 
 def astype(builder: relax.BlockBuilder, x: ir.Expr, dtype: str) -> ir.Expr:
     out = Result(list(x.ty.shape), dtype)
-    return x if dtype_of(x) == dtype else _emit_map("cast", lambda x: x, builder, out, x)
+    return x if dtype_of(x) == dtype else emit_map("cast", lambda x: x, builder, out, x)
 
 
 @converts(aten._to_copy.default, prims.convert_element_type.default)
@@ -83,7 +83,7 @@ def _where(builder: Any, out: Result, *operands: ir.Expr) -> ir.Expr:
     def choose(condition: ir.Expr, *sides: ir.Expr) -> ir.Expr:
         return tirx.Select(cast(condition, "bool"), *(cast(x, out.dtype) for x in sides))
 
-    return _emit_map("where", choose, builder, out, *operands)
+    return emit_map("where", choose, builder, out, *operands)
 
 
 def _common_dtype(out: Result, operands: Sequence[Any]) -> str:
@@ -118,7 +118,7 @@ def emit_formula(
 
     if has_loops:
         return emit_loops(elementwise, builder, out, *operands)
-    return _emit_map(
+    return emit_map(
         getattr(function, "__name__", "").strip("_<>") or "map", promoted, builder, out, *operands
     )
 

@@ -3,6 +3,7 @@
 16-bit operands keep their type. Their sum is float32, and is rounded once, after the bias.
 """
 
+from itertools import batched, chain
 from typing import Any
 
 import torch
@@ -10,25 +11,28 @@ from tvm import ir, relax, tirx
 
 from ....errors import Unsupported
 from ..registry import Result, converts
-from ..scalars import dtype_of, is_zero, opmath
+from ..scalars import cast, is_zero, opmath
 from .creation import zeros
-from .pointwise import astype
+from .pointwise import astype, emit_map
 
 aten, R = torch.ops.aten, relax.op
 
 
-def _finish(builder: Any, out: Result, total: ir.Expr, bias: Any = None, beta: Any = 1) -> ir.Expr:
-    total = builder.emit(total)
+def _finish(
+    builder: Any, out: Result, total: ir.Expr, bias: Any = None, beta: Any = 1, alpha: Any = 1
+) -> ir.Expr:
+    """`alpha * total + beta * bias`, rounded. A `beta` of 0 hides even a NaN in the bias."""
+    total, wide = builder.emit(total), opmath(out.dtype)
     if not isinstance(total.ty.shape, relax.ShapeExpr):
-        total = builder.match_cast(total, relax.TensorType(out.shape, dtype_of(total)))
-    if bias is not None and beta != 0:
-        total = builder.emit(total + _scaled(builder, astype(builder, bias, dtype_of(total)), beta))
-    return astype(builder, total, out.dtype)
+        total = builder.match_cast(total, relax.TensorType(out.shape, wide))
+    terms = [(total, alpha), *([] if bias is None or beta == 0 else [(bias, beta)])]
+    if len(terms) == 1 and alpha == 1:
+        return astype(builder, total, out.dtype)
 
+    def weighted(*values: Any) -> ir.Expr:
+        return sum(cast(x, wide) * cast(factor, wide) for x, factor in batched(values, 2))
 
-def _scaled(builder: relax.BlockBuilder, x: ir.Expr, factor: Any) -> ir.Expr:
-    x = builder.normalize(x)
-    return x if factor == 1 else x * relax.const(factor, dtype_of(x))
+    return emit_map("bias", weighted, builder, out, *chain(*terms))
 
 
 @converts(aten.matmul.default, aten.mm.default, aten.bmm.default)
@@ -38,8 +42,7 @@ def _matmul(builder: relax.BlockBuilder, out: Result, a: ir.Expr, b: ir.Expr) ->
 
 @converts(aten.addmm.default, aten.baddbmm.default)
 def _addmm(builder: Any, out: Result, bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> ir.Expr:
-    total = _scaled(builder, R.matmul(a, b, opmath(out.dtype)), alpha)
-    return _finish(builder, out, total, bias, beta)
+    return _finish(builder, out, R.matmul(a, b, opmath(out.dtype)), bias, beta, alpha)
 
 
 @converts(aten.linear.default)

@@ -134,7 +134,7 @@ def _embedding_bag(
     padding_idx: int = -1,
 ) -> Any:
     """The other three results serve only the gradient."""
-    count = offsets.shape[0] - include_last_offset
+    count = offsets.shape[0] - int(include_last_offset)
     bags = (
         torch.searchsorted(
             offsets, torch.arange(indices.shape[0], device=indices.device), right=True
