@@ -349,6 +349,8 @@ class _Loops(_Scalars):
             )
             lines = [f"if {test}:", *_indented(self.block(target, depth - 1))]
             return lines + ["else:", *_indented(self.block(target, 0))] * self.chance(0.4)
+        if self.counters and self.chance(0.06):
+            return [f"if {self.condition(0)}:", f"    {self.one_of('break', 'continue')}"]
         if self.mutable and self.chance(0.4):
             place = self.rng.choice(self.mutable)
             dtype = self.scalars[place]

@@ -167,6 +167,25 @@ def test_the_right_side_of_and_is_read_only_if_needed(machine):
     assert y.tolist() == [1, 0, 0]
 
 
+@for_loops
+def test_break_and_continue_and_a_buffer_that_grows(machine):
+    @T.prim_func
+    def main(X: T.Buffer((8, 100), "int32"), Y: T.Buffer((8,), "int32")):
+        for i in range(8):
+            kept = T.alloc_buffer((i + 1,), "int32")
+            kept[i] = 0
+            for k in range(100):
+                if X[i, k] == 3:
+                    break
+                if X[i, k] < 0:
+                    continue
+                kept[i] += X[i, k]
+            Y[i] = kept[i]
+
+    machine.run(main, [x := random(8, 100, dtype="int32"), y := np.full(8, 111, "int32")])
+    assert y.tolist() == [row[: row.tolist().index(3)].clip(0).sum() for row in x]
+
+
 def shifted(offset):
     @T.prim_func
     def main(A: T.Buffer((N,), "float32"), B: T.Buffer((N,), "float32")):

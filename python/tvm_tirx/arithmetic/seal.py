@@ -22,8 +22,8 @@ from .sealed import BINARY, COMPARISONS, ToBfloat16, kind_of, sealed
 _INDEX_DTYPES = {"int32", "int64", "uint32", "uint64", "bool", ""}
 _LARGEST_INDEX_FACTOR = 2**16
 _FIRST_WITH_BFLOAT16 = 80
-# On a CPU, TVM computes these by formulas that cancel or overflow.
-_FROM_LIBM = {"tirx.tan", "tirx.tanh", "tirx.atanh", "tirx.exp10"}
+# By target, the functions that TVM lacks, or computes by formulas that cancel or overflow.
+_FROM_LIBM = {"llvm": {"tan", "tanh", "atanh", "exp10", "fmod"}, "cuda": {"fma"}}
 # TVM matches the first two against patterns, and the rest hold no arithmetic of the program's.
 _LEFT_ALONE = (tirx.CommReducer, tirx.TilePrimitiveCall, ir.Var)
 
@@ -52,7 +52,7 @@ def round_constant(constant: tirx.FloatImm) -> tirx.FloatImm:
 
 class _Sealer:
     def __init__(self, target: Target, data: set[ir.Var]) -> None:
-        self.is_cpu = target.kind.name == "llvm"
+        self.from_libm = _FROM_LIBM.get(target.kind.name, set())
         self.has_16_bit_floats = _has_16_bit_floats(target)
         self.data = data  # the variables and the scalar buffers that hold data
         self.counters: set[ir.Var] = set()  # the scalar buffers that were read as indices
@@ -108,9 +108,8 @@ class _Sealer:
     def _operation(self, node: ir.Expr, *operands: ir.Expr) -> ir.Expr:
         kind, dtype = type(node), dtype_of(operands[0])
         if dtype in _INDEX_DTYPES:
-            counts_truths = dtype == "bool" and kind not in (tirx.EQ, tirx.NE)
             named = (operand for operand in operands if not isinstance(operand, tirx.IntImm))
-            if not (counts_truths or any(map(self.is_data, named))):
+            if dtype != "bool" and not any(map(self.is_data, named)):
                 return node
         elif not _is_scalar(node):
             return node
@@ -121,8 +120,6 @@ class _Sealer:
         operands = tuple(_cast(operand, wide) for operand in operands)
         if kind in COMPARISONS:
             return sealed(kind, "bool", *operands)
-        if "float" in wide and kind in (tirx.FloorDiv, tirx.FloorMod):
-            return _cast(self.run(_floored(kind, *operands)), dtype)
         return _cast(sealed(kind, wide, *operands), dtype)
 
     def _conversion(self, cast: tirx.Cast) -> ir.Expr:
@@ -142,8 +139,8 @@ class _Sealer:
         arguments = [_cast(argument, wide) for argument in call.args]
         if name == "tirx.sigmoid":
             return _cast(self.run(shared(_sigmoid, *arguments)), dtype)
-        if self.is_cpu and name in _FROM_LIBM:
-            function = name.removeprefix("tirx.") + "f" * (wide == "float32")
+        if (function := name.removeprefix("tirx.")) in self.from_libm:
+            function += "f" * (wide == "float32")
             return _cast(tirx.call_pure_extern(wide, function, *arguments), dtype)
         return _cast(ir.Call(call.op, arguments, ret_ty=wide), dtype)
 
@@ -223,18 +220,6 @@ def _sigmoid(x: ir.Expr) -> ir.Expr:
     one, zero = (tirx.const(value, dtype_of(x)) for value in (1, 0))
     small = tirx.exp(tirx.Sub(zero, tirx.abs(x)))
     return shared(lambda e: tirx.Div(tirx.Select(tirx.LT(x, zero), e, one), one + e), small)
-
-
-def _floored(kind: type, a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    """Python's `//` or `%` of floats."""
-
-    def remainder(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-        return shared(
-            lambda r: tirx.Select(tirx.all(r != 0, tirx.NE(r < 0, b < 0)), r + b, r),
-            tirx.fmod(a, b),
-        )
-
-    return tirx.floor(tirx.Div(a, b)) if kind is tirx.FloorDiv else shared(remainder, a, b)
 
 
 def _bits_of_bfloat16(call: ir.Call) -> ir.Expr:

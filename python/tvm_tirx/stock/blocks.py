@@ -18,6 +18,7 @@ def lower_blocks(func: PrimFunc) -> PrimFunc:
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.ConvertBlocksToOpaque(),
         s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.AnnotateIrregularLoop(),  # A loop of one iteration keeps its `break`.
         s_tir.transform.LowerOpaqueBlock(),
     ]
     return tvm.transform.Sequential(passes)(IRModule({"main": func}))["main"]

@@ -30,7 +30,7 @@ def hoist_independent(
         for loop in collect(stmt, For)
         if syntax.is_invariant(loop.extent, own)
     }
-    free = set(extents)
+    free = set(extents) - {loop.loop_var for loop in loops[-1:] if syntax.is_cut_short(loop)}
     for buffer in written - own - ignored:
         free &= determined_by(_shared_indices(stmt, buffer), extents, own | written | aliased)
     serial = [loop for loop in loops if loop.loop_var not in free]
@@ -42,7 +42,7 @@ def hides_effects(stmt: Stmt, aliased: set[Buffer]) -> bool:
     views = aliased & {buffer for buffer, _ in syntax.accesses(stmt)}
     return (
         syntax.passes_pointers(stmt)
-        or bool(collect(stmt, (tirx.DeclBuffer, tirx.Return, tirx.Break, tirx.Continue)))
+        or bool(collect(stmt, (tirx.DeclBuffer, tirx.Return)))
         or (len(views) > 1 and not views.isdisjoint(syntax.written(stmt)))
     )
 

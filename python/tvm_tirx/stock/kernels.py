@@ -128,7 +128,7 @@ class Splitter:
         return bool(syntax.accesses(stmt) and collect(stmt, tirx.Return))
 
     def _has_independent_loop(self, stmt: Stmt) -> bool:
-        if collect(stmt, (tirx.Break, tirx.Continue)):
+        if syntax.jumps(stmt):
             return False
         return any(hoist_independent(loop, self.aliased)[0] for loop in collect(stmt, For))
 

@@ -1,6 +1,7 @@
 """Schedules plain functions as far as they need, and lowers them with TVM's passes."""
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import Call, GlobalVar, IRModule
 from tvm.support.nvcc import get_target_compute_version, have_fp8
@@ -77,13 +78,24 @@ def _lower_function(func: PrimFunc) -> PrimFunc:
         return seal(s_tir.transform.RewriteUnsafeSelect()(mod)["main"])
     # TVM finds the operator of a reduction across threads by its pattern, so that comes first.
     first = s_tir.transform.CanonicalizeLoop(), s_tir.transform.LowerCrossThreadReduction()
-    mod = tvm.transform.Sequential([*first, tirx.transform.Apply(seal)])(mod)
+    mod = tvm.transform.Sequential([*first, *map(tirx.transform.Apply, (seal, _unvectorize))])(mod)
     context, later = tvm.transform.PassContext.current(), [p.info.name for p in _module_passes()]
     disabled = [*context.disabled_pass, *later]
     with tvm.transform.PassContext(
         context.opt_level, disabled_pass=disabled, config=context.config
     ):
         return tirx.get_tir_pipeline("s_tir")[0](mod)["main"]
+
+
+def _unvectorize(func: PrimFunc) -> PrimFunc:
+    """TVM would have all the lanes of a vectorised loop share each scalar that it declares."""
+
+    def in_turn(loop: tirx.For) -> tirx.For:
+        if loop.kind != tirx.ForKind.VECTORIZED or not collect(loop, tirx.AllocBuffer):
+            return loop
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, in_turn)))
 
 
 def _module_passes() -> list[tvm.transform.Pass]:

@@ -3,7 +3,7 @@
 import math
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 from tvm.ir import Expr, TensorLoad
 from tvm.tirx import AllocBuffer, AttrStmt, Buffer, BufferStore, Stmt
 
@@ -16,6 +16,7 @@ _MOST_ELEMENTS_PER_THREAD = 4096
 
 def share_large_buffers(body: Stmt) -> Stmt:
     """Allocates up front what is too large, or too dynamic, for each thread to have its own."""
+    body = _with_fixed_shapes(body)
     varying = syntax.defined(body)
     hoisted, moved = [], {}
 
@@ -31,6 +32,24 @@ def share_large_buffers(body: Stmt) -> Stmt:
 
     body = tvm_ffi.structural_map(body, (AllocBuffer, hoist))
     return substitute(syntax.sequence([*hoisted, body]), moved)
+
+
+def _with_fixed_shapes(body: Stmt) -> Stmt:
+    """Gives a buffer whose shape varies with the loops the largest shape that it takes."""
+    varying, analyzer, larger = syntax.defined(body), sym.Analyzer(), {}
+    ranges = {x.loop_var: sym.IntervalSet(x.min, x.extent - 1) for x in collect(body, tirx.For)}
+    looped = syntax.defined(collect(body, (tirx.For, tirx.While)))
+    for buffer in (x.buffer for x in collect(body, AllocBuffer) if x.buffer in looped):
+        if syntax.is_invariant(buffer.shape, varying):
+            continue
+        shape = [analyzer.int_set(extent, ranges).max_value for extent in buffer.shape]
+        if not (syntax.is_invariant(shape, varying) and variables(shape) <= variables(body)):
+            raise ValueError(
+                f"a GPU cannot allocate {buffer.name} in a loop, since its shape {buffer.shape} "
+                "has no bound that is known at launch; allocate the largest shape before the loop"
+            )
+        larger[buffer] = new_buffer(buffer.name, shape, buffer.dtype, buffer.scope())
+    return substitute(body, larger)
 
 
 def with_own_elements(work: Stmt, temporaries: set[Buffer]) -> Stmt:

@@ -7,8 +7,9 @@ from tvm import tirx
 from tvm.ir import Call, Expr, Op, PointerType, TensorLoad, Var
 from tvm.tirx import AllocBuffer, AttrStmt, Bind, Buffer, BufferStore, DeclBuffer, For, Stmt
 
-from tvm_tirx.ir.rewrite import collect
+from tvm_tirx.ir.rewrite import collect, op_name
 
+_JUMPS = "tirx.break_loop", "tirx.continue_loop"
 _WITHOUT_EFFECT = tirx.CallEffectKind.ExprAnnotation.value, tirx.CallEffectKind.Pure.value
 
 
@@ -59,6 +60,18 @@ def has_effects(node: Any) -> bool:
         not isinstance(call.op, Op) or call.op.get_attr("TCallEffectKind") not in _WITHOUT_EFFECT
         for call in collect(node, Call)
     )
+
+
+def jumps(node: Any) -> list[Any]:
+    """Each `break` and `continue`."""
+    calls = [call for call in collect(node, Call) if op_name(call) in _JUMPS]
+    return calls + collect(node, (tirx.Break, tirx.Continue))
+
+
+def is_cut_short(loop: For) -> bool:
+    """Whether it has a `break` or a `continue` of its own."""
+    inner = collect(loop.body, (For, tirx.While))
+    return bool(set(jumps(loop)) - set(jumps(inner)))
 
 
 def is_explicit_tirx(func: tirx.PrimFunc) -> bool:

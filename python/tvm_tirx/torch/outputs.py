@@ -8,6 +8,7 @@ from tvm import ir, s_tir, tirx
 from tvm_ffi import structural_equal
 
 from ..ir import collect, proves, statements, substitute, variables
+from ..stock.syntax import jumps
 from ..tile.copies import block_of
 from ..tile.ops import Load, Store, as_tile_op, tile_ops
 
@@ -38,7 +39,7 @@ def _is_overwritten(func: tirx.PrimFunc, output: tirx.Buffer) -> bool:
         *collect(func.body, (tirx.DeclBuffer, s_tir.MatchBufferRegion)),
         *(op.tensor for op in tile_ops(func.body) if isinstance(op, Load)),
     ]
-    exits = collect(func.body, (tirx.Break, tirx.Continue, tirx.Return))
+    exits = jumps(func.body) + collect(func.body, tirx.Return)
     if first is None or exits or output in variables(others):
         return False
     if isinstance(first, tirx.BufferStore) and first.buffer.same_as(output):
