@@ -59,6 +59,15 @@ def test_every_kernel_is_built_by_our_pipeline():
     assert "softmax" in source
 
 
+def test_sorts_and_scans_take_our_scratch_memory():
+    """TVM's own pool would share their temporaries between streams."""
+    with HOPPER:
+        mod = module(lambda x: op.cumsum(op.sort(x), 1), normal(3, 5000))
+        (library,) = relax.get_pipeline("tvm_tirx")(mod).attrs["external_mods"]
+    host = library.inspect_source("ll")
+    assert "tvm_tirx.release_scratch" in host and "AllocWorkspace" not in host
+
+
 @on_each_device
 def test_one_build_serves_each_length(device):
     main = built(block()[0], device)
@@ -123,6 +132,17 @@ def test_channels_stay_last_and_epilogues_fuse(images, unlinked):
     assert "shift" in first and "relu" in first and "batch_norm" in second and "add" in second
     # One transpose at each end, and none of a filter.
     assert len([x for x in names if "transpose" in x]) == 2 and len(names) == 5
+
+
+def test_a_tensor_is_transposed_once_and_reshaped_for_free(monkeypatch):
+    def body(x):
+        y = op.add(*(op.nn.conv2d(x, constant(weight)) for weight in FILTERS))
+        return op.nn.softmax(op.matmul(y, op.reshape(op.reshape(x, (2880,)), (8, 360))))
+
+    monkeypatch.setattr(passes, "link", lambda mod, *_: mod)
+    with tvm.target.Target("llvm"):
+        text = relax.get_pipeline("tvm_tirx")(module(body, IMAGES))["main"].script()
+    assert text.count("transpose") == 2 and "fused_reshape" not in text
 
 
 def test_a_convolution_takes_the_tensor_cores_where_there_are_ours():

@@ -1,8 +1,10 @@
 """Corrects TVM's analyses of which PrimFuncs may fuse into a product, and which are views."""
 
 import tvm
-from tvm import IRModule, relax, tirx
+from tvm import IRModule, ir, relax, tirx
 from tvm_ffi import structural_equal
+
+from .graphs import producer, rewritten
 
 _ELEMENTWISE, _BROADCAST = 0, 1
 
@@ -18,6 +20,16 @@ def with_op_patterns(mod: IRModule) -> IRModule:
         return func.with_attr("op_pattern", _ELEMENTWISE) if keeps_shape else func
 
     return tirx.transform.Apply(corrected)(relax.transform.AnnotateTIROpPattern()(mod))
+
+
+def with_reshapes_merged(mod: IRModule) -> IRModule:
+    """Two reshapes in a row would fuse into a kernel, where one is a view."""
+
+    def merged(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
+        inner = producer(builder, call.args[0], "reshape")
+        return call if inner is None else relax.op.reshape(inner.args[0], call.args[1])
+
+    return rewritten(mod, "reshape", merged)
 
 
 def with_reshapes_as_views(mod: IRModule) -> IRModule:

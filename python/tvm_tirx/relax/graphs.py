@@ -25,13 +25,22 @@ def is_call(value: object, name: str) -> bool:
     return isinstance(op, ir.Op) and op.name == f"relax.{name}"
 
 
+def producer(builder: relax.BlockBuilder, x: ir.Expr, name: str) -> relax.Call | None:
+    """The call of `relax.<name>` that gives `x`, if its first argument is still in scope."""
+    value = builder.lookup_binding(x) if isinstance(x, ir.Var) else None
+    if value is None or not is_call(value, name):
+        return None
+    has_ended = isinstance(value.args[0], relax.DataflowVar) and not isinstance(
+        x, relax.DataflowVar
+    )
+    return None if has_ended else value
+
+
 def transposed(builder: relax.BlockBuilder, x: ir.Expr) -> tuple[ir.Expr, list[int]]:
     """The tensor that `x` is a `permute_dims` of, and its axes. Else `x`, and its own in order."""
-    value, rank = builder.lookup_binding(x) if isinstance(x, ir.Var) else None, x.ty.ndim
-    if value is None or not is_call(value, "permute_dims"):
+    value, rank = producer(builder, x, "permute_dims"), x.ty.ndim
+    if value is None:
         return x, list(range(rank))
-    if isinstance(value.args[0], relax.DataflowVar) and not isinstance(x, relax.DataflowVar):
-        return x, list(range(rank))  # The source may have ended with its block.
     axes = reversed(range(rank)) if value.attrs.axes is None else value.attrs.axes
     return value.args[0], [int(axis) % rank for axis in axes]
 

@@ -14,13 +14,30 @@ import tvm_ffi
 from tvm import IRModule, ir, relax, s_tir, tirx
 
 from ..ir import collect, seq, statements, substitute
-from .graphs import bindings, is_call, rewritten, transposed
+from .graphs import bindings, graphs, is_call, rewritten, transposed
 
 CONVOLUTIONS = [f"nn.conv{rank}d" for rank in (1, 2, 3)]
 
 
 def without_round_trips(mod: IRModule) -> IRModule:
-    return relax.transform.CanonicalizeBindings()(rewritten(mod, "permute_dims", _merged))
+    """Also, a block makes each transpose of a tensor only once."""
+    canonical = relax.transform.CanonicalizeBindings()
+    mod = canonical(rewritten(mod, "permute_dims", _merged)).clone()
+    for name, func in graphs(mod).items():
+        mod[name] = tvm_ffi.structural_map(func, (relax.DataflowBlock, _sharing_transposes))
+    return canonical(mod)
+
+
+def _sharing_transposes(block: relax.DataflowBlock) -> relax.DataflowBlock:
+    made: dict[tuple[ir.Expr, str], ir.Var] = {}
+
+    def shared(binding: relax.Binding) -> relax.Binding:
+        if not (isinstance(binding, relax.VarBinding) and is_call(binding.value, "permute_dims")):
+            return binding
+        first = made.setdefault((binding.value.args[0], str(binding.value.attrs.axes)), binding.var)
+        return binding if first.same_as(binding.var) else relax.VarBinding(binding.var, first)
+
+    return relax.DataflowBlock(list(map(shared, block.bindings)))
 
 
 def _merged(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:

@@ -9,7 +9,7 @@ from tvm.target import Target
 
 from .. import pipeline
 from .folding import fold_constants
-from .fusion import with_op_patterns, with_reshapes_as_views
+from .fusion import with_op_patterns, with_reshapes_as_views, with_reshapes_merged
 from .graphs import rewritten
 from .layouts import CONVOLUTIONS, with_channels_last, without_round_trips
 from .linking import Functions, link
@@ -32,6 +32,7 @@ def lower_relax(mod: IRModule) -> IRModule:
         partial(rewritten, name="nn.batch_norm", rewrite=batch_norm),
         transform.DecomposeOpsForInference(),
         transform.CanonicalizeBindings(),
+        with_reshapes_merged,
         transform.LegalizeOps(ours, skip_ops=laid_out),
         transform.CanonicalizeBindings(),
         with_channels_last,
