@@ -165,6 +165,29 @@ def test_functions_are_accurate_near_zero_and_far_from_it(machine, dtype):
     np.testing.assert_allclose(y, exact, rtol=6 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+@pytest.mark.parametrize("spelled", ["loops", "tiles"])
+def test_narrow_scalar_parameters(machine, spelled):
+    @T.prim_func
+    def loops(Y: T.Buffer((16,), "float32"), a: T.int8, b: T.float16, c: T.bool):
+        for i in range(16):
+            Y[i] = T.float32(a + a) + T.Select(c, T.float32(b), 0.0)
+
+    @T.prim_func
+    def tiles(Y: T.Buffer((16,), "float32"), a: T.int8, b: T.float16, c: T.bool):
+        tile.store(Y, [0], tile.full((16,), a + a).astype("float32") + tile.where(c, b, 0))
+
+    func = {"loops": loops, "tiles": tiles}[spelled]
+    machine.run(func, [y := np.full(16, np.nan, "float32"), 100, 0.5, True])
+    assert (y == -55.5).all()
+    [module] = tirx.build(func, {"kind": "cuda", "arch": "sm_90a"}, "tvm_tirx").imports
+    assert re.findall(r"(\w+) [abc]_\d*[,)]", module.inspect_source())[:3] == [
+        "int",
+        "float",
+        "int",
+    ]
+
+
 def cuda_of(func):
     [module] = tirx.build(func, {"kind": "cuda", "arch": "sm_90a"}, "tvm_tirx").imports
     return nvrtc.compile_cuda(module.inspect_source())

@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.target import Target
 
-from ..ir import collect, dtype_of, op_name, shared
+from ..ir import collect, dtype_of, op_name, seq, shared, substitute
 from ..ir.lets import without_lets
 from ..ir.scalars import bindings_in_registers
 from ..target import architecture
@@ -30,7 +30,7 @@ _LEFT_ALONE = (tirx.CommReducer, tirx.TilePrimitiveCall, ir.Var)
 
 def seal(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The function, which is bound to its target, with each operation on data as a call."""
-    body = tvm_ffi.structural_mutate(func.body, (tirx.BufferStore, _seal_hashes))
+    body = tvm_ffi.structural_mutate(_with_wide_scalars(func), (tirx.BufferStore, _seal_hashes))
     sealer = _Sealer(func.attrs["target"], {let.var for let in collect(body, tirx.Let)})
     body = sealer.run(body)
     while sealer.found_data_late():
@@ -157,6 +157,18 @@ class _Sealer:
         if _may_count(store.buffer) and self.is_data(store.value):
             self.data.add(store.buffer)
         return store
+
+
+def _with_wide_scalars(func: tirx.PrimFunc) -> tirx.Stmt:
+    """The body, with a 32-bit copy of each narrow scalar parameter, as a kernel must be passed."""
+    scalars = (x for x in func.params if _is_scalar(x) and x.ty.dtype.bits < 32)
+    wide = {x: ir.Var(x.name, _widened(dtype_of(x))) for x in scalars}
+    if not wide:
+        return func.body
+    body = substitute(func.body, {x: tirx.Cast(x.ty, copy) for x, copy in wide.items()})
+    return seq(
+        (tirx.Bind(copy, _opaque(_cast(x, dtype_of(copy)))) for x, copy in wide.items()), body
+    )
 
 
 def _seal_hashes(store: tirx.BufferStore, _: object) -> tirx.Stmt:

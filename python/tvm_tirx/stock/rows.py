@@ -15,15 +15,18 @@ from tvm import ir, tirx
 from tvm.ir import Expr
 from tvm.tirx import AllocBuffer, Buffer, BufferStore, For, Stmt
 
-from ..ir import Code, constant, divide, seq, serial, when
+from ..ir import Code, collect, constant, divide, seq, serial, when
 from .grid import THREADS, Space, barrier, launch, new_buffer
 from .placement import is_small
-from .reductions import SharedLoops
+from .reductions import SharedLoops, Total
 
 _SHORTEST_SHARED = 64
 _USUAL_LENGTH = 512  # taken for a symbolic one
 _TERMS_A_LANE = 4
 _THREADS_TO_FILL_A_GPU = 2**17
+_BLOCKS_TO_FILL_A_GPU = 128
+_COLUMNS_A_SECTOR = 8
+_LOADS_IN_FLIGHT = 16
 _MOST_THREADS = 1024
 _WARP = 32
 _MOST_SHARED_BYTES = 48 << 10
@@ -73,7 +76,10 @@ class _Block:
             lanes = min(useful if space.loops or longest.space.static_size else most, most)
             lanes = min(lanes, _MOST_THREADS)
             return cls(space, max(THREADS // lanes, 1), lanes, True)
-        rows = min(_WARP, _power_of_two(_WARP if count is None else 2 * count - 1))
+        rows = _WARP  # Fewer make more blocks, down to the columns of one sector of memory.
+        if count is not None:
+            rows = max(count // _BLOCKS_TO_FILL_A_GPU, min(2 * count - 1, _COLUMNS_A_SECTOR))
+            rows = min(_power_of_two(rows), _WARP)
         lanes = min(useful, needed, (THREADS if count is None else _MOST_THREADS) // rows)
         return cls(space, rows, lanes, False)
 
@@ -97,16 +103,20 @@ class _Block:
             is_alone = isinstance(step, Stmt) or bool(step.totals)
 
     def _share(self, loops: SharedLoops, thread: "_Thread") -> Iterator[Code]:
+        """Whole turns, whose count is the same for all the lanes, and then what is left."""
         space, lane = loops.space, thread.lane.astype(loops.space.dtype)
-        turn = tirx.Var("turn", space.dtype)
-        turns = tirx.truncdiv(
-            space.size - lane + (self.lanes - 1), constant(self.lanes, space.dtype)
-        )
+        turn, first = tirx.Var("turn", space.dtype), constant(0, space.dtype)
+        turns = tirx.truncdiv(space.size, constant(self.lanes, space.dtype))
+        loads = [x for x in collect(loops.body, ir.TensorLoad) if x.source.scope() == "global"]
+        notes = {"pragma_unroll": _power_of_two(_LOADS_IN_FLIGHT // max(len(loads), 1))}
         body = space.at(turn * self.lanes + lane, loops.body)
+        work = [For(turn, first, turns, tirx.ForKind.SERIAL, body, None, notes)]
+        if space.static_size is None or space.static_size % self.lanes:
+            last = turns * self.lanes + lane
+            work.append(when(last < space.size, space.at(last, loops.body)))
         for partial, total in loops.totals.items():
             yield AllocBuffer(partial), BufferStore(partial, total.identity, [0])
-        first = constant(0, space.dtype)
-        yield when(thread.has_row, For(turn, first, turns, tirx.ForKind.SERIAL, body))
+        yield when(thread.has_row, work)
         yield self._join(loops, thread) if loops.totals else None
 
     def _join(self, loops: SharedLoops, thread: "_Thread") -> Iterator[Code]:
@@ -117,22 +127,26 @@ class _Block:
             parts = new_buffer("parts", [self.rows * self.lanes], total.dtype, "shared")
             mine = self._place(slot, lane)
 
-            def take(others: int, step: int, of: tuple = (partial, total, parts)) -> Code:
-                partial, total, parts = of
-                return serial(
-                    others,
-                    lambda i: total.join(
-                        partial[0], parts[self._place(slot, lane + (i + 1) * step)]
-                    ),
-                    "other",
-                )
-
             yield AllocBuffer(parts)
             publish.append(BufferStore(parts, partial[0], [mine]))
-            gather.append(take(self.lanes // leaders - 1, leaders))
-            finish += [take(leaders - 1, 1), total.finish(partial[0])]
+            gather.append(self._take(total, partial, parts, thread, self.lanes, leaders))
+            finish += [
+                self._take(total, partial, parts, thread, leaders, 1),
+                total.finish(partial[0]),
+            ]
         yield publish, barrier(), when(lane < leaders, [gather, publish]), barrier()
         yield thread.if_first(finish)
+
+    def _take(
+        self, total: Total, into: Buffer, parts: Buffer, thread: "_Thread", end: int, step: int
+    ) -> Stmt:
+        """Joins to the thread's part those of the lanes that follow it by steps, below `end`."""
+
+        def join(other: Expr) -> Stmt:
+            lane = thread.lane + (other + 1) * step
+            return total.join(into[0], parts[self._place(thread.slot, lane)])
+
+        return serial(end // step - 1, join, "other")
 
     def _place(self, slot: Expr, lane: Expr) -> Expr:
         return slot * self.lanes + lane if self.by_lanes else lane * self.rows + slot
