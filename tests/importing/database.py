@@ -57,10 +57,12 @@ class Sample:
         self.leaves, self.spec = tree_flatten((given.input, given.args, given.kwargs))
         self.inputs = [x.detach() for x in self.leaves if torch.is_tensor(x)]
 
-    def __call__(self, *tensors):
+    def __call__(self, *tensors, in_float64=False):
         """On clones, since some operators update their arguments."""
         rest = (x.clone() for x in tensors)
         leaves = [next(rest) if torch.is_tensor(x) else x for x in self.leaves]
+        if in_float64:
+            leaves = list(map(widened, leaves))
         first, args, kwargs = tree_unflatten(leaves, self.spec)
         return tree_leaves(self.op.op(first, *args, **kwargs))
 
@@ -79,9 +81,8 @@ class Sample:
     def references(self):
         """PyTorch's result, and its result in float64, which is nearer the truth in 16 bits."""
         yield self.expected
-        wide = [x.double() if x.is_floating_point() else x for x in self.inputs]
         try:
-            exact = self(*wide)
+            exact = self(*self.inputs, in_float64=True)
         except Exception:
             return
         yield exact
@@ -119,6 +120,12 @@ class Sample:
         return reference
 
 
+def widened(x):
+    if torch.is_tensor(x) and x.is_floating_point():
+        return x.double()
+    return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+
 class RandomCalls(torch.utils._python_dispatch.TorchDispatchMode):
     draws = False
 
@@ -136,6 +143,7 @@ def assert_same(got, given, exact):
         assert got == given, f"{got} is not {given}"
         return
     assert (got.dtype, got.shape) == (given.dtype, given.shape), f"{got.dtype}{got.shape}"
+    exact = exact.cpu()  # Some samples ask for the GPU.
     if not given.is_floating_point():
         torch.testing.assert_close(got, exact.to(got.dtype), rtol=0, atol=0)
         return

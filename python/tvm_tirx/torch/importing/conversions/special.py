@@ -35,7 +35,8 @@ def _digamma(x: Real) -> Real:
     tail = sum(b / (2 * k) * tirx.pow(z, _real(-2 * k)) for k, b in enumerate(_BERNOULLI, 1))
     value = let(tirx.log(z) - 0.5 / z - tail - total(10, lambda k: 1 / (y + _real(k))))
     reflected = value - math.pi / libm("tan", math.pi * (x - tirx.trunc(x)))
-    return select(x < 0, select(x == tirx.trunc(x), math.nan, reflected), value)
+    positive = select(x == 0, -1 / x, value)
+    return select(x < 0, select(x == tirx.trunc(x), math.nan, reflected), positive)
 
 
 def _zeta(s: Real, a: Real) -> Real:
