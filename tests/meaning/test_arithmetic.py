@@ -256,3 +256,59 @@ def test_a_long_chain_of_steps(machine, name):
     machine.run(func, [x, y])
     np.testing.assert_allclose(y, expected(x), rtol=1e-5 * (y.dtype == "float32"))
     assert machine is GPU or cuda_of(func).cubin
+
+
+@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+def test_scalar_parameters_wrap(machine):
+    @T.prim_func
+    def main(Y: T.Buffer((3,), "int32"), a: T.int32):
+        Y[0] = a * 4 // 4
+        Y[1] = T.Select(a + a > a, 1, 0)
+        Y[2] = (a + a) // 2
+
+    machine.run(main, [y := np.full(3, 111, "int32"), 2**30 + 1])
+    assert y.tolist() == [1, 0, 1 - 2**30]
+
+
+@pytest.mark.parametrize("machine", [CPU, SIMULATOR, ON_GPU], ids=["llvm", "sim", None])
+def test_dropout_by_a_hash_of_the_place_and_a_seed(machine):
+    rows = tirx.Var("rows", "int32")
+
+    @T.prim_func
+    def main(
+        A: T.Buffer((rows, SIDE), "float16"),
+        B: T.Buffer((SIDE, SIDE), "float16"),
+        Y: T.Buffer((rows, SIDE), "float32"),
+        seed: T.int32,
+    ):
+        for i, j in T.grid(rows, SIDE):
+            total: T.float32 = 0.0
+            for k in range(SIDE):
+                total += T.float32(A[i, k]) * T.float32(B[j, k])
+            if (i * SIDE + j + seed) * 1103515245 % 1000 < 500:
+                Y[i, j] = total + T.float32((seed * 31 + j) % 1000)
+            else:
+                Y[i, j] = 0.0
+
+    assert tvm_tirx.explain(main, "sm_90a").plan
+    a = np.random.default_rng(0).integers(-4, 5, (SIDE, SIDE)).astype("float16")
+    poison(y := np.empty_like(a, "float32"))
+    machine.run(main, [a, np.eye(SIDE, dtype="float16"), y, 2**30])
+    (i, j), seed = np.indices(a.shape, "int32"), np.array([2**30], "int32")
+    kept = (i * SIDE + j + seed) * 1103515245 % 1000 < 500
+    np.testing.assert_array_equal(y, kept * (a + (seed * 31 + j) % 1000))
+
+
+@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64"])
+def test_counts_of_bits(machine, dtype):
+    @T.prim_func
+    def main(X: T.Buffer((5,), dtype), Y: T.Buffer((5,), "int32")):
+        for i in range(5):
+            Y[i] = T.int32(T.popcount(X[i])) * 100 + T.clz(X[i])
+
+    x, y = np.array([0, 1, -1, 100, -128]).astype(dtype), np.full(5, -1, "int32")
+    machine.run(main, [x, y])
+    words = x.view(f"u{x.itemsize}").tolist()
+    assert y.tolist() == [w.bit_count() * 100 + 8 * x.itemsize - w.bit_length() for w in words]
+    assert machine is GPU or cuda_of(main).cubin

@@ -229,3 +229,69 @@ def test_any_identifier_names_a_scalar_a_size_or_a_tensor(machine, name):
     else:
         [module] = tirx.build(main, {"kind": "cuda", "arch": "sm_90a"}, "tvm_tirx").imports
         assert nvrtc.compile_cuda(module.inspect_source()).cubin
+
+
+@for_loops
+def test_a_scalar_keeps_what_an_inner_loop_leaves_in_it(machine):
+    @T.prim_func
+    def main(X: T.Buffer((8, 5), "float32"), Y: T.Buffer((8,), "float32")):
+        last: T.float32 = 0.0
+        for i in range(8):
+            last = 9.0
+            for j in range(5):
+                last = X[i, j]
+            Y[i] = last
+
+    machine.run(main, [x := random(8, 5), y := np.full(8, np.nan, "float32")])
+    np.testing.assert_array_equal(y, x[:, -1])
+
+
+@for_loops
+def test_a_view_that_overlaps_itself(machine):
+    @T.prim_func
+    def main(Y: T.Buffer((7,), "int32")):
+        V = T.decl_buffer((4, 4), "int32", data=Y.data, strides=(1, 1))
+        for i, j in T.grid(4, 4):
+            V[i, j] = i
+
+    machine.run(main, [y := np.full(7, 111, "int32")])
+    assert y.tolist() == [0, 1, 2, 3, 3, 3, 3]
+
+
+@for_loops
+def test_a_guarded_sum_touches_nothing_where_its_guard_fails(machine):
+    @T.prim_func
+    def main(
+        X: T.Buffer((4, 100), "float32"), L: T.Buffer((4,), "int64"), Y: T.Buffer((4, 3), "float32")
+    ):
+        for i, j in T.grid(4, 100):
+            if L[i] < 3:
+                Y[i, L[i]] += X[i, j]
+
+    x, y, expected = random(4, 100), np.zeros((4, 3), "float32"), np.zeros((4, 3))
+    machine.run(main, [x, np.array([2, 2**44, 0, 2**44], "int64"), y])
+    expected[[0, 2], [2, 0]] = x[::2].sum(1)
+    np.testing.assert_array_equal(y, expected)
+
+
+@for_loops
+def test_a_guarded_division_is_made_only_if_needed(machine):
+    @T.prim_func
+    def main(Y: T.Buffer((4,), "int32"), s: T.int32):
+        for i in range(4):
+            Y[i] = 0
+            if s != 0 and (i + 5) % s == 0:
+                Y[i] = 1
+            Y[T.Select(s > 0, i // s, i)] += 3
+
+    machine.run(main, [y := np.full(4, 111, "int32"), 0])
+    assert y.tolist() == [3] * 4
+
+
+@for_loops
+def test_a_sum_in_16_bits_keeps_the_roundings_of_its_terms(machine):
+    tensor, large = te.placeholder((40,), "float16"), tirx.const(1536, "float16")
+    rounded = topi.subtract(topi.add(tensor, large), large)
+    x, y = (random(40) + 0.4).astype("float16"), np.full(1, np.nan, "float16")
+    machine.run(te.create_prim_func([tensor, topi.sum(rounded, 0, keepdims=True)]), [x, y])
+    assert y[0] == random(40).sum()

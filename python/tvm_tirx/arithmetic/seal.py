@@ -12,15 +12,14 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.target import Target
 
-from ..ir import collect, dtype_of, op_name, seq, shared, substitute
+from ..ir import collect, dtype_of, op_name, seq, shared, substitute, variables
 from ..ir.lets import without_lets
-from ..ir.scalars import bindings_in_registers
+from ..ir.scalars import LARGEST_INDEX_FACTOR, bindings_in_registers, is_hashing
 from ..target import architecture
 from .indices import seal_irregular_indices
 from .sealed import BINARY, COMPARISONS, ToBfloat16, kind_of, sealed
 
 _INDEX_DTYPES = {"int32", "int64", "uint32", "uint64", "bool", ""}
-_LARGEST_INDEX_FACTOR = 2**16
 _FIRST_WITH_BFLOAT16 = 80
 # By target, the functions that TVM lacks, or computes by formulas that cancel or overflow.
 _FROM_LIBM = {"llvm": {"tan", "tanh", "atanh", "exp10", "fmod"}, "cuda": {"fma"}}
@@ -30,7 +29,9 @@ _LEFT_ALONE = (tirx.CommReducer, tirx.TilePrimitiveCall, ir.Var)
 
 def seal(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The function, which is bound to its target, with each operation on data as a call."""
-    body = tvm_ffi.structural_mutate(_with_wide_scalars(func), (tirx.BufferStore, _seal_hashes))
+    scalars = set(filter(_is_scalar, func.params)) - variables([x.ty for x in func.params])
+    hashes = tirx.BufferStore, lambda store, _: _seal_hashes(store, scalars)
+    body = tvm_ffi.structural_mutate(_with_wide_scalars(func), hashes)
     sealer = _Sealer(func.attrs["target"], {let.var for let in collect(body, tirx.Let)})
     body = sealer.run(body)
     while sealer.found_data_late():
@@ -109,7 +110,7 @@ class _Sealer:
         kind, dtype = type(node), dtype_of(operands[0])
         if dtype in _INDEX_DTYPES:
             named = (operand for operand in operands if not isinstance(operand, tirx.IntImm))
-            if dtype != "bool" and not any(map(self.is_data, named)):
+            if dtype != "bool" and not (any(map(self.is_data, named)) or is_hashing(node)):
                 return node
         elif not _is_scalar(node):
             return node
@@ -130,6 +131,8 @@ class _Sealer:
         name, dtype = op_name(call), dtype_of(call)
         if name == "tirx.reinterpret":
             return call if self.has_16_bit_floats else _bits_of_bfloat16(call)
+        if name in ("tirx.popcount", "prim.clz") and _is_scalar(call):
+            return _count_of_bits(call)
         is_maths = name.startswith("tirx.") and name.count(".") == 1 and "float" in dtype
         if not (is_maths and call.args and _is_pure(call) and _is_scalar(call)):
             return call
@@ -171,8 +174,14 @@ def _with_wide_scalars(func: tirx.PrimFunc) -> tirx.Stmt:
     )
 
 
-def _seal_hashes(store: tirx.BufferStore, _: object) -> tirx.Stmt:
-    """Makes data of the stored integers that are computed as no index is, so that they wrap."""
+def _seal_hashes(store: tirx.BufferStore, scalars: set[ir.Var]) -> tirx.Stmt:
+    """Makes data of the stored integers that are computed as no index is, so that they wrap.
+
+    So are those made of `scalars`, the parameters that are no sizes.
+    """
+
+    def parameter(var: ir.Var, _: object) -> ir.Expr:
+        return _opaque(var) if var in scalars and dtype_of(var) in _INDEX_DTYPES else var
 
     def mark(node: ir.Expr, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
         node = mutator.default_mutate(node)
@@ -185,7 +194,7 @@ def _seal_hashes(store: tirx.BufferStore, _: object) -> tirx.Stmt:
         return sealed(type(node), dtype_of(node), node.a, node.b)
 
     kinds = (tirx.Mul, tirx.LShift, tirx.BitwiseXor, tirx.Cast)
-    edits = [(ir.TensorLoad, lambda load, _: load), (kinds, mark)]
+    edits = [(ir.TensorLoad, lambda load, _: load), (ir.Var, parameter), (kinds, mark)]
     value = tvm_ffi.structural_mutate(store.value, edits)
     if value.same_as(store.value):
         return store
@@ -199,7 +208,7 @@ def _is_small(factor: ir.Expr) -> bool:
         return dtype_of(factor.value) == "bool"
     if isinstance(factor, tirx.BitwiseAnd):
         return _is_small(factor.b)
-    return isinstance(factor, tirx.IntImm) and abs(factor.value) <= _LARGEST_INDEX_FACTOR
+    return isinstance(factor, tirx.IntImm) and abs(factor.value) <= LARGEST_INDEX_FACTOR
 
 
 def _cast(value: ir.Expr, dtype: str) -> ir.Expr:
@@ -232,6 +241,21 @@ def _sigmoid(x: ir.Expr) -> ir.Expr:
     one, zero = (tirx.const(value, dtype_of(x)) for value in (1, 0))
     small = tirx.exp(tirx.Sub(zero, tirx.abs(x)))
     return shared(lambda e: tirx.Div(tirx.Select(tirx.LT(x, zero), e, one), one + e), small)
+
+
+def _count_of_bits(call: ir.Call) -> ir.Expr:
+    """TVM counts the ones, or the leading zeros, only of unsigned words."""
+    bits = call.args[0].ty.dtype.bits
+    word = _cast(_cast(call.args[0], f"uint{bits}"), f"uint{max(bits, 32)}")
+    if op_name(call) == "tirx.popcount":
+        return _cast(tirx.popcount(word), dtype_of(call))
+
+    def leading_zeros(word: ir.Expr) -> ir.Expr:  # LLVM leaves those of zero undefined.
+        is_zero = sealed(tirx.EQ, "bool", word, tirx.const(0, dtype_of(word)))
+        count = sealed(tirx.Sub, "int32", tirx.clz(word), tirx.const(max(32 - bits, 0)))
+        return tirx.Select(is_zero, tirx.const(bits), count)
+
+    return shared(leading_zeros, word)
 
 
 def _bits_of_bfloat16(call: ir.Call) -> ir.Expr:

@@ -14,6 +14,7 @@ from .rewrite import collect, map_blocks, op_name, statements, variables
 
 # Copying larger expressions into their uses would let a chain of steps grow exponentially.
 MOST_COPIED_NODES = 128
+LARGEST_INDEX_FACTOR = 2**16
 _ADDRESSES = "tirx.address_of", "tirx.buffer_data"
 
 # Whether a value may be computed at each use of a name, given the statements that follow.
@@ -23,6 +24,13 @@ type Movable = Callable[[ir.Expr, ir.Var, list[tirx.Stmt]], bool]
 def is_register(buffer: tirx.Buffer) -> bool:
     """Whether it is a variable of TVMScript's: one element in a register."""
     return buffer.scope() == "local" and all(extent == 1 for extent in buffer.shape)
+
+
+def is_hashing(expr: ir.Expr) -> bool:
+    """Whether it multiplies by a large odd number, which is meant to wrap."""
+    factors = (expr.a, expr.b) if isinstance(expr, tirx.Mul) else ()
+    constants = (x.value for x in factors if isinstance(x, tirx.IntImm))
+    return any(abs(value) > LARGEST_INDEX_FACTOR and value % 2 for value in constants)
 
 
 def node_count(expr: ir.Expr) -> int:

@@ -8,6 +8,7 @@ from tvm.ir import Expr, Var
 from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 
 from tvm_tirx.errors import Unsupported
+from tvm_tirx.ir.scalars import is_hashing
 from tvm_tirx.problem.bits import as_bit_pair
 from tvm_tirx.problem.index import Index, Symbol
 from tvm_tirx.problem.memory import Memory
@@ -29,6 +30,7 @@ from tvm_tirx.problem.value import (
 )
 
 INDEX_DTYPES = ("int32", "int64")
+_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.RShift)
 _WITHOUT_EFFECT = (0, 1)  # CallEffectKind's kExprAnnotation and kPure
 
 
@@ -71,7 +73,7 @@ class Evaluator:
         return tensor, tuple(digits)
 
     def index(self, expr: Expr, memory: Memory, what: str) -> Index:
-        return _as_index(self.value(expr, memory), what)
+        return _as_index(rewrite(self.value(expr, memory), _unwrapped), what)
 
     def value(self, expr: Expr, memory: Memory) -> Value:
         if isinstance(expr, ir.Call) and not _is_mathematical(expr):
@@ -102,6 +104,8 @@ class Evaluator:
                 return choose(condition, then, otherwise)
         operator, arguments = _operation(expr)
         operands = tuple(self.value(argument, memory) for argument in arguments)
+        if is_hashing(expr) or _divides_a_seed(operator, operands):
+            return apply(dtype, operator, operands)
         return _integer(dtype, operator, operands) or apply(dtype, operator, operands)
 
     def _subscript(self, expr: Expr, memory: Memory, tensor: Tensor) -> Index:
@@ -132,11 +136,24 @@ def _as_index(value: Value, what: str) -> Index:
 
 def _with_bit_pairs(node: Value) -> Value:
     """Let two bits of a byte take part in index arithmetic."""
+    if isinstance(node, Apply) and node.dtype in INDEX_DTYPES and (pair := as_bit_pair(node)):
+        return Integer(node.dtype, Index.of(pair))
+    return _unwrapped(node)
+
+
+def _unwrapped(node: Value) -> Value:
+    """Unlike a value, an index or a bound may be taken not to wrap."""
     if not isinstance(node, Apply):
         return node
-    if node.dtype in INDEX_DTYPES and (pair := as_bit_pair(node)):
-        return Integer(node.dtype, Index.of(pair))
     return _integer(node.dtype, node.operator, node.operands) or node
+
+
+def _divides_a_seed(operator: Operator, operands: tuple[Value, ...]) -> bool:
+    """As in `(seed * 31 + i) % 1000`, where a scalar of any size may have made the sum wrap."""
+    if operator not in _DIVISIONS or not isinstance(dividend := operands[0], Integer):
+        return False
+    atoms = dividend.index.atoms
+    return bool(dividend.loops) and any(isinstance(x, Symbol) and not x.is_size for x in atoms)
 
 
 def _symbols(func: tirx.PrimFunc) -> dict[Var, Value]:

@@ -1,5 +1,6 @@
 """Proves which loops of a nest may run their iterations in any order."""
 
+from collections import defaultdict
 from collections.abc import Set
 
 import tvm_ffi
@@ -31,8 +32,13 @@ def hoist_independent(
         if syntax.is_invariant(loop.extent, own)
     }
     free = set(extents) - {loop.loop_var for loop in loops[-1:] if syntax.is_cut_short(loop)}
+    places, varying = defaultdict(list), own | written | aliased
+    for buffer, indices in syntax.accesses(stmt):
+        places[buffer].append(indices)
     for buffer in written - own - ignored:
-        free &= determined_by(_shared_indices(stmt, buffer), extents, own | written | aliased)
+        if buffer in aliased and buffer.strides:  # Nothing checks a view for overlap with itself.
+            return [], stmt
+        free &= determined_by(_shared_indices(buffer, *places[buffer]), extents, varying)
     serial = [loop for loop in loops if loop.loop_var not in free]
     return [loop for loop in loops if loop.loop_var in free], syntax.wrap(serial, body)
 
@@ -47,9 +53,8 @@ def hides_effects(stmt: Stmt, aliased: set[Buffer]) -> bool:
     )
 
 
-def _shared_indices(stmt: Stmt, buffer: Buffer) -> list[Expr]:
+def _shared_indices(buffer: Buffer, first: list[Expr], *others: list[Expr]) -> list[Expr]:
     """The indices of the dimensions on which all accesses to the buffer agree."""
-    first, *others = [indices for used, indices in syntax.accesses(stmt) if used.same_as(buffer)]
     return [
         first[axis]
         for axis in range(_separable_rank(buffer))

@@ -54,11 +54,12 @@ class _Reader:
         self, indices: Sequence[ir.Expr], extents: Mapping[ir.Var, ir.Expr], varying: set[ir.Var]
     ) -> None:
         self.varying = varying
-        self.sizes = {tvm_ffi.StructuralKey(_uncast(extent)) for extent in extents.values()}
+        counters = variables(indices) & extents.keys()
+        self.sizes = {tvm_ffi.StructuralKey(_uncast(extents[var])) for var in counters}
         self.values: dict[tvm_ffi.StructuralKey, Index] = {}
         self.digits: dict[ir.Var, list[Loop]] = {}
         divisions = collect(indices, (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod))
-        for var in variables(indices) & extents.keys():
+        for var in counters:
             if (extent := self.read(extents[var])) is None:
                 continue
             divisors = (self.read(node.b) for node in divisions if var in variables(node.a))

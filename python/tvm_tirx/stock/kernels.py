@@ -19,6 +19,7 @@ from .rows import long_loops, row_kernel
 from .sums import carry_sums
 
 _DECLARATIONS = (AllocBuffer, tirx.DeclBuffer, tirx.Bind)
+_MOST_FUSED_STORES = 32  # Each fusion proves the whole nest again.
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ class Splitter:
         if not all(
             _touches_memory(stmt) and not self._calls_host(stmt) for stmt in (first, second)
         ):
+            return None
+        if len(collect(first, tirx.BufferStore)) >= _MOST_FUSED_STORES:
             return None
         loops, work = hoist_independent(first, self.aliased)
         others, other_work = hoist_independent(second, self.aliased)

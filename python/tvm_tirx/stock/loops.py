@@ -12,11 +12,13 @@ from ..ir.scalars import bindings_in_registers, inline_scalars
 from . import syntax
 from .blocks import lower_blocks, start_reductions
 
+_CHOICES = (tirx.And, tirx.Or, tirx.Select)
+
 
 def to_plain_loops(func: PrimFunc) -> PrimFunc:
     body = tvm_ffi.structural_map(start_reductions(func.body), (For, _from_zero))
     func = lower_blocks(func.with_body(body))
-    edits = [(For, _serial), (tirx.FloatImm, round_constant), ((tirx.And, tirx.Or), _lazily)]
+    edits = [(For, _serial), (tirx.FloatImm, round_constant), (_CHOICES, _lazily)]
     body = _inline_bindings(tvm_ffi.structural_map(func.body, edits), aliased_buffers(func))
     return func.with_body(_sink_scalars(body))
 
@@ -54,13 +56,22 @@ def _serial(loop: For) -> Stmt:
     return For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
 
-def _lazily(logic: tirx.And | tirx.Or) -> Expr:
-    """Python's `and` and `or` read their right side only if they need it, and TVM's always do."""
-    if not collect(logic.b, TensorLoad):
-        return logic
-    if isinstance(logic, tirx.And):
-        return tirx.if_then_else(logic.a, logic.b, tirx.const(False))
-    return tirx.if_then_else(logic.a, tirx.const(True), logic.b)
+def _lazily(choice: tirx.And | tirx.Or | tirx.Select) -> Expr:
+    """Python computes only the side that it needs. TVM computes both, and the other may trap."""
+    if isinstance(choice, tirx.Select):  # TVM itself finds the loads in these.
+        sides = choice.true_value, choice.false_value
+        is_safe = not (_may_divide_by_zero(sides) and choice.condition.ty.is_scalar())
+        return choice if is_safe else tirx.if_then_else(choice.condition, *sides)
+    if not (collect(choice.b, TensorLoad) or _may_divide_by_zero(choice.b)):
+        return choice
+    if isinstance(choice, tirx.And):
+        return tirx.if_then_else(choice.a, choice.b, tirx.const(False))
+    return tirx.if_then_else(choice.a, tirx.const(True), choice.b)
+
+
+def _may_divide_by_zero(node: object) -> bool:
+    divisions = collect(node, (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod))
+    return any("int" in dtype_of(x) and not isinstance(x.b, tirx.IntImm) for x in divisions)
 
 
 def _inline_bindings(body: Stmt, aliased: set[Buffer]) -> Stmt:
@@ -108,14 +119,16 @@ def _sink_scalars(body: Stmt) -> Stmt:
 
 
 def _sink(body: Stmt, scalar: Buffer) -> Stmt:
-    def privatise(loop: For) -> Stmt:
+    """Outer loops first, since they may read what an inner loop leaves in the scalar."""
+
+    def privatise(loop: For, mutator: tvm_ffi.StructuralMutator) -> Stmt:
         if not _starts_by_setting(loop.body, scalar):
-            return loop
+            return mutator.default_mutate(loop)
         own = tirx.decl_buffer(scalar.shape, scalar.dtype, scalar.name, scope="local", layout=None)
         work = [AllocBuffer(own), substitute(loop.body, {scalar: own})]
-        return syntax.wrap([loop], syntax.sequence(work))
+        return syntax.wrap([loop], _sink_scalars(syntax.sequence(work)))
 
-    return tvm_ffi.structural_map(body, (For, privatise))
+    return tvm_ffi.structural_mutate(body, (For, privatise))
 
 
 def _starts_by_setting(body: Stmt, scalar: Buffer) -> bool:

@@ -16,6 +16,7 @@ from tvm.ir import Expr
 from tvm.tirx import AllocBuffer, Buffer, BufferStore, For, Stmt
 
 from ..ir import Code, collect, constant, divide, seq, serial, when
+from . import syntax
 from .grid import THREADS, Space, barrier, launch, new_buffer
 from .placement import is_small
 from .reductions import SharedLoops, Total
@@ -132,7 +133,7 @@ class _Block:
             gather.append(self._take(total, partial, parts, thread, self.lanes, leaders))
             finish += [
                 self._take(total, partial, parts, thread, leaders, 1),
-                total.finish(partial[0]),
+                when(syntax.is_inside(total.store), total.finish(partial[0])),  # as if guarded
             ]
         yield publish, barrier(), when(lane < leaders, [gather, publish]), barrier()
         yield thread.if_first(finish)

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.ir import Expr, TensorLoad
 from tvm.tirx import Buffer, BufferStore, Cast, For, Stmt
 
-from tvm_tirx.ir import collect, dtype_of, when
+from tvm_tirx.ir import collect, dtype_of, variables, when
 from tvm_tirx.stock import syntax
 from tvm_tirx.stock.independence import hides_effects, hoist_independent
 
@@ -76,10 +76,15 @@ def _terms(expr: Expr) -> list[Expr]:
 
 
 def _widen(expr: Expr, total: Buffer) -> Expr:
-    """The value in fp32, with no rounding of products, partial sums or the running total."""
-    if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul) and "float" in dtype_of(expr):
+    """The value in fp32, with no rounding of products or of the running total.
+
+    A sum within a term, as in `total += (x + c) - c`, is rounded as it is written.
+    """
+    has_total = total in variables(expr)
+    is_partial_sum = has_total and isinstance(expr, tirx.Add | tirx.Sub)
+    if (is_partial_sum or isinstance(expr, tirx.Mul)) and "float" in dtype_of(expr):
         return type(expr)(_widen(expr.a, total), _widen(expr.b, total))
-    if isinstance(expr, Cast) and any(used.same_as(total) for used, _ in syntax.accesses(expr)):
+    if has_total and isinstance(expr, Cast):
         return _widen(expr.value, total)
     return expr.astype("float32")
 
@@ -125,11 +130,7 @@ def _carry_in_register(loop: For, store: BufferStore, mutator: tvm_ffi.Structura
     buffer, indices = store.buffer, store.indices
     total = tirx.decl_buffer((1,), "float32", f"{buffer.name}_sum", scope="local", layout=None)
     # The loop may guard its accesses, and the load and store that we add stand outside it.
-    bounds = [
-        tirx.all(index >= 0, index < size)
-        for index, size in zip(indices, buffer.shape, strict=True)
-    ]
-    inside = tirx.all(tirx.const(True), *bounds)
+    inside = syntax.is_inside(store)
     read = BufferStore(total, Cast("float32", tirx.BufferLoad(buffer, indices)), [0])
     write = BufferStore(buffer, Cast(buffer.dtype, total[0]), indices)
     return syntax.sequence(

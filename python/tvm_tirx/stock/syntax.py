@@ -30,6 +30,12 @@ def accesses(node: Any) -> list[tuple[Buffer, list[Expr]]]:
     ]
 
 
+def is_inside(store: BufferStore) -> Expr:
+    """Whether its element exists."""
+    axes = zip(store.indices, store.buffer.shape, strict=True)
+    return tirx.all(tirx.const(True), *(tirx.all(at >= 0, at < size) for at, size in axes))
+
+
 def written(node: Any) -> set[Buffer]:
     return {store.buffer for store in collect(node, BufferStore)}
 
