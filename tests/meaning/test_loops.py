@@ -295,3 +295,34 @@ def test_a_sum_in_16_bits_keeps_the_roundings_of_its_terms(machine):
     x, y = (random(40) + 0.4).astype("float16"), np.full(1, np.nan, "float16")
     machine.run(te.create_prim_func([tensor, topi.sum(rounded, 0, keepdims=True)]), [x, y])
     assert y[0] == random(40).sum()
+
+
+@for_loops
+@pytest.mark.parametrize("length", [0, 100])
+def test_a_block_with_a_predicate_starts_its_sum(machine, length):
+    @T.prim_func(s_tir=True)
+    def main(X: T.Buffer((10, N), "float32"), Y: T.Buffer((10,), "float32")):
+        for a, c, b, d in T.grid(3, T.ceildiv(N - 3, 8), 4, 8):
+            with T.sblock("sum"):
+                i = T.axis.spatial(10, a * 4 + b)
+                k = T.axis.reduce(N - 3, c * 8 + d)
+                T.where(a * 4 + b < 10 and c * 8 + d < N - 3)
+                with T.init():
+                    Y[i] = 0.0
+                Y[i] += X[i, k]
+
+    machine.run(main, [x := random(10, length + 3), y := np.full(10, np.nan, "float32")])
+    np.testing.assert_array_equal(y, x[:, :length].sum(1))
+
+
+@for_loops
+def test_a_scalar_that_counts_wraps(machine):
+    @T.prim_func
+    def main(Y: T.Buffer((100,), "int32")):
+        count: T.int32 = 2147483600
+        for i in range(100):
+            count += 1
+            Y[i] = T.int32(count + 1 < count)
+
+    machine.run(main, [y := np.full(100, 111, "int32")])
+    assert y.tolist() == [i == 46 for i in range(100)]

@@ -27,12 +27,18 @@ _FROM_LIBM = {"llvm": {"tan", "tanh", "atanh", "exp10", "fmod"}, "cuda": {"fma"}
 _LEFT_ALONE = (tirx.CommReducer, tirx.TilePrimitiveCall, ir.Var)
 
 
-def seal(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """The function, which is bound to its target, with each operation on data as a call."""
+def seal(func: tirx.PrimFunc, has_counters: bool = True) -> tirx.PrimFunc:
+    """The function, which is bound to its target, with each operation on data as a call.
+
+    With `has_counters`, a scalar that is assigned no data is taken for an index.
+    """
     scalars = set(filter(_is_scalar, func.params)) - variables([x.ty for x in func.params])
     hashes = tirx.BufferStore, lambda store, _: _seal_hashes(store, scalars)
     body = tvm_ffi.structural_mutate(_with_wide_scalars(func), hashes)
-    sealer = _Sealer(func.attrs["target"], {let.var for let in collect(body, tirx.Let)})
+    data = {let.var for let in collect(body, tirx.Let)}
+    if not has_counters:
+        data |= {store.buffer for store in collect(body, tirx.BufferStore)}
+    sealer = _Sealer(func.attrs["target"], data)
     body = sealer.run(body)
     while sealer.found_data_late():
         body = sealer.run(body)

@@ -75,7 +75,7 @@ def _lower_function(func: PrimFunc) -> PrimFunc:
     """Seals its arithmetic, and gives a schedule of the author's the passes that it needs."""
     mod = IRModule({"main": func})
     if _AS_WRITTEN not in func.attrs:
-        return seal(s_tir.transform.RewriteUnsafeSelect()(mod)["main"])
+        return seal(s_tir.transform.RewriteUnsafeSelect()(mod)["main"], has_counters=False)
     # TVM finds the operator of a reduction across threads by its pattern, so that comes first.
     first = s_tir.transform.CanonicalizeLoop(), s_tir.transform.LowerCrossThreadReduction()
     mod = tvm.transform.Sequential([*first, *map(tirx.transform.Apply, (seal, _unvectorize))])(mod)
