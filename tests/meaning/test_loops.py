@@ -205,7 +205,9 @@ def test_an_output_may_be_an_input_only_element_for_element(machine):
         with pytest.raises(ValueError, match="The output B overlaps the operand A"):
             kernel(*arguments)
     elementwise(x, x)
-    assert (x == 1).all()
+    tensor = te.placeholder(x.shape)
+    machine.build(te.create_prim_func([tensor, topi.abs(tensor * 2.0 - 5.0)]))(x, x)
+    assert (x == 3).all()
 
 
 NAMES = "max new uint threadIdx half NULL expf __global__ this INFINITY é".split()  # noqa: SIM905

@@ -14,12 +14,13 @@ from tvm.target import Target
 
 from ..ir import collect, dtype_of, op_name, seq, shared, substitute, variables
 from ..ir.lets import without_lets
-from ..ir.scalars import LARGEST_INDEX_FACTOR, bindings_in_registers, is_hashing
+from ..ir.scalars import bindings_in_registers, is_hashing
 from ..target import architecture
 from .indices import seal_irregular_indices
 from .sealed import BINARY, COMPARISONS, ToBfloat16, kind_of, sealed
 
 _INDEX_DTYPES = {"int32", "int64", "uint32", "uint64", "bool", ""}
+_LARGEST_INDEX_FACTOR = 2**16
 _FIRST_WITH_BFLOAT16 = 80
 # By target, the functions that TVM lacks, or computes by formulas that cancel or overflow.
 _FROM_LIBM = {"llvm": {"tan", "tanh", "atanh", "exp10", "fmod"}, "cuda": {"fma"}}
@@ -214,7 +215,7 @@ def _is_small(factor: ir.Expr) -> bool:
         return dtype_of(factor.value) == "bool"
     if isinstance(factor, tirx.BitwiseAnd):
         return _is_small(factor.b)
-    return isinstance(factor, tirx.IntImm) and abs(factor.value) <= LARGEST_INDEX_FACTOR
+    return isinstance(factor, tirx.IntImm) and abs(factor.value) <= _LARGEST_INDEX_FACTOR
 
 
 def _cast(value: ir.Expr, dtype: str) -> ir.Expr:

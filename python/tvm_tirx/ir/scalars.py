@@ -14,7 +14,6 @@ from .rewrite import collect, map_blocks, op_name, statements, variables
 
 # Copying larger expressions into their uses would let a chain of steps grow exponentially.
 MOST_COPIED_NODES = 128
-LARGEST_INDEX_FACTOR = 2**16
 _ADDRESSES = "tirx.address_of", "tirx.buffer_data"
 
 # Whether a value may be computed at each use of a name, given the statements that follow.
@@ -27,10 +26,10 @@ def is_register(buffer: tirx.Buffer) -> bool:
 
 
 def is_hashing(expr: ir.Expr) -> bool:
-    """Whether it multiplies by a large odd number, which is meant to wrap."""
+    """Whether it multiplies by an odd number of over half its bits, which is meant to wrap."""
     factors = (expr.a, expr.b) if isinstance(expr, tirx.Mul) else ()
     constants = (x.value for x in factors if isinstance(x, tirx.IntImm))
-    return any(abs(value) > LARGEST_INDEX_FACTOR and value % 2 for value in constants)
+    return any(value % 2 and value.bit_length() > expr.ty.dtype.bits // 2 for value in constants)
 
 
 def node_count(expr: ir.Expr) -> int:

@@ -62,8 +62,9 @@ def _schedule(func: PrimFunc, helpers: set[GlobalVar]) -> PrimFunc:
         return func if _has_native_fp8(target) else remove_narrow_types(func)
     func = to_plain_loops(func)
     aliased = aliased_buffers(func)
+    func = func.with_body(inline_temporaries(func.body, aliased))
     if is_for_gpu:
-        body = share_large_buffers(inline_temporaries(func.body, aliased))
+        body = share_large_buffers(func.body)
         body = place_buffers(Splitter(aliased, helpers).launch_all(body))
     else:
         body = carry_sums(func.body, aliased)
