@@ -220,11 +220,11 @@ def _power(builder: Any, out: Result, base: Any, exponent: Any) -> ir.Expr:
     if isinstance(exponent, int | float) and exponent in _POWERS:
         return emit_formula(_POWERS[exponent], builder, out, base)
     if is_float(out.dtype):
-        return emit_formula(_real_power, builder, out, base, exponent)
+        return emit_formula(real_power, builder, out, base, exponent)
     return emit_formula(_integer_power, builder, out, base, exponent, has_loops=True)
 
 
-def _real_power(base: ir.Expr, exponent: ir.Expr) -> ir.Expr:
+def real_power(base: ir.Expr, exponent: ir.Expr) -> ir.Expr:
     """`tirx.pow` would warn of a constant exponent."""
     return tirx.call_intrin(dtype_of(base), "tirx.pow", base, exponent)
 

@@ -13,7 +13,7 @@ from tvm import ir, tirx
 from ..loops import fold, let, total
 from ..registry import Result, converts
 from ..scalars import cast, integer, is_nan, libm, select
-from .pointwise import Formula, emit_formula, formula
+from .pointwise import Formula, emit_formula, formula, real_power
 
 type Real = ir.Expr
 
@@ -32,7 +32,7 @@ def _digamma(x: Real) -> Real:
     """Reflects a negative x (5.5.4), steps up by ten (5.5.2), and expands (5.11.2)."""
     y = let(select(x < 0, 1 - x, x))
     z = let(y + 10)
-    tail = sum(b / (2 * k) * tirx.pow(z, _real(-2 * k)) for k, b in enumerate(_BERNOULLI, 1))
+    tail = sum(b / (2 * k) * real_power(z, _real(-2 * k)) for k, b in enumerate(_BERNOULLI, 1))
     value = let(tirx.log(z) - 0.5 / z - tail - total(10, lambda k: 1 / (y + _real(k))))
     reflected = value - math.pi / libm("tan", math.pi * (x - tirx.trunc(x)))
     positive = select(x == 0, -1 / x, value)
@@ -42,10 +42,10 @@ def _digamma(x: Real) -> Real:
 def _zeta(s: Real, a: Real) -> Real:
     """Hurwitz's: the terms below 12 one by one, and the rest by Euler-Maclaurin (25.11.43)."""
     steps = let(select(tirx.all(a < 0, a > -(2.0**24)), 12 - tirx.floor(a), 12))
-    value = total(integer(steps), lambda k: tirx.pow(a + _real(k), -s))
+    value = total(integer(steps), lambda k: real_power(a + _real(k), -s))
     z = let(a + steps)
-    term = let(tirx.pow(z, -s))
-    value += tirx.pow(z, 1 - s) / (s - 1) + term / 2
+    term = let(real_power(z, -s))
+    value += real_power(z, 1 - s) / (s - 1) + term / 2
     term = let(term * s / z)
     for k, b in enumerate(_BERNOULLI, 1):
         value += b / math.factorial(2 * k) * term

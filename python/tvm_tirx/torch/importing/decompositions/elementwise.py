@@ -68,3 +68,39 @@ def _rrelu(
     *_: Any,
 ) -> Any:
     return NotImplemented if training else (aten.leaky_relu(x, (lower + upper) / 2), noise.clone())
+
+
+def _evenly_spaced(start: Any, end: Any, steps: Any, dtype: torch.dtype, device: Any) -> Tensor:
+    """In float64, and from the nearer end. For an integer type the ends are truncated first."""
+    places = torch.arange(steps, dtype=torch.float64, device=device)
+    start, end = (places.new_zeros([]) + x for x in (start, end))
+    if not dtype.is_floating_point:
+        start, end = start.trunc(), end.trunc()
+    step = (end - start) / torch.sym_max(steps - 1, 1)
+    is_early = places < torch.sym_max(steps // 2, 1)
+    return torch.where(is_early, start + step * places, end - step * (steps - 1 - places))
+
+
+def _functional(packet: Any) -> list[Any]:
+    return [getattr(packet, name) for name in packet if "out" not in name]
+
+
+@decomposes(*_functional(aten.linspace))
+def _linspace(
+    start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any = None, **_: Any
+) -> Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    return _evenly_spaced(start, end, steps, dtype, device).to(dtype)
+
+
+@decomposes(*_functional(aten.logspace))
+def _logspace(
+    start: Any, end: Any, steps: Any, base: float = 10.0, *, dtype: Any = None, **options: Any
+) -> Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    powers = base ** _evenly_spaced(start, end, steps, dtype, options.get("device"))
+    if not dtype.is_floating_point:  # CUDA's power may fall just short of a whole number.
+        powers = torch.where(
+            (powers - powers.round()).abs() < 2**-50 * powers, powers.round(), powers
+        )
+    return powers.to(dtype)
