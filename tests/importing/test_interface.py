@@ -1,5 +1,7 @@
 """The options of `to_relax`, what it refuses, and what it leaves whole."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,3 +83,13 @@ def test_a_result_is_never_an_input_itself():
     built = tvm.compile(to_relax(export(torch.clone, torch.ones(2))), "llvm")
     torch.from_dlpack(relax.VirtualMachine(built, tvm.cpu())["main"](x)).zero_()
     assert x.numpy().tolist() == [1, 1]
+
+
+def test_a_layer_and_its_activation_are_one_tensor_core_kernel():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.GELU()).bfloat16()
+    mod = to_relax(torch.export.export(model, (torch.ones(2, 64, 64).bfloat16(),)))
+    with tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}):
+        (library,) = relax.get_pipeline("tvm_tirx")(mod).attrs["external_mods"]
+    source = library.imports[0].inspect_source()
+    assert len(set(re.findall(r"__global__ void \S+( \d+\))? (\w+)\(", source))) == 1
+    assert "wgmma" in source and "erf" in source
