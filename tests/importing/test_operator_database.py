@@ -9,6 +9,7 @@ from database import judge_database, judge_operator, operators, tally
 # For each operator and type on a GPU. The database has up to 1,440, and 0 asks for them all.
 SAMPLES = int(os.environ.get("TVM_TIRX_OPERATOR_SAMPLES", "3"))
 SEED = int(os.environ.get("TVM_TIRX_OPERATOR_SEED", "0"))
+WORKERS = min(len(os.sched_getaffinity(0)), 16)
 
 
 def assert_none_is_wrong(verdicts):
@@ -25,7 +26,7 @@ def test_some_operators_on_the_cpu():
 
 @pytest.mark.gpu
 def test_every_operator(capsys):
-    verdicts = list(judge_database(operators(), "cuda", SAMPLES or None, SEED))
+    verdicts = list(judge_database(operators(), "cuda", SAMPLES or None, SEED, WORKERS))
     with capsys.disabled():
         for outcome in ("refused", "not exported"):
             print(f"\n{outcome}:", *sorted({x.operator for x in verdicts if x.outcome == outcome}))
