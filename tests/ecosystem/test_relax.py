@@ -7,6 +7,7 @@ import tvm
 from relax_models import assert_close, built, check, constant, module, normal, on_each_device
 from tvm import relax, te
 from tvm.relax import op
+from tvm.relax.frontend.torch import from_fx
 from tvm.script import relax as R
 
 from tvm_tirx.relax import passes
@@ -113,6 +114,18 @@ def test_convolutions_with_their_channels_first(device):
         return F.batch_norm(y, bias, torch.ones_like(bias), bias, bias) + h
 
     check(residual, reference, [IMAGES], device, roundings=16)
+
+
+def test_a_batch_norm_on_constants_trains_only_if_its_updates_are_taken():
+    layer, x = torch.nn.BatchNorm2d(16).eval().requires_grad_(False), IMAGES.float() + 3
+    mod = from_fx(torch.fx.symbolic_trace(torch.nn.Sequential(layer)), [(x.shape, "float32")])
+    assert_close(*built(mod, "cpu")(x), layer.double()(x.double()))
+
+    def trained(x):
+        return layer.train()(x), layer.running_mean, 0.9 + 0.1 * x.var((0, 2, 3), correction=0)
+
+    one, zero = constant(torch.ones(16)), constant(torch.zeros(16))
+    check(lambda x: op.nn.batch_norm(x, one, zero, zero, one, 1), trained, [x], "cpu")
 
 
 @on_each_device

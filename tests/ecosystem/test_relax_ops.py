@@ -91,6 +91,19 @@ def test_integers_are_clipped_and_divided(device):
     check_all(pairs, [a, torch.tensor([2, -2, 3, 5, 9])], device)
 
 
+def test_reductions_of_8_bit_tensors():
+    def fp8(reduce):
+        return lambda x: reduce(x.astype("float8_e4m3fn"), 1).astype("float32")
+
+    pairs = [
+        (lambda x: op.mean(x.astype("int8"), 1), lambda x: x.mean(1).long()),
+        (fp8(op.max), lambda x: x.amax(1)),
+        (fp8(op.mean), lambda x: x.mean(1).to(torch.float8_e4m3fn).double()),
+    ]
+    x = (normal(2, 300) * 4).round().clamp(-8, 8) + torch.tensor([[7.0], [-7.0]])
+    check_all(pairs, [x], "cpu")
+
+
 @in_each_dtype
 def test_long_reductions_are_carried_in_float32(device, dtype):
     pairs = [
@@ -144,6 +157,7 @@ def test_empty_tensors_and_scalars(device, symbolic):
         (lambda x, _: op.sort(x), lambda x, _: x),
         (lambda _, y: op.sum(op.max(y)), lambda _, y: y.max()),
         (lambda _, y: op.cumsum(op.max(y)), lambda _, y: y.max()[None]),
+        (lambda x, _: op.take(x, relax.const(-1), 1), lambda x, _: x.new_zeros(3)),
         (attend, lambda _, y: y.new_zeros(1, 1, 1, 3)),
     ]
     check_all(pairs, [normal(3, 0), normal(3)], device, symbolic=symbolic)

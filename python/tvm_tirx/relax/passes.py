@@ -1,7 +1,5 @@
 """The passes from a frontend's module to one that the Relax VM's compiler takes."""
 
-from functools import partial
-
 from tvm import IRModule
 from tvm.relax import transform
 from tvm.relax.backend.cuda import pipeline as stock
@@ -10,11 +8,10 @@ from tvm.target import Target
 from .. import pipeline
 from .folding import fold_constants
 from .fusion import with_op_patterns, with_reshapes_as_views, with_reshapes_merged
-from .graphs import rewritten
 from .layouts import CONVOLUTIONS, with_channels_last, without_round_trips
 from .linking import Functions, link
 from .ops import legalisers
-from .ops.norms import batch_norm
+from .ops.norms import with_batch_norms_defined
 
 
 def lower_relax(mod: IRModule) -> IRModule:
@@ -28,8 +25,7 @@ def lower_relax(mod: IRModule) -> IRModule:
     laid_out = [f"relax.{name}" for name in (*CONVOLUTIONS, "matmul", "permute_dims")]
     for run in (
         transform.ConvertToDataflow(),
-        # TVM's decomposition, which follows, would ignore `training` and round at every step.
-        partial(rewritten, name="nn.batch_norm", rewrite=batch_norm),
+        with_batch_norms_defined,
         transform.DecomposeOpsForInference(),
         transform.CanonicalizeBindings(),
         with_reshapes_merged,

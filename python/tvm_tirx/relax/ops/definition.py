@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import ir, relax, te, tirx
+from tvm import DataType, ir, relax, te, tirx
 
 from ...ir import Code, seq
 
@@ -76,7 +76,8 @@ def is_float(value: ir.Expr) -> bool:
 
 
 def wide_dtype(dtype: object) -> str:
-    return "float32" if str(dtype) in HALVES else str(dtype)
+    is_narrow = "float" in str(dtype) and DataType(str(dtype)).bits < 32
+    return "float32" if is_narrow else str(dtype)
 
 
 def wide(value: ir.Expr) -> ir.Expr:

@@ -5,7 +5,7 @@ element apply in order, so a scatter repeats bit for bit.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tvm import ir, relax, te, tirx
@@ -17,9 +17,11 @@ from .definition import (
     Op,
     Shape,
     broadcast,
+    count,
     defined_by,
     int64,
     is_one,
+    like,
     loops,
     replaced,
     stock_legaliser,
@@ -43,8 +45,12 @@ def _from_start(index: ir.Expr, size: ir.Expr) -> ir.Expr:
     return tirx.Select(int64(index) < 0, int64(index) + size, int64(index))
 
 
-def _nearest(index: ir.Expr, size: ir.Expr) -> ir.Expr:
-    return tirx.max(tirx.min(_from_start(index, size), size - 1), int64(0))
+def _gathered(x: te.Tensor, before: Index, picked: Iterable[ir.Expr], after: Index) -> ir.Expr:
+    """The element nearest to the `picked` indices, or zero if their axes have none."""
+    pairs = list(zip(picked, x.shape[len(before) :], strict=False))
+    nearest = (tirx.max(tirx.min(_from_start(i, n), n - 1), int64(0)) for i, n in pairs)
+    value = x(*before, *nearest, *after)
+    return tirx.if_then_else(count(n for _, n in pairs) > 0, value, like(value, 0))
 
 
 def _take(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
@@ -55,7 +61,7 @@ def _take(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
 
         def element(at: Index) -> ir.Expr:
             index = indices if ir.is_prim_expr(indices) else indices(*at[axis : axis + rank])
-            return x(*at[:axis], _nearest(index, x.shape[axis]), *at[axis + rank :])
+            return _gathered(x, at[:axis], [index], at[axis + rank :])
 
         return op.result(element)
 
@@ -64,15 +70,14 @@ def _take(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
 
 def _gather_elements(op: Op, x: te.Tensor, indices: te.Tensor) -> te.Tensor:
     axis = op.attrs.axis % x.ndim
-    return op.result(lambda at: x(*replaced(at, axis, _nearest(indices(*at), x.shape[axis]))))
+    return op.result(lambda at: _gathered(x, at[:axis], [indices(*at)], at[axis + 1 :]))
 
 
 def _gather_nd(op: Op, x: te.Tensor, indices: te.Tensor) -> te.Tensor:
     batch, rank, depth = op.attrs.batch_dims, indices.ndim - 1, int(indices.shape[-1])
 
     def element(at: Index) -> ir.Expr:
-        picked = (_nearest(indices(*at[:rank], n), x.shape[batch + n]) for n in range(depth))
-        return x(*at[:batch], *picked, *at[rank:])
+        return _gathered(x, at[:batch], (indices(*at[:rank], n) for n in range(depth)), at[rank:])
 
     return op.result(element)
 
@@ -82,7 +87,7 @@ def _index_tensor(op: Op, x: te.Tensor, indices: list[te.Tensor]) -> te.Tensor:
 
     def element(at: Index) -> ir.Expr:
         picked = (index(*broadcast(index.shape, at[:rank])) for index in indices)
-        return x(*map(_nearest, picked, x.shape), *at[rank:])
+        return _gathered(x, [], picked, at[rank:])
 
     return op.result(element)
 

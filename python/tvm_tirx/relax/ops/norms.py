@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from tvm import ir, relax, te, tirx
+from tvm import IRModule, ir, relax, te, tirx
 
+from ..graphs import bindings, graphs, is_call, rewritten
 from .definition import (
     Element,
     Index,
@@ -98,9 +99,28 @@ def _training_batch_norm(op: Op, x: te.Tensor, *vectors: te.Tensor) -> list[te.T
     return [out, *map(moved, running, (mean, variance))]
 
 
-def batch_norm(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
+def with_batch_norms_defined(mod: IRModule) -> IRModule:
+    """TVM's decomposition would ignore `training` and round at every step.
+
+    Relax sets `training` by default, and `from_fx` leaves it so for inference. We know such a norm
+    by its running statistics: they are constants, and nothing takes their updates.
+    """
+    norms = {x.var: x.value for x in bindings(mod) if is_call(x.value, "nn.batch_norm")}
+    values = [x.value for x in bindings(mod)] + [func.body.body for func in graphs(mod).values()]
+    uses = (x for x in values if not (isinstance(x, relax.TupleGetItem) and x.index == 0))
+    read = {var for x in uses for var in relax.analysis.free_vars(x)} if norms else set()
+    updated = {call.args[3] for var, call in norms.items() if var in read}
+
+    def define(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
+        is_frozen = isinstance(call.args[3], ir.GenericConst) and call.args[3] not in updated
+        return _batch_norm(builder, call, call.attrs.training and not is_frozen)
+
+    return rewritten(mod, "nn.batch_norm", define)
+
+
+def _batch_norm(builder: relax.BlockBuilder, call: relax.Call, trains: bool) -> ir.Expr:
     """For inference it is elementwise, so that it fuses into the product before it."""
-    if call.attrs.training:
+    if trains:
         return defined_by(_training_batch_norm)(builder, call)
     (x, gamma, beta, mean, variance), place = call.args, _along(call.attrs.axis)
 

@@ -78,7 +78,11 @@ class Rows:
         return lambda at: totals(*self.outer(at))
 
     def mean(self, term: Element, name: str) -> Element:
-        total, size = self.reduce(te.sum, term, name), count(self.inner(self.shape))
+        def summand(at: Index) -> ir.Expr:
+            value = term(at)
+            return value if is_float(value) or dtype_of(value) == "uint64" else int64(value)
+
+        total, size = self.reduce(te.sum, summand, name), count(self.inner(self.shape))
         if isinstance(size, tirx.IntImm) and size.value == 0:  # TVM refuses to divide by it.
             return lambda at: like(total(at), math.nan)
         return lambda at: tirx.div(total(at), size.astype(dtype_of(total(at))))
