@@ -131,6 +131,25 @@ def test_an_update_in_place_refuses_derivatives(device):
         torch.func.jvp(loss, (x,), (x,))
 
 
+def test_an_update_through_a_pointer_is_declared():
+    @T.prim_func
+    def clear(X: T.Buffer((4,), "float32")):
+        T.call_extern("handle", "memset", X.data, 0, T.int64(16))
+
+    x = torch.ones(8)
+    ops.wrap(clear, "clear_by_pointer", outputs=0)(x[::2])
+    assert x.tolist() == [0, 1] * 4
+
+
+def test_an_output_with_a_maximum_and_a_plain_store_starts_from_zero():
+    @T.prim_func
+    def main(X: T.Buffer(MATRIX, "int32"), Y: T.Buffer((65,), "int32")):
+        tile.store(Y, [0], tile.max(tile.load(X, [0, 0], (64, 64)), 0), reduce="max")
+        Y[64] += X[0, 0]
+
+    assert start_of(main, main.params[-1]) == 0
+
+
 @on_each_device
 def test_a_notebook_wraps_and_differentiates_one_name_again(device):
     x = torch.ones(4, device=device, requires_grad=True)

@@ -32,6 +32,11 @@ def is_hashing(expr: ir.Expr) -> bool:
     return any(value % 2 and value.bit_length() > expr.ty.dtype.bits // 2 for value in constants)
 
 
+def addressed(body: tirx.Stmt) -> set[ir.Var]:
+    """The variables of each address that it takes, and so the buffers that it may write unseen."""
+    return variables([x.args for x in collect(body, ir.Call) if op_name(x) in _ADDRESSES])
+
+
 def node_count(expr: ir.Expr) -> int:
     return len(collect(expr, ir.Expr))
 
@@ -63,7 +68,7 @@ def inline_scalars(body: tirx.Stmt, is_movable: Movable) -> tirx.Stmt:
     """
     assignments = Counter(store.buffer for store in collect(body, tirx.BufferStore))
     shaping = _shaping(body)
-    pointed_at = variables([x.args for x in collect(body, ir.Call) if op_name(x) in _ADDRESSES])
+    pointed_at = addressed(body)
     sizes: dict[ir.Var, int] = {}  # of the bindings that stay, when expanded
 
     def inline(block: tirx.Stmt) -> Iterator[Code]:

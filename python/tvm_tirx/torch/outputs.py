@@ -21,6 +21,7 @@ def start_of(func: tirx.PrimFunc, output: tirx.Buffer) -> float | None:
         return None
     stores = (op for op in tile_ops(func.body) if isinstance(op, Store))
     kinds = {store.reduce for store in stores if store.tensor.same_as(output)}
+    kinds |= {"" for x in collect(func.body, tirx.BufferStore) if x.buffer.same_as(output)}
     dtype = getattr(torch, str(output.dtype))
     if len(kinds) != 1 or dtype == torch.bool:
         return kinds == {"and"}

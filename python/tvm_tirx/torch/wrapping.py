@@ -10,6 +10,7 @@ from tvm import ir, s_tir, tirx
 
 from ..descriptors.signature import declared_types, record_descriptors
 from ..ir import collect, variables
+from ..ir.scalars import addressed
 from ..tile.ops import Store, tile_ops
 from .derivatives import has_tangent, needs_gradient, refuse_backward, refuse_tangents
 from .kernels import LIBRARY, compact, launch
@@ -48,6 +49,10 @@ def wrap(func: tirx.PrimFunc, name: str, outputs: int = 1) -> Any:
     if unknown := variables([x.shape for x in results]) - set(_symbols(inputs, None)):
         raise ValueError(f"no input of {name} gives the size {unknown.pop().name}")
     written, starts = _written(func), [start_of(func, out) for out in results]
+    if not outputs and written.isdisjoint(inputs):  # All that it does, it does through pointers.
+        written = addressed(func.body) & set(filter(tirx.is_buffer_var, inputs))
+        if not written:
+            raise ValueError(f"{name} writes none of its tensors, so an operator would do nothing")
 
     def allocate(*arguments: Any) -> Any:
         sizes = _symbols(inputs, arguments)
