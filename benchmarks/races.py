@@ -21,7 +21,7 @@ from timing import Launch, race
 from tvm import tirx
 
 import tvm_tirx
-from tvm_tirx.planner.plan import PLAN_ATTRIBUTE
+from tvm_tirx.plan import PLAN_ATTRIBUTE
 from tvm_tirx.target import architecture, device_target
 from tvm_tirx.tuning import CompilePool
 

@@ -10,9 +10,9 @@ import tvm_ffi
 from machines import Cpu
 from tvm import ir, tirx
 
+from tvm_tirx.driver.pipeline import bind_target
+from tvm_tirx.fallback.lower import schedule_stock
 from tvm_tirx.ir import collect, map_blocks, op_name, seq, statements, substitute
-from tvm_tirx.pipeline import bind_target
-from tvm_tirx.stock.lower import schedule_stock
 
 
 def scheduled(program):

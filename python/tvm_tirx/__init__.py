@@ -7,7 +7,7 @@ from typing import Any
 # Each name's module is loaded when the name is first used, which keeps `import tvm` quick.
 _MODULES = {
     "DescriptorError": "errors",
-    "Plan": "planner.plan",
+    "Plan": "plan",
     "ProtocolError": "errors",
     "RecordError": "tuning",
     "Schedule": "schedule",
@@ -20,16 +20,16 @@ _MODULES = {
     "TensorMapEncodeIm2ColAttr": "backend.cuda.op",
     "TensorMapEncodeTiledAttr": "backend.cuda.op",
     "TuningRecord": "tuning",
-    "candidate_plans": "compiler",
+    "candidate_plans": "driver.compiler",
     "decode_instr_descriptor": "backend.cuda.op",
     "define_function": "schedule",
     "define_scalar": "schedule",
     "define_tensor": "schedule",
     "explain": "report",
     "export": "deployment",
-    "lower": "pipeline",
+    "lower": "driver.pipeline",
     "mma": "backend.cuda",
-    "set_allocator": "scratch",
+    "set_allocator": "backend.cuda.scratch",
     "simulate": "simulation",
     "tune": "tuning",
 }
@@ -60,10 +60,8 @@ if os.environ.get("TVM_USE_RUNTIME_LIB") == "1":  # TVM's own switch for running
     import tvm_tirx.backend.cuda.runtime
 else:
     importlib.import_module("tvm.backend.loader").load("cuda")  # even if autoloading is off
-    import tvm_tirx.backend.cuda.mma
     import tvm_tirx.backend.cuda.runtime
-    import tvm_tirx.descriptors
-    import tvm_tirx.pipeline
+    import tvm_tirx.registration
 
-    tvm_tirx.pipeline.register()
+    tvm_tirx.registration.register()
 tvm_tirx.backend.cuda.runtime.load()

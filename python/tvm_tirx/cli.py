@@ -17,8 +17,8 @@ import tvm_tirx
 from .backend.cuda.hardware import decode_matrix_descriptor
 from .cache import store
 from .cache.versions import versions
-from .compiler import candidate_plans
-from .pipeline import Program
+from .driver.compiler import candidate_plans
+from .driver.pipeline import Program
 from .target import architecture, device_target, why_no_gpu
 
 _EXTRAS = {"torch": "the PyTorch operators", "tirx_harness": "the simulator"}

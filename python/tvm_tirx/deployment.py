@@ -14,11 +14,11 @@ from tvm import IRModule, ir, tirx
 
 from .backend.cuda import nvrtc
 from .descriptors.signature import DESCRIPTORS_ATTRIBUTE, record_descriptors
+from .driver import NAME
+from .driver.pipeline import Program, bind_target
 from .ir import Code, collect, seq, when
-from .pipeline import NAME, Program, bind_target
+from .ir.host_queries import ComputeCapability, require
 from .target import TargetLike, architecture
-from .transform.host_queries import ComputeCapability
-from .transform.overlap import require
 
 type Functions = dict[str, tirx.PrimFunc]
 

@@ -455,7 +455,7 @@ for kind, shape, strides in [
 
 
 def test_the_driver_encodes_one_box_of_the_block(tmp_path):
-    source = Path(__file__).with_name("fake_driver.c")
+    source = Path(__file__).parents[1] / "fake_driver.c"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"], check=True)
     variables = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "FAKE_COMPUTE_MAJOR": "9"}
     done = subprocess.run([sys.executable, "-c", ENCODE], env=variables, capture_output=True)

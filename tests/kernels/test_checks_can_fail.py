@@ -12,8 +12,8 @@ from tvm.script import tirx as T
 
 import tvm_tirx
 from tvm_tirx import TCGen05InstrDescriptorAttrs
-from tvm_tirx.backend.cuda.assertion import fail_assertion
 from tvm_tirx.ir import seq, when
+from tvm_tirx.ir.assertion import fail_assertion
 
 SHAPE = (128, 64, 256)
 NEGATE_A = 1 << 13

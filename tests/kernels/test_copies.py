@@ -14,8 +14,8 @@ from tvm_tirx import tile
 from tvm_tirx.backend.cuda import op
 from tvm_tirx.ir import collect
 from tvm_tirx.simulation.arguments import aligned
-from tvm_tirx.tile.addressing import row_parts, tma_refusal
-from tvm_tirx.tile.ops import Box, Load, Row, Store, new_tile
+from tvm_tirx.tile_ir.addressing import row_parts, tma_refusal
+from tvm_tirx.tile_ir.ops import Box, Load, Row, Store, new_tile
 
 
 def integers(*shape, dtype=ml_dtypes.bfloat16, seed=0):

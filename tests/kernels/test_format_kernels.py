@@ -11,8 +11,8 @@ from programs import matmul
 from tvm import runtime, te, tirx
 
 import tvm_tirx
-from tvm_tirx.tile import products
-from tvm_tirx.tile.side_inputs import has_negative_scale, scale_tile
+from tvm_tirx.tiling import products
+from tvm_tirx.tiling.side_inputs import has_negative_scale, scale_tile
 
 E4M3, E5M2, E8M0 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
 FP4, E2M3, E3M2 = "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"

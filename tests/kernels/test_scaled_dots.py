@@ -9,8 +9,8 @@ from tvm.script import tirx as T
 
 import tvm_tirx
 from tvm_tirx import ScheduleError, tile
-from tvm_tirx.tile.ops import Dot, tile_ops
-from tvm_tirx.tile.scaled_dots import lower_scaled_dots
+from tvm_tirx.tile_ir.ops import Dot, tile_ops
+from tvm_tirx.transform.scaled_dots import lower_scaled_dots
 
 FP4, E4M3, E5M2, E8M0 = "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
 BF16, FP16 = "bfloat16", "float16"

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 
 _PACKAGE = Path(__file__).parents[1]
-_CUDA_PACKAGES = "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-cccl"
+_CUDA_PACKAGES = "nvidia-cuda-nvrtc", "nvidia-cuda-nvcc", "nvidia-cuda-runtime", "nvidia-cuda-cccl"
 
 
 @cache

@@ -12,11 +12,11 @@ from tvm import tirx
 
 from ..backend.cuda import hardware, op
 from ..errors import DescriptorError
-from ..tile import addressing
-from ..tile.language.descriptors import Descriptor
-from ..tile.language.parameters import annotated
-from ..tile.ops import Box, Load, new_tile, shape
-from ..tile.tensors import FP4
+from ..tile.descriptors import Descriptor
+from ..tile.parameters import annotated
+from ..tile_ir import addressing
+from ..tile_ir.ops import Box, Load, new_tile, shape
+from ..tile_ir.tensors import FP4
 from .checked import CheckedView, recall, remember
 from .signature import DeclareDescriptor
 from .views import View, dtype_name

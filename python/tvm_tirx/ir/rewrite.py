@@ -87,3 +87,8 @@ def simplify(expr: ir.Expr) -> ir.Expr:
 
 def proves(condition: ir.Expr) -> bool:
     return sym.Analyzer().can_prove(condition)
+
+
+def is_explicit_tirx(func: tirx.PrimFunc) -> bool:
+    """Whether it is a hand-written kernel, which belongs in the `tirx` pipeline."""
+    return any(stmt.attr_key == "tirx.device_entry" for stmt in collect(func.body, tirx.AttrStmt))

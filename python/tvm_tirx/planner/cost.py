@@ -7,10 +7,17 @@ from collections.abc import Mapping
 from math import gcd, log2
 from typing import Any
 
+from ..backend.cuda.warps import (
+    SLAB_ROW_BYTES,
+    STRIP_ROWS,
+    WARPGROUP_WARPS,
+    has_tensor_memory,
+    mma_rows,
+)
+from ..plan import Plan
+from ..tiling.method import LINE_BYTES, Matrix
 from .machines import Machine
-from .plan import Plan
-from .warps import SLAB_ROW_BYTES, STRIP_ROWS, WARPGROUP_WARPS, has_tensor_memory, mma_rows
-from .workload import LINE_BYTES, Matrix, Workload
+from .workload import Workload
 
 _QUANTISING_STEPS = 16  # instructions for one value, most of them an exact division's
 _DECODING_STEPS = 4  # and for one that a prologue computes

@@ -5,18 +5,19 @@ from math import gcd, prod
 
 from tvm import ir, sym, tirx
 
+from ..backend.cuda.warps import BLOCK_SIZES, STAGED_DTYPES, has_tensor_memory, mma_rows
 from ..errors import Unsupported
 from ..ir import collect, constant, simplify
 from ..problem import Axis, Contraction, Problem
-from ..tile import side_inputs, tensors
-from ..tile.addressing import tma_refusal
-from ..tile.method import Method, method_for, shared_bits
-from ..tile.ops import new_tile
-from ..tile.products import rows_sharing
-from ..tile.views import View, Views
-from .rules import mma_verdict, takes_routes
-from .warps import BLOCK_SIZES, STAGED_DTYPES, has_tensor_memory, mma_rows
-from .workload import LINE_BYTES, Matrix, Workload
+from ..tile_ir import tensors
+from ..tile_ir.addressing import tma_refusal
+from ..tile_ir.ops import new_tile
+from ..tiling import side_inputs
+from ..tiling.method import LINE_BYTES, Matrix, Method, method_for, mma_verdict, shared_bits
+from ..tiling.products import rows_sharing
+from ..tiling.views import View, Views
+from .rules import takes_routes
+from .workload import Workload
 
 _TYPICAL_EXTENT, _TYPICAL_BATCH = 4096, 8  # stand in for sizes known only at launch
 _MAX_OUTPUT_ELEMENTS = 2**39  # so that even the smallest tiles can be counted in 32 bits

@@ -7,7 +7,7 @@ they are Hopper's, scaled by the ratios of the data sheets, for a B200 and for a
 from dataclasses import dataclass, replace
 from functools import cache
 
-from .warps import has_tensor_memory
+from ..backend.cuda.warps import has_tensor_memory
 
 
 @dataclass(frozen=True, eq=False)

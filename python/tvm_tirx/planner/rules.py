@@ -4,32 +4,27 @@ The workload here is already turned the way the plan computes it.
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache
 from math import gcd
 
 from ..backend.cuda import hardware
-from ..errors import DescriptorError
-from ..tile.method import Method
-from ..tile.ops import PACKED_SLOTS, SCALE_ROWS
-from .instruction import check_mma
-from .plan import USUAL_ROUTE, Plan, Route
-from .teams import team_along
-from .warps import (
+from ..backend.cuda.warps import (
     SLAB_BYTES,
     STRIP_ROWS,
     WARP_THREADS,
     WARPGROUP_WARPS,
-    Registers,
     has_tensor_memory,
     inbox_strips,
     mma_rows,
 )
-from .workload import Matrix, Workload
+from ..plan import MAX_SLOTS, USUAL_ROUTE, Plan, Route
+from ..tile_ir.ops import PACKED_SLOTS, SCALE_ROWS
+from ..tile_ir.registers import wgmma_fits
+from ..tiling.method import Matrix, Method, mma_verdict
+from ..transform.multicast import team_along
+from .workload import Workload
 
-MAX_SLOTS = 16  # of one ring; more hides no more latency
 BOOKKEEPING_BYTES = 1024  # barriers, mailboxes and the padding between rings
 _SPARE_REGISTERS = 32  # for addresses, cursors and the epilogue
-_WGMMA_SPARE_REGISTERS = 26
 _STEP_REGISTERS = 16  # for each step of the epilogue; a direct store counts as two
 _SLAB_REGISTERS = 32
 _SCALE_REGISTERS = 8
@@ -242,30 +237,3 @@ def _resources(plan: Plan, work: Workload) -> Iterator[str]:
         yield from wgmma_fits(plan.tile_n, registers)
     if (need := shared_bytes(plan, work)) > limits.shared_bytes:
         yield f"it needs {need} bytes of shared memory, and the limit is {limits.shared_bytes}"
-
-
-def wgmma_fits(columns: int, registers: Registers) -> Iterator[str]:
-    """ptxas wants any one instruction to fit in the registers that the kernel starts with."""
-    if (need := columns // 2 + _WGMMA_SPARE_REGISTERS) > registers.at_launch:
-        yield f"one wgmma needs {need} registers, and the limit is {registers.at_launch}"
-
-
-def sum_fits(values: int, consumers: int, registers: Registers) -> Iterator[str]:
-    need = values // (consumers * WARPGROUP_WARPS * WARP_THREADS) + _WGMMA_SPARE_REGISTERS
-    if need > registers.consumer:
-        yield f"a consumer's thread needs {need} registers, and the limit is {registers.consumer}"
-
-
-@cache
-def mma_verdict(
-    arch: str, method: Method, a: Matrix, b: Matrix, columns: int, ctas: int
-) -> tuple[int, str | None]:
-    """The depth of this MMA, and why the hardware refuses it if it does."""
-    dtypes, majors = (method.sum_dtype, a.dtype, b.dtype), (a.transposed, b.transposed)
-    sparse, scale_dtype = bool(method.sparse_side), method.scale_dtype or None
-    try:
-        depth = hardware.mma_depth(arch, a.dtype, b.dtype, sparse=sparse, scale_dtype=scale_dtype)
-        check_mma(arch, dtypes, majors, columns, ctas, sparse, scale_dtype)
-    except DescriptorError as error:
-        return 1, str(error)
-    return depth, None

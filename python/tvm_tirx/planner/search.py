@@ -6,13 +6,14 @@ from itertools import product
 from typing import Any
 
 from ..backend.cuda import hardware
+from ..backend.cuda.warps import has_tensor_memory, mma_rows
 from ..errors import ScheduleError
+from ..plan import MAX_SLOTS, Plan
+from ..tiling.method import LINE_BYTES
 from . import rules
 from .cost import ceil_div, cluster_grid, estimate_us, least_us
 from .machines import machine_of
-from .plan import Plan
-from .warps import has_tensor_memory, mma_rows
-from .workload import LINE_BYTES, Workload
+from .workload import Workload
 
 type Fields = Mapping[str, Any]
 
@@ -143,7 +144,7 @@ def _completed(outline: dict[str, Any], work: Workload, fixed: Fields) -> Plan:
     stages, store_stages = plan.stages, plan.store_stages
     if "stages" not in fixed:
         # More than hides the latency only crowds DRAM, and takes longer to set up.
-        enough = min(max(_DEPTH_IN_FLIGHT // plan.tile_k, 7), rules.MAX_SLOTS)
+        enough = min(max(_DEPTH_IN_FLIGHT // plan.tile_k, 7), MAX_SLOTS)
         stages = max(2, min(1 + spare // max(1, rules.stage_bytes(plan, work)), enough))
         spare = max(0, spare - (stages - 1) * rules.stage_bytes(plan, work))
     if "store_stages" not in fixed and store_stages:

@@ -10,9 +10,16 @@ from typing import Any
 from tvm import tirx
 
 from ..backend.cuda import hardware
+from ..backend.cuda.instruction import check_mma
+from ..backend.cuda.warps import (
+    divide_registers,
+    has_tensor_memory,
+    mma_rows,
+)
 from ..errors import DescriptorError, ScheduleError
 from ..ir import collect, variables
-from ..tile.ops import (
+from ..plan import DEFAULTS, ROUTING, Plan, requested_fields
+from ..tile_ir.ops import (
     EXCHANGE,
     SLOTS,
     Dot,
@@ -24,22 +31,12 @@ from ..tile.ops import (
     shape,
     tiles_in,
 )
-from ..tile.program import Program, Uses, looped_ops, mapped_tensors
-from ..tile.scalars import dependents, runs_in_step
+from ..tile_ir.program import Program, Uses, looped_ops, mapped_tensors
+from ..tile_ir.registers import CONSUMER_ROWS, register_violations
+from ..tile_ir.scalars import dependents, runs_in_step
 from . import rules
-from .instruction import check_mma
 from .machines import machine_of
-from .plan import DEFAULTS, ROUTING, Plan, requested_fields
-from .warps import (
-    STRIP_ROWS,
-    WARPGROUP_WARPS,
-    Registers,
-    divide_registers,
-    has_tensor_memory,
-    mma_rows,
-)
 
-_CONSUMER_ROWS = STRIP_ROWS * WARPGROUP_WARPS
 _TYPICAL_TILES = 32  # along an axis whose extent only a launch can tell
 _MOST_STAGES = 7
 _SLOT_ALIGNMENT_BYTES = 1024
@@ -60,23 +57,6 @@ def plan_for_tiles(func: tirx.PrimFunc, arch: str) -> Plan:
     for broken in (*rules.arrangement(plan, arch), *tiles.violations(plan)):
         raise ScheduleError(f"{plan} is illegal for {arch}: {broken}")
     return plan
-
-
-def has_room_for_both_copiers(dots: list[Dot], arch: str) -> bool:
-    """Whether the sums leave registers for copying threads and for TMA's warpgroup as well."""
-    return has_tensor_memory(arch) or any(
-        all(shape(dot.result)[0] % (count * _CONSUMER_ROWS) == 0 for dot in dots)
-        and not _register_violations(dots, count, divide_registers(arch, count, 2, True))
-        for count in (1, 2, 3)
-    )
-
-
-def _register_violations(dots: list[Dot], consumers: int, registers: Registers) -> list[str]:
-    sums = [shape(dot.result) for dot in dots]
-    return [
-        *rules.wgmma_fits(max(columns for _, columns in sums), registers),
-        *rules.sum_fits(max(map(prod, sums)), consumers, registers),
-    ]
 
 
 type Fields = dict[str, Any]
@@ -115,8 +95,8 @@ class _Tiles:
         usual = bool(epilogue_shows and many and values <= _ONE_CONSUMER_VALUES)
         if fixed.get("ping_pong", usual and fixed.get("consumers", 2) == 2):
             return {"consumers": 2, "ping_pong": True}
-        rows = rows or [-(-plan.tile_m // _CONSUMER_ROWS) * _CONSUMER_ROWS]
-        counts = (n for n in (2, 3, 1) if all(size % (n * _CONSUMER_ROWS) == 0 for size in rows))
+        rows = rows or [-(-plan.tile_m // CONSUMER_ROWS) * CONSUMER_ROWS]
+        counts = (n for n in (2, 3, 1) if all(size % (n * CONSUMER_ROWS) == 0 for size in rows))
         return {"consumers": min(counts, key=lambda n: len(self._too_wide(n, n)))}
 
     def cluster(self, plan: Plan, fixed: Fields) -> Fields:
@@ -154,7 +134,7 @@ class _Tiles:
         return {"stages": stages, "store_stages": store_stages, "accumulators": 2 if two_fit else 1}
 
     def violations(self, plan: Plan) -> Iterator[str]:
-        unit = _CONSUMER_ROWS * plan.cooperating_consumers
+        unit = CONSUMER_ROWS * plan.cooperating_consumers
         for dot in self.dots:
             if (rows := shape(dot.result)[0]) % unit:
                 yield f"its consumers need a multiple of {unit} rows; {dot.result.name} has {rows}"
@@ -172,7 +152,7 @@ class _Tiles:
         whole_stores = any(op.tile.scope() == "shared" for op in self.stores)
         issuer = whole_stores or any(isinstance(op, Load) for op in self.uses.ops)
         registers = divide_registers(self.arch, consumers, max(copier + issuer, 1), copier)
-        return _register_violations(self.dots, cooperating, registers)
+        return register_violations(self.dots, cooperating, registers)
 
     def _why_no_pairs(self) -> str | None:
         by_rows = dependents(self.program.body, self.axes["m"].loop_var)

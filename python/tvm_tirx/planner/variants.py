@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 
 from ..ir import proves, simplify
+from ..ir.host_queries import MaxCluster
+from ..plan import PLAN_ATTRIBUTE, Plan, requested_fields
 from ..problem import Problem
-from ..tile.from_problem import tile_program
-from ..tile.legalise import legalise
-from ..tile.streams import stream_program
-from ..transform.host_queries import MaxCluster
+from ..tiling.from_problem import tile_program
+from ..tiling.row_kernels import stream_program
+from ..transform.legalise import legalise
 from .describe import describe_problem
-from .plan import PLAN_ATTRIBUTE, Plan, requested_fields
+from .row_kernels import plan_for_stream
 from .search import Fields, ranked_plans
-from .streams import plan_for_stream
 from .tile_programs import plan_for_tiles
 
 _SIZE_CLASSES = (16, 128, 768)  # the largest M of each, where M is known only at launch

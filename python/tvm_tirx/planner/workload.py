@@ -5,35 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-from ..tile.method import Method
-from .plan import USUAL_ROUTE, Route
-from .warps import Registers, divide_registers, has_tensor_memory
-
-LINE_BYTES = 128
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """An operand or an output.
-
-    Attributes:
-        bits: The width of a value in shared memory.
-        transposed: An operand's K, or an output's N, is not the contiguous axis.
-        alignment_bytes: Each row starts on a multiple of this, which matters up to a line of L2.
-        scale_rows: How many rows share a block scale, if there are any.
-        reuse: How many times an element counts in the matrix, as one of overlapping windows does.
-        groups: For one that a prologue computes, the steps of K that share each scale or offset.
-        addressable: Its static sizes and strides do not rule out TMA.
-    """
-
-    dtype: str
-    bits: int
-    transposed: bool
-    alignment_bytes: int = LINE_BYTES
-    scale_rows: int = 0
-    reuse: float = 1
-    groups: tuple[int, ...] = ()
-    addressable: bool = True
+from ..backend.cuda.warps import Registers, divide_registers, has_tensor_memory
+from ..plan import USUAL_ROUTE, Route
+from ..tiling.method import Matrix, Method
 
 
 @dataclass(frozen=True)

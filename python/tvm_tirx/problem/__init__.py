@@ -1,6 +1,6 @@
 """Recognise what a function computes."""
 
-from tvm_tirx.problem.graph import (
+from .graph import (
     Access,
     Axis,
     Blocks,
@@ -13,7 +13,7 @@ from tvm_tirx.problem.graph import (
     Sparsity,
     Windows,
 )
-from tvm_tirx.problem.recognise import recognise, recognise_any
+from .recognise import recognise, recognise_any
 
 __all__ = [
     "Access",

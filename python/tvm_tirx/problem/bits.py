@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tvm import DataType, tirx
 
-from tvm_tirx.problem.index import ONE, ZERO, BitPair, Index
-from tvm_tirx.problem.value import Apply, Integer, Load, Scalar, Value
+from .index import ONE, ZERO, BitPair, Index
+from .value import Apply, Integer, Load, Scalar, Value
 
 _INTEGER_DTYPES = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _SMALL = Index.of(128)  # Every integer dtype holds the numbers below this.

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.bits import bit_pairs_in, byte_of
-from tvm_tirx.problem.memory import Write
-from tvm_tirx.problem.product import factorise
-from tvm_tirx.problem.space import Space, affine
-from tvm_tirx.problem.tensor import overlaps
-from tvm_tirx.problem.value import IF_THEN_ELSE, Apply, Load, Sum, Unknown, Value, nodes
+from ..errors import Unsupported
+from .bits import bit_pairs_in, byte_of
+from .memory import Write
+from .product import factorise
+from .space import Space, affine
+from .tensor import overlaps
+from .value import IF_THEN_ELSE, Apply, Load, Sum, Unknown, Value, nodes
 
 
 def check_writes(writes: Sequence[Write], needs_a_sum: bool) -> None:

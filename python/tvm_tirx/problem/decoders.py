@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from tvm.ir import Var
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.divisions import simplified
-from tvm_tirx.problem.dot import Codes, Dot
-from tvm_tirx.problem.index import Index, Loop
-from tvm_tirx.problem.scales import BlockScale, scale_of
-from tvm_tirx.problem.value import Load, Scalar, Value, map_indices, nodes, replaced
+from ..errors import Unsupported
+from .divisions import simplified
+from .dot import Codes, Dot
+from .index import Index, Loop
+from .scales import BlockScale, scale_of
+from .value import Load, Scalar, Value, map_indices, nodes, replaced
 
 _LEAST_GROUP = 16
 

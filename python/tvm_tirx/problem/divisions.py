@@ -2,7 +2,7 @@
 
 import math
 
-from tvm_tirx.problem.index import Division, Index, Loop
+from .index import Division, Index, Loop
 
 
 def simplified(index: Index) -> Index:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.bits import bit_pairs_in
-from tvm_tirx.problem.divisions import ceildiv, simplified
-from tvm_tirx.problem.index import Index, Loop
-from tvm_tirx.problem.product import Product, factorise, packing_of
-from tvm_tirx.problem.space import affine, contiguous_pair, fusion, moved
-from tvm_tirx.problem.sparsity import Positions, undo_gather
-from tvm_tirx.problem.tensor import overlaps
-from tvm_tirx.problem.value import Load, Sum, Value, substitute
-from tvm_tirx.problem.windows import WindowMatrix
+from ..errors import Unsupported
+from .bits import bit_pairs_in
+from .divisions import ceildiv, simplified
+from .index import Index, Loop
+from .product import Product, factorise, packing_of
+from .space import affine, contiguous_pair, fusion, moved
+from .sparsity import Positions, undo_gather
+from .tensor import overlaps
+from .value import Load, Sum, Value, substitute
+from .windows import WindowMatrix
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.decoders import Decoder
-from tvm_tirx.problem.dot import Dot
-from tvm_tirx.problem.graph import (
+from ..errors import Unsupported
+from .decoders import Decoder
+from .dot import Dot
+from .graph import (
     Access,
     Axis,
     Blocks,
@@ -25,15 +25,15 @@ from tvm_tirx.problem.graph import (
     Step,
     Windows,
 )
-from tvm_tirx.problem.index import Atom, BitPair, Division, Index, Loop, Symbol
-from tvm_tirx.problem.maxima import steps_to_maxima
-from tvm_tirx.problem.product import factorise, outside_products
-from tvm_tirx.problem.roles import Roles
-from tvm_tirx.problem.scales import BlockScale
-from tvm_tirx.problem.space import Space, Strides, affine
-from tvm_tirx.problem.streams import Stream
-from tvm_tirx.problem.tensor import Tensor
-from tvm_tirx.problem.value import (
+from .index import Atom, BitPair, Division, Index, Loop, Symbol
+from .maxima import steps_to_maxima
+from .product import factorise, outside_products
+from .roles import Roles
+from .row_kernels import Stream
+from .scales import BlockScale
+from .space import Space, Strides, affine
+from .tensor import Tensor
+from .value import (
     Apply,
     BlockMaximum,
     Integer,
@@ -46,7 +46,7 @@ from tvm_tirx.problem.value import (
     nodes,
     substitute,
 )
-from tvm_tirx.problem.windows import WindowMatrix
+from .windows import WindowMatrix
 
 _COMBINES: dict[type, str] = {Sum: "sum", Maximum: "max", BlockMaximum: "max"}
 

@@ -7,13 +7,13 @@ from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.ir.scalars import is_hashing
-from tvm_tirx.problem.bits import as_bit_pair
-from tvm_tirx.problem.index import Index, Symbol
-from tvm_tirx.problem.memory import Memory
-from tvm_tirx.problem.tensor import Indices, Tensor, compact_strides
-from tvm_tirx.problem.value import (
+from ..errors import Unsupported
+from ..ir.scalars import is_hashing
+from .bits import as_bit_pair
+from .index import Index, Symbol
+from .memory import Memory
+from .tensor import Indices, Tensor, compact_strides
+from .value import (
     FALSE,
     IF_THEN_ELSE,
     TRUE,

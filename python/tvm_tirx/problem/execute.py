@@ -8,13 +8,13 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.evaluate import Evaluator
-from tvm_tirx.problem.index import ONE, ZERO, Index, Loop, factorise
-from tvm_tirx.problem.memory import Memory, Write
-from tvm_tirx.problem.summarise import summarise
-from tvm_tirx.problem.tensor import digits_of_store
-from tvm_tirx.problem.value import FALSE, TRUE, Integer, Value, apply, choose
+from ..errors import Unsupported
+from .evaluate import Evaluator
+from .index import ONE, ZERO, Index, Loop, factorise
+from .memory import Memory, Write
+from .summarise import summarise
+from .tensor import digits_of_store
+from .value import FALSE, TRUE, Integer, Value, apply, choose
 
 MAX_STORES = 128
 

@@ -4,8 +4,8 @@ import math
 
 from tvm import tirx
 
-from tvm_tirx.problem.index import Index
-from tvm_tirx.problem.value import SUM_DTYPES, Apply, Integer, Sum, Value, is_choice, is_zero
+from .index import Index
+from .value import SUM_DTYPES, Apply, Integer, Sum, Value, is_choice, is_zero
 
 
 def excesses_of(condition: Value, holds: bool = True) -> list[Index] | None:

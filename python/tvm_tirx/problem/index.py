@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from tvm.ir import Var
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.interned import Interned
+from ..errors import Unsupported
+from .interned import Interned
 
 if TYPE_CHECKING:
-    from tvm_tirx.problem.tensor import Tensor
+    from .tensor import Tensor
 
 MAX_INDEX_WEIGHT = 200
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from tvm.ir import Var
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.divisions import simplified
-from tvm_tirx.problem.index import Index, Loop
-from tvm_tirx.problem.memory import Write
-from tvm_tirx.problem.space import Blocks, Space, pairings, space_of
-from tvm_tirx.problem.value import (
+from ..errors import Unsupported
+from .divisions import simplified
+from .index import Index, Loop
+from .memory import Write
+from .space import Blocks, Space, pairings, space_of
+from .value import (
     WIDE_FLOATS,
     Apply,
     BlockMaximum,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.guards import excesses_beyond, excesses_of, is_negative
-from tvm_tirx.problem.index import ZERO, Index, Loop
-from tvm_tirx.problem.tensor import Digits, Indices, Tensor
-from tvm_tirx.problem.value import Load, Value, substitute
+from ..errors import Unsupported
+from .guards import excesses_beyond, excesses_of, is_negative
+from .index import ZERO, Index, Loop
+from .tensor import Digits, Indices, Tensor
+from .value import Load, Value, substitute
 
 # Indices that are negative, by the conditions under which a read is made.
 Facts = tuple[Index, ...]

@@ -5,21 +5,11 @@ from dataclasses import dataclass
 
 from tvm import DataType, tirx
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.bits import bit_pairs_in
-from tvm_tirx.problem.divisions import granularity, simplified
-from tvm_tirx.problem.index import ONE, Loop
-from tvm_tirx.problem.value import (
-    SUM_DTYPES,
-    WIDE_FLOATS,
-    Apply,
-    Load,
-    Maximum,
-    Sum,
-    Value,
-    is_choice,
-    nodes,
-)
+from ..errors import Unsupported
+from .bits import bit_pairs_in
+from .divisions import granularity, simplified
+from .index import ONE, Loop
+from .value import SUM_DTYPES, WIDE_FLOATS, Apply, Load, Maximum, Sum, Value, is_choice, nodes
 
 MAX_FACTORS = 16
 MAX_INTEGER_BLOCK = 2**15

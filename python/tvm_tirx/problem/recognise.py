@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from tvm.tirx import PrimFunc
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.check import check_independence, check_operands, check_writes
-from tvm_tirx.problem.emit import emit, emit_stream
-from tvm_tirx.problem.execute import execute
-from tvm_tirx.problem.graph import Problem
-from tvm_tirx.problem.maxima import space_with_maxima
-from tvm_tirx.problem.roles import assign_roles
-from tvm_tirx.problem.streams import stream_of
-from tvm_tirx.problem.tails import without_tail_guards
-from tvm_tirx.problem.windows import with_windows
+from ..errors import Unsupported
+from .check import check_independence, check_operands, check_writes
+from .emit import emit, emit_stream
+from .execute import execute
+from .graph import Problem
+from .maxima import space_with_maxima
+from .roles import assign_roles
+from .row_kernels import stream_of
+from .tails import without_tail_guards
+from .windows import with_windows
 
 
 def recognise(func: PrimFunc) -> Problem:

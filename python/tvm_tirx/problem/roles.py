@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.decoders import Decoder, decoder_of
-from tvm_tirx.problem.dot import Dot, dot_of
-from tvm_tirx.problem.index import ONE, Loop
-from tvm_tirx.problem.scales import BlockScale, block_scales
-from tvm_tirx.problem.space import Space, affine
-from tvm_tirx.problem.tensor import magnitude
-from tvm_tirx.problem.value import Load, Sum
-from tvm_tirx.problem.windows import WindowMatrix
+from ..errors import Unsupported
+from .decoders import Decoder, decoder_of
+from .dot import Dot, dot_of
+from .index import ONE, Loop
+from .scales import BlockScale, block_scales
+from .space import Space, affine
+from .tensor import magnitude
+from .value import Load, Sum
+from .windows import WindowMatrix
 
 
 @dataclass(frozen=True, eq=False)

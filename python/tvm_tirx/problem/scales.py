@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.divisions import ceildiv, granularity, simplified
-from tvm_tirx.problem.dot import Dot
-from tvm_tirx.problem.index import ZERO, Index, Loop
-from tvm_tirx.problem.space import Strides
-from tvm_tirx.problem.tensor import Tensor
-from tvm_tirx.problem.value import Apply, Load, Value, cast, indices_in, map_indices, nodes
+from ..errors import Unsupported
+from .divisions import ceildiv, granularity, simplified
+from .dot import Dot
+from .index import ZERO, Index, Loop
+from .space import Strides
+from .tensor import Tensor
+from .value import Apply, Load, Value, cast, indices_in, map_indices, nodes
 
 # The offset and batch strides at which a tensor's matrices of 128 x 4 tiles start.
 Tiles = tuple[Tensor, Index, Strides]

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.bits import bit_pairs_in, byte_of
-from tvm_tirx.problem.index import ZERO, Division, Index, Loop, Substitution
-from tvm_tirx.problem.memory import Write
-from tvm_tirx.problem.product import factorise, outside_products
-from tvm_tirx.problem.tensor import Tensor
-from tvm_tirx.problem.value import Load, Maximum, Sum, Value, nodes, substitute
+from ..errors import Unsupported
+from .bits import bit_pairs_in, byte_of
+from .index import ZERO, Division, Index, Loop, Substitution
+from .memory import Write
+from .product import factorise, outside_products
+from .tensor import Tensor
+from .value import Load, Maximum, Sum, Value, nodes, substitute
 
 MAX_AXES = 8
 MAX_ALIGNMENTS = 24

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.bits import bit_pairs_in, byte_of
-from tvm_tirx.problem.divisions import ceildiv, simplified
-from tvm_tirx.problem.index import ZERO, BitPair, Index, Loop
-from tvm_tirx.problem.space import moved
-from tvm_tirx.problem.value import Load
+from ..errors import Unsupported
+from .bits import bit_pairs_in, byte_of
+from .divisions import ceildiv, simplified
+from .index import ZERO, BitPair, Index, Loop
+from .space import moved
+from .value import Load
 
 _TWO, _FOUR = Index.of(2), Index.of(4)
 

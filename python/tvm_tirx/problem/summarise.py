@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tvm_tirx.problem.guards import excesses_of
-from tvm_tirx.problem.index import ZERO, Loop
-from tvm_tirx.problem.memory import Memory, Write
-from tvm_tirx.problem.value import (
+from .guards import excesses_of
+from .index import ZERO, Loop
+from .memory import Memory, Write
+from .value import (
     SUM_DTYPES,
     WIDE_FLOATS,
     Apply,

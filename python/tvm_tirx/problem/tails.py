@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from tvm_tirx.problem.divisions import ceildiv, simplified
-from tvm_tirx.problem.guards import guard_of
-from tvm_tirx.problem.index import Index, Loop
-from tvm_tirx.problem.product import is_short
-from tvm_tirx.problem.tensor import magnitude
-from tvm_tirx.problem.value import Sum, Value, map_indices, nodes, replaced, rewrite
+from .divisions import ceildiv, simplified
+from .guards import guard_of
+from .index import Index, Loop
+from .product import is_short
+from .tensor import magnitude
+from .value import Sum, Value, map_indices, nodes, replaced, rewrite
 
 
 def without_tail_guards(root: Value) -> Value:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tvm.tirx import Buffer
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.index import ONE, ZERO, Index, Loop
+from ..errors import Unsupported
+from .index import ONE, ZERO, Index, Loop
 
 Indices = tuple[Index, ...]
 Digits = list[tuple[Loop, Index]]

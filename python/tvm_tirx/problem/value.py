@@ -10,10 +10,10 @@ from typing import Any
 from tvm import tirx
 from tvm.ir import Expr
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.index import Index, Loop, Substitution
-from tvm_tirx.problem.interned import Interned
-from tvm_tirx.problem.tensor import Indices, Tensor
+from ..errors import Unsupported
+from .index import Index, Loop, Substitution
+from .interned import Interned
+from .tensor import Indices, Tensor
 
 MAX_NODES = 256
 IF_THEN_ELSE = "prim.if_then_else"

@@ -7,16 +7,16 @@ column for each tap and channel. So a convolution goes on as any other product d
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tvm_tirx.errors import Unsupported
-from tvm_tirx.problem.bits import bit_pairs_in
-from tvm_tirx.problem.divisions import ceildiv, simplified
-from tvm_tirx.problem.graph import Slide
-from tvm_tirx.problem.guards import excesses_beyond, without_guards
-from tvm_tirx.problem.index import ONE, ZERO, Division, Index, Loop
-from tvm_tirx.problem.interned import Interned
-from tvm_tirx.problem.space import Strides
-from tvm_tirx.problem.tensor import Indices, Tensor, compact_strides, magnitude, overlaps
-from tvm_tirx.problem.value import Load, Sum, Unknown, Value, nodes, replaced
+from ..errors import Unsupported
+from .bits import bit_pairs_in
+from .divisions import ceildiv, simplified
+from .graph import Slide
+from .guards import excesses_beyond, without_guards
+from .index import ONE, ZERO, Division, Index, Loop
+from .interned import Interned
+from .space import Strides
+from .tensor import Indices, Tensor, compact_strides, magnitude, overlaps
+from .value import Load, Sum, Unknown, Value, nodes, replaced
 
 Loops = tuple[Loop, ...]
 

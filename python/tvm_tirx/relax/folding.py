@@ -9,7 +9,7 @@ import math
 import tvm
 from tvm import IRModule, ir, relax, tirx
 
-from .. import pipeline
+from ..driver import NAME
 from .graphs import bindings, is_call, rewritten
 
 _SMALL_BYTES = 1 << 20
@@ -32,7 +32,7 @@ def fold_constants(mod: IRModule) -> IRModule:
             functions[name] = mod[name].with_attr("global_symbol", name)
     if not functions:
         return mod
-    library = tirx.build(IRModule(functions), "llvm", pipeline=pipeline.NAME)
+    library = tirx.build(IRModule(functions), "llvm", pipeline=NAME)
 
     def fold(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
         name, given = call.args[0].name_hint, call.args[1].fields

@@ -3,7 +3,7 @@
 from tvm import IRModule, relax, tirx
 from tvm.target import Target
 
-from .. import pipeline
+from ..driver import NAME
 from ..target import resolve_target
 
 type Functions = dict[str, tirx.PrimFunc]
@@ -19,5 +19,5 @@ def link(mod: IRModule, ours: Functions, target: Target) -> IRModule:
     libraries = list(mod.attrs.get("external_mods", [])) if mod.attrs else []
     if ours:
         named = IRModule({name: f.with_attr("global_symbol", name) for name, f in ours.items()})
-        libraries.append(tirx.build(named, resolve_target(target), pipeline=pipeline.NAME))
+        libraries.append(tirx.build(named, resolve_target(target), pipeline=NAME))
     return mod.with_attr("external_mods", libraries)

@@ -5,7 +5,7 @@ from tvm.relax import transform
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.target import Target
 
-from .. import pipeline
+from ..driver import NAME
 from .folding import fold_constants
 from .fusion import with_op_patterns, with_reshapes_as_views, with_reshapes_merged
 from .layouts import CONVOLUTIONS, with_channels_last, without_round_trips
@@ -17,9 +17,7 @@ from .ops.norms import with_batch_norms_defined
 def lower_relax(mod: IRModule) -> IRModule:
     target = Target.current(allow_none=True)
     if target is None or target.kind.name not in ("cuda", "llvm"):
-        raise ValueError(
-            f'relax_pipeline="{pipeline.NAME}" needs a CUDA or llvm target, not {target}'
-        )
+        raise ValueError(f'relax_pipeline="{NAME}" needs a CUDA or llvm target, not {target}')
     kernels: Functions = {}
     ours = legalisers(kernels, target)
     laid_out = [f"relax.{name}" for name in (*CONVOLUTIONS, "matmul", "permute_dims")]

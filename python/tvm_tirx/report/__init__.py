@@ -7,9 +7,10 @@ from textwrap import indent
 from tvm import IRModule, tirx
 
 from ..backend.cuda import nvrtc
-from ..compiler import Compilation
-from ..pipeline import NAME, Program, bind_target, compile_module, entry_of
-from ..planner.plan import Plan
+from ..driver import NAME
+from ..driver.compiler import Compilation
+from ..driver.pipeline import Program, bind_target, compile_module, entry_of
+from ..plan import Plan
 from ..problem.graph import as_text
 from ..target import TargetLike
 from .anatomy import Anatomy

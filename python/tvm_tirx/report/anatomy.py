@@ -7,20 +7,20 @@ from functools import cached_property
 from tvm import ir, tirx
 
 from ..backend.cuda import hardware, op
+from ..backend.cuda.warps import WARPGROUP_WARPS, divide_registers
+from ..driver.passes import PASSES
 from ..ir import collect
+from ..plan import requested_fields
 from ..planner.cost import estimate_us
 from ..planner.describe import describe_problem
 from ..planner.machines import machine_of
-from ..planner.plan import requested_fields
 from ..planner.search import ranked_plans
-from ..planner.warps import WARPGROUP_WARPS, divide_registers
 from ..problem import Problem
 from ..problem.graph import as_text
-from ..tile.ops import Dot, is_tile, shape
+from ..tile_ir.ops import Dot, is_tile, shape
 from ..transform.channels import Channel, channels_of
 from ..transform.kernel import Kernel
 from ..transform.layouts import SharedLayout
-from ..transform.passes import PASSES
 from ..transform.plan_memory import TENSOR_MEMORY_COLUMNS
 from ..transform.specialise_warps.roles import Role, warps_by_role
 

@@ -1,6 +1,6 @@
 """Steer a kernel by transforming its loops and tensors. A schedule comes down to a plan."""
 
-from ..planner.plan import SCHEDULE_ATTRIBUTE
+from ..plan import SCHEDULE_ATTRIBUTE
 from .define import define_function, define_scalar, define_tensor
 from .resolve import with_scheduled_plan
 from .steps import Step

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..planner.plan import Plan
+from ..plan import Plan
 from ..problem import Problem
 from .state import State
 from .steps import Step

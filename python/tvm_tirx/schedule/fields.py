@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from ..planner.warps import has_tensor_memory
+from ..backend.cuda.warps import has_tensor_memory
 from .loops import GRID, WITHIN_TILE, Loop, Role
 from .state import State
 from .steps import Refusal

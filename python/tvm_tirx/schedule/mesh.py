@@ -8,7 +8,7 @@ from tvm import ir, tirx
 
 from ..ir import Code, collect, constant, local, proves, seq, substitute, variables
 from ..problem import Access, Axis, Contraction, Problem
-from ..tile import tensors
+from ..tile_ir import tensors
 from .steps import Refusal
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from ..errors import ScheduleError, Unsupported
+from ..plan import PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE, Plan, requested_fields
 from ..planner.cost import estimate_us
 from ..planner.describe import describe_problem
 from ..planner.machines import machine_of
-from ..planner.plan import PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE, Plan, requested_fields
+from ..planner.row_kernels import plan_for_stream
 from ..planner.search import ranked_plans
-from ..planner.streams import plan_for_stream
 from ..problem import Problem, recognise_any
 from .fields import Fields, fields_of, loose_ends
 from .state import State

@@ -8,8 +8,8 @@ from tvm import ir, tirx
 from ..ir import collect
 from ..problem import Axis, Problem
 from ..problem.graph import as_text
-from ..tile.streams import Folded
-from ..tile.views import Views
+from ..tiling.row_kernels import Folded
+from ..tiling.views import Views
 from .loops import Extent, Nest, plain
 
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 from tvm import tirx
 
 from ..backend.cuda import hardware
+from ..backend.cuda.warps import has_tensor_memory
 from ..errors import DescriptorError, ScheduleError, Unsupported
-from ..planner.plan import PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE, Plan, requested_fields
-from ..planner.warps import has_tensor_memory
+from ..plan import PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE, Plan, requested_fields
 from ..problem import recognise_any
 from ..problem.graph import as_text
 from ..target import TargetLike, architecture

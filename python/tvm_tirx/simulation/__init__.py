@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from ..compiler import Compilation
+from ..backend.cuda.warps import has_tensor_memory
+from ..driver.compiler import Compilation
+from ..driver.pipeline import Program, bind_target, compile_module, entry_of
 from ..errors import ProtocolError, ScheduleError
 from ..ir import collect
-from ..pipeline import Program, bind_target, compile_module, entry_of
-from ..planner.warps import has_tensor_memory
 from ..target import TargetLike, architecture
 from ..transform.lower_descriptors import lower_descriptors
 from .arguments import aligned, bind_arguments, flatten_tensors, new_array, with_distinct_names

@@ -11,7 +11,7 @@ from ..descriptors.signature import declared_types
 from ..errors import DescriptorError
 from ..formats import pack
 from ..ir import simplify, substitute
-from ..tile.tensors import strides
+from ..tile_ir.tensors import strides
 
 _ALIGNMENT_BYTES = 128
 

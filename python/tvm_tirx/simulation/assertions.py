@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
-from ..backend.cuda.assertion import reason_of
+from ..ir.assertion import reason_of
 
 _TRAPPED = "GPU assertion condition failed"
 _SIGN_REFUSED = "sets the padding MSB"  # by its own MMA, which may come before our check

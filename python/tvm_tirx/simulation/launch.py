@@ -7,7 +7,7 @@ from tvm import ir, tirx
 
 from ..backend.cuda import op
 from ..ir import Code, as_operation, constant, seq, simplify, statements, substitute
-from ..transform.host_queries import MaxCluster, SmCount
+from ..ir.host_queries import MaxCluster, SmCount
 
 
 def for_one_launch(func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr], sms: int) -> tirx.PrimFunc:

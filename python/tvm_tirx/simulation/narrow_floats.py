@@ -4,7 +4,7 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..stock.number_formats import decode
+from ..arithmetic.number_formats import decode
 
 
 def with_decoded_fp8(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -4,7 +4,7 @@ import numpy as np
 from tvm import tirx
 
 from ..ir import as_operation, seq, simplify, statements, substitute
-from ..transform.host_queries import Scratch, lower_host_queries
+from ..ir.host_queries import Scratch, lower_host_queries
 from .arguments import aligned
 
 

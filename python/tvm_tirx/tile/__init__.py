@@ -1,9 +1,10 @@
 """The tile program: whole-tile operations in ordinary loops, with no thread, barrier or stage."""
 
-from .language.arrays import arange, broadcast_to, full, reshape, take_along_axis, transpose, zeros
-from .language.descriptors import Descriptor, gather, load, load_im2col, scatter, store
-from .language.maths import absolute as abs
-from .language.maths import (
+from . import methods, parser
+from .arrays import arange, broadcast_to, full, reshape, take_along_axis, transpose, zeros
+from .descriptors import Descriptor, gather, load, load_im2col, scatter, store
+from .maths import absolute as abs
+from .maths import (
     ceil,
     erf,
     exp,
@@ -19,15 +20,18 @@ from .language.maths import (
     tanh,
     where,
 )
-from .language.products import dot, dot_scaled
-from .language.reductions import max, min, sum
-from .language.tensor_maps import (
+from .products import dot, dot_scaled
+from .reductions import max, min, sum
+from .tensor_maps import (
     descriptor,
     im2col_descriptor,
     make_tensor_descriptor,
     reinterpret_tensor_descriptor,
 )
-from .language.values import Tile
+from .values import Tile
+
+methods.install()
+parser.install()
 
 __all__ = [
     "Descriptor",

@@ -1,249 +1,112 @@
-"""The K loop of a problem's tile program."""
+"""Matrix products."""
 
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from itertools import product
-from operator import mul
 
-from tvm import ir, sym, tirx
+from tvm import tirx
 
-from ..ir import Code, constant, divide, proves, serial, substitute, variables
-from ..problem import Axis, Contraction, Scale
-from .data_checks import check_positions, check_scales
-from .method import E4M3, Method
-from .ops import Dot, elementwise, new_tile
-from .prologues import Decoder
-from .routes import copied_in, elements_of_a, packed_like, read_in
-from .side_inputs import Window, positions_tile, scale_tile
-from .tensors import tile_count
-from .tiling import Tiling
-from .views import View, Views
+from ..tile_ir import ops
+from . import dtypes, shapes, values
+from .maths import arithmetic, unfolded
+from .source import refuse
+from .storage import Storage, buffer_of
+from .values import Operand, Tile
+
+_FAMILIES = (("float32",), ("float16",), ("bfloat16",), dtypes.NARROW_OPERANDS, ("int8", "uint8"))
+_SCALED_OPERANDS = ("float16", "bfloat16", *dtypes.NARROW_OPERANDS)
+_SCALES = ("float8_e8m0fnu", "float8_e4m3fn", "uint8")  # uint8 holds the bits of e8m0
+
+type _Operation = Callable[[tirx.Buffer], ops.Dot | ops.ScaledDot]
 
 
-@dataclass(frozen=True, eq=False)
-class KLoop:
-    """Contractions of one depth share a loop, and load a common operand once.
+@dataclass(eq=False)
+class _Product(Storage):
+    """A dot with nothing to add to, so far."""
 
-    Where an operand is read in windows, each block of channels takes a step for each tap. Steps
-    that a split adds at the end then lie beyond the channels, where both operands are zero.
-    """
+    accumulating: _Operation | None = None
 
-    tiling: Tiling
-    views: Views
-    method: Method
-    results: Mapping[Contraction, tirx.Buffer]
-    tensor_memory: bool
-    by_tma: bool
+    def plus(self, addend: Tile) -> Tile:
+        total = Storage(self.matrix, self.dtype, self.name, self.accumulating, initial=addend)
+        return total.tile(self.matrix)
 
-    @property
-    def k(self) -> Axis:
-        return next(iter(self.results)).k
+    def takes(self, addend: Tile) -> bool:
+        return self.is_pending and (addend.shape, addend.dtype) == (self.matrix, self.dtype)
 
-    @property
-    def taps(self) -> int:
-        return next(iter(self.results)).taps
 
-    @property
-    def channels(self) -> ir.Expr:
-        return next(iter(self.results)).channels
-
-    @property
-    def steps(self) -> ir.Expr:
-        plan = self.tiling.plan
-        return tile_count(tile_count(self.channels, plan.tile_k) * self.taps, plan.split_k)
-
-    @property
-    def parts(self) -> range:
-        """A step that is deeper than a partial sum has several, whose dots overlap the scaling."""
-        return range(self.method.parts(self.tiling.plan.tile_k))
-
-    def code(self) -> Iterator[Code]:
-        for total in self.results.values() if self.method.promotion_depth else ():
-            yield elementwise(total, lambda _, __: tirx.const(0, "float32"))
-        yield map(tirx.AllocBuffer, self._row_scales.values()), self._fetch_row_scales(constant(0))
-        yield [decoder.start() for decoder in self._decoders.values()]
-        yield map(self._data_checks, self.results) if self.tensor_memory else None
-        yield serial(self.steps, self._step, "k")
-
-    def _data_checks(self, contraction: Contraction) -> Iterator[Code]:
-        tiling, method = self.tiling, self.method
-        windows = [replace(window, first_k=constant(0)) for window in self._windows(constant(0), 0)]
-        if contraction.sparsity:
-            values = self.views.operands[contraction][tiling.plan.swap]
-            yield check_positions(contraction.sparsity, values, windows[0], tiling)
-        for scale, window in zip(self._scales(contraction), windows, strict=True):
-            if scale and method.scale_dtype == E4M3:
-                yield check_scales(scale, method, window, tiling)
-
-    def _block_and_tap(self, step: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        return divide(self.tiling.split * self.steps + step, self.taps)
-
-    def _windows(self, step: ir.Expr, part: int) -> tuple[Window, Window]:
-        tiling, plan = self.tiling, self.tiling.plan
-        depth = plan.tile_k // len(self.parts)
-        along_k = self.k, self._block_and_tap(step)[0] * plan.tile_k + part * depth, depth
-        return (
-            Window(tiling.batch, tiling.rows, tiling.first_row, plan.tile_m, *along_k),
-            Window(tiling.batch, tiling.columns, tiling.first_column, plan.tile_n, *along_k),
+def dot(a: Tile, b: Tile, acc: Tile | None = None) -> Tile:
+    """`a @ b + acc`, in float32, or in int32 for 8-bit integers."""
+    matrix = _result_shape(a, b)
+    if not any(a.dtype in family and b.dtype in family for family in _FAMILIES):
+        refuse(
+            "a dot takes two tiles of float16, of bfloat16, of float32, of 8-bit integers, or of "
+            f"floats of 8 bits or fewer, not {a.dtype} and {b.dtype}; use `astype`"
         )
-
-    def _scales(self, contraction: Contraction) -> tuple[Scale | None, ...]:
-        return (contraction.a_scale, contraction.b_scale)[:: -1 if self.tiling.plan.swap else 1]
-
-    def _step(self, step: ir.Expr) -> Iterator[Code]:
-        tiling, plan = self.tiling, self.tiling.plan
-        tiles: dict[tuple[View, int], tuple[tirx.Buffer, bool]] = {}
-        in_registers: dict[tirx.Buffer, tirx.Buffer] = {}
-        dots: list[Code] = []
-        updates: list[Code] = []
-        _, tap = self._block_and_tap(step)
-        for part, (contraction, total) in product(self.parts, self.results.items()):
-            left, right = self._windows(step, part)
-            a, b = self.views.operands[contraction][:: -1 if plan.swap else 1]
-            for view, window, side in ((a, left, "a"), (b, right, "b")):
-                if (view, part) not in tiles:
-                    code, tiles[view, part] = self._operand(contraction, view, window, tap, side)
-                    yield code
-            (a_tile, a_turned), (b_tile, b_turned) = tiles[a, part], tiles[b, part]
-            dot = Dot(total, a_tile, b_tile, step > 0, a_turned, not b_turned)
-            if self.method.promotion_depth:
-                partial = tiling.new_tile("partial", self.method.sum_dtype)
-                early, update = self._promotion(contraction, part, partial, right)
-                dot = replace(dot, result=partial, accumulate=False)
-                dots.append(tirx.AllocBuffer(partial))
-                updates.append(update)
-            else:
-                dot = self._with_end_of_k(dot, step)
-                early, dot = self._with_side_inputs(dot, contraction, left, right)
-            yield early
-            if decoder := self._decoders.get((contraction, part)):
-                dots.append(decoder.dots(dot, left, self._windows(step + 1, part)[0]))
-                continue
-            if plan.read_a != "none":
-                if a_tile not in in_registers:
-                    in_registers[a_tile] = packed_like(dot, dot.depth)
-                    dots.append(read_in(in_registers[a_tile], elements_of_a(dot), plan.read_a))
-                dot = replace(dot, a=in_registers[a_tile], transpose_a=False)
-            dots.append(dot)
-        yield self._fetch_row_scales(step + 1), dots, updates
-
-    def _operand(
-        self, contraction: Contraction, view: View, window: Window, tap: ir.Expr, side: str
-    ) -> tuple[Code, tuple[tirx.Buffer, bool]]:
-        """Code that fills its tile, the tile, and whether K runs down it."""
-        plan, packing = self.tiling.plan, 1
-        if contraction.sparsity and contraction.sparsity.kept in view.axes:
-            packing = 2
-        elif contraction.prologue and contraction.prologue.stored in view.axes:
-            packing = contraction.prologue.packing
-        rows, columns = (
-            window.row_count if axis is window.rows else window.depth // packing
-            for axis in view.axes[-2:]
-        )
-        tile = new_tile(f"{view.name}_tile", rows, columns, view.tensor.dtype, "shared")
-        load = view.load(tile, self.tiling.starts, tap, window.first_k // packing)
-        if self.by_tma and str(tile.dtype) == "float32":
-            # The MMA would cut float32 short, where TMA can round it.
-            load = replace(load, box=replace(load.box, round_to_tf32=True))
-        code, tile = copied_in(load, plan, side, self.by_tma)
-        return code, (tile, (view.axes[-1] is window.rows) != plan.route(side).transpose)
-
-    @cached_property
-    def _decoders(self) -> dict[tuple[Contraction, int], Decoder]:
-        plan = self.tiling.plan
-        ragged = not proves(self.k.extent % (plan.tile_k * plan.split_k) == 0)
-        return {
-            (c, part): Decoder(
-                c.prologue, self._windows(constant(0), part)[0], ragged, self.tensor_memory
-            )
-            for c, part in product(self.results, self.parts)
-            if c.prologue
-        }
-
-    def _with_end_of_k(self, dot: Dot, step: ir.Expr) -> Dot:
-        plan, extent = self.tiling.plan, self.channels
-        if (
-            not isinstance(extent, tirx.IntImm)
-            or plan.split_k > 1
-            or not extent.value % plan.tile_k
-        ):
-            return dot
-        in_last_block = step >= self.steps - self.taps
-        return replace(dot, short=in_last_block, short_depth=extent.value % plan.tile_k)
-
-    def _with_side_inputs(
-        self,
-        dot: Dot,
-        contraction: Contraction,
-        left: Window,
-        right: Window,
-    ) -> tuple[Code, Dot]:
-        """The tiles that the MMA reads beside its operands, and the dot that names them."""
-        inputs, method, scales = {}, self.method, self._scales(contraction)
-        if contraction.sparsity:
-            inputs["positions"] = positions_tile(contraction.sparsity, left, self.tensor_memory)
-        if method.scale_dtype:
-            inputs["scales_a"] = scale_tile(scales[0], method, left)
-            inputs["scales_b"] = scale_tile(scales[1], method, right)
-            dot = replace(dot, scale_dtype=method.scale_dtype, scale_block=method.scale_block)
-        fills = [(tirx.AllocBuffer(tile), fill) for tile, fill in inputs.values()]
-        return fills, replace(dot, **{name: tile for name, (tile, _) in inputs.items()})
-
-    @cached_property
-    def _row_scales(self) -> dict[tuple[Contraction, int, int], tirx.Buffer]:
-        """By contraction, part and side: a tile for each scale that holds along an output row."""
-        tiling, found = self.tiling, {}
-        for contraction in self.results if self.method.promotion_depth else ():
-            for part, (side, scale) in product(self.parts, enumerate(self._scales(contraction))):
-                if scale and not (
-                    side and rows_sharing(scale, tiling.columns) % tiling.plan.tile_n
-                ):
-                    found[contraction, part, side] = self._column_tile("next_scale")
-        return found
-
-    def _column_tile(self, name: str) -> tirx.Buffer:
-        return new_tile(name, self.tiling.plan.tile_m, 1, "float32")
-
-    def _fetch_row_scales(self, step: ir.Expr) -> Code:
-        """Done a step ahead, to hide the latency."""
-
-        def fetch(tile: tirx.Buffer, contraction: Contraction, part: int, side: int) -> Code:
-            window, scale = self._windows(step, part)[side], self._scales(contraction)[side]
-            assert scale is not None
-            return elementwise(tile, lambda i, _: window.factor(scale, 0 if side else i))
-
-        return [fetch(tile, *key) for key, tile in self._row_scales.items()]
-
-    def _promotion(
-        self, contraction: Contraction, part: int, partial: tirx.Buffer, right: Window
-    ) -> tuple[Code, Code]:
-        """Code that takes the part's row scales, and code that scales its sum into the total."""
-        fetched = [tile for key, tile in self._row_scales.items() if key[:2] == (contraction, part)]
-        by_column = (
-            None if (contraction, part, 1) in self._row_scales else self._scales(contraction)[1]
-        )
-        total, by_row = self.results[contraction], self._column_tile("scale")
-
-        def row_scale(i: ir.Var, _: ir.Var) -> ir.Expr:
-            return reduce(mul, (tile[i, 0] for tile in fetched))
-
-        def updated(i: ir.Var, j: ir.Var) -> ir.Expr:
-            factors = [by_row[i, 0]] if fetched else []
-            factors += [right.factor(by_column, j)] if by_column else []
-            return total[i, j] + reduce(mul, [*factors, partial[i, j].astype("float32")])
-
-        early = (tirx.AllocBuffer(by_row), elementwise(by_row, row_scale)) if fetched else None
-        return early, elementwise(total, updated)
+    (left, flip_a), (right, flip_b) = _operand(a, "lhs"), _operand(b, "rhs")
+    dtype = "float32" if dtypes.is_float(a.dtype) else "int32"
+    return _product(
+        matrix, dtype, acc, lambda result: ops.Dot(result, left, right, False, flip_a, flip_b)
+    )
 
 
-def rows_sharing(scale: Scale, rows: Axis) -> int:
-    """How many aligned rows are sure to have the same scale: a power of two, up to 256."""
-    group, within = tirx.Var("group", "int64"), tirx.Var("within", "int64")
-    for size in (256, 128, 64, 32, 16, 8):
-        analyzer = sym.Analyzer()
-        analyzer.bind(within, ir.Range(constant(0, "int64"), constant(size, "int64")))
-        value = analyzer.simplify(substitute(scale.value, {rows.var: group * size + within}))
-        if within not in variables(value):
-            return size
-    return 1
+def dot_scaled(
+    a: Tile, a_scale: Tile | None, b: Tile, b_scale: Tile | None, acc: Tile | None = None
+) -> Tile:
+    """A dot with a scale for each block of K. The scales are M x blocks and N x blocks, or None."""
+    matrix = _result_shape(a, b)
+    if a.dtype not in _SCALED_OPERANDS or b.dtype not in _SCALED_OPERANDS:
+        refuse(f"a scaled dot takes floats of 16 bits or fewer, not {a.dtype} and {b.dtype}")
+    scales = (a_scale, b_scale)
+    blocks = {
+        _block(x, n, a.shape[1]) for x, n in zip(scales, matrix, strict=True) if x is not None
+    }
+    if len(blocks) > 1:
+        refuse(f"both scales need the same block size, not {min(blocks)} and {max(blocks)}")
+    (left, flip_a), (right, flip_b) = _operand(a, "lhs"), _operand(b, "rhs")
+    held = [x if x is None else buffer_of(x, "scales", shapes.as_matrix(x.shape)) for x in scales]
+
+    def operation(result: tirx.Buffer) -> ops.ScaledDot:
+        block = min(blocks, default=ops.ScaledDot.block)
+        return ops.ScaledDot(result, left, right, False, flip_a, flip_b, held[0], held[1], block)
+
+    return _product(matrix, "float32", acc, operation)
+
+
+def add(a: Operand, b: Operand) -> Tile:
+    """A dot accumulates into the other term."""
+    if isinstance(a, Tile) and isinstance(b, Tile) and a.shape == b.shape:
+        for term, addend in ((b, a), (a, b)):
+            if isinstance(term.storage, _Product) and term.storage.takes(addend):
+                return term.storage.plus(addend)
+    return arithmetic(unfolded(tirx.Add, operator.add), a, b)
+
+
+def _product(matrix: tuple[int, int], dtype: str, acc: Tile | None, dot: _Operation) -> Tile:
+    product = _Product(
+        matrix, dtype, "dot", dot, accumulating=lambda into: replace(dot(into), accumulate=True)
+    )
+    if acc is None:
+        return product.tile(matrix)
+    if not product.takes(values.checked(acc, "acc")):
+        refuse(f"this dot gives {product.tile(matrix)}, but acc is {acc}")
+    return product.plus(acc)
+
+
+def _result_shape(a: Tile, b: Tile) -> tuple[int, int]:
+    ranks = [values.checked(x, "a dot's operand").ndim for x in (a, b)]
+    if ranks != [2, 2] or a.shape[1] != b.shape[0]:
+        refuse(f"a dot takes shapes (M, K) and (K, N), not {a.shape} and {b.shape}")
+    return a.shape[0], b.shape[1]
+
+
+def _operand(x: Tile, name: str) -> tuple[tirx.Buffer, bool]:
+    plain = x if x.transposed is None else x.transposed
+    return buffer_of(plain, name, shapes.as_matrix(plain.shape)), plain is not x
+
+
+def _block(scales: Tile, rows: int, depth: int) -> int:
+    if values.checked(scales, "a scale").dtype not in _SCALES:
+        refuse(f"scales must be {' or '.join(_SCALES)}, not {scales.dtype}")
+    if scales.shape[:-1] != (rows,) or depth % scales.shape[1]:
+        refuse(f"these scales need the shape ({rows}, {depth} / block size), not {scales.shape}")
+    return depth // scales.shape[1]

@@ -8,7 +8,7 @@ import torch
 from tvm import tirx
 from tvm.target import Target
 
-from ..pipeline import NAME
+from ..driver import NAME
 from ..target import resolve_target
 from .derivatives import Derivatives, autograd_kernel, refuse_backward, refuse_tangents
 

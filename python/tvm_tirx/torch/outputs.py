@@ -7,10 +7,10 @@ import torch
 from tvm import ir, s_tir, tirx
 from tvm_ffi import structural_equal
 
+from ..fallback.syntax import jumps
 from ..ir import collect, proves, statements, substitute, variables
-from ..stock.syntax import jumps
-from ..tile.copies import block_of
-from ..tile.ops import Load, Store, as_tile_op, tile_ops
+from ..tile_ir.copies import block_of
+from ..tile_ir.ops import Load, Store, as_tile_op, tile_ops
 
 type Place = tuple[tirx.Stmt, list[tirx.For], dict[ir.Var, ir.Expr]]
 

@@ -11,7 +11,7 @@ from tvm import ir, s_tir, tirx
 from ..descriptors.signature import declared_types, record_descriptors
 from ..ir import collect, variables
 from ..ir.scalars import addressed
-from ..tile.ops import Store, tile_ops
+from ..tile_ir.ops import Store, tile_ops
 from .derivatives import has_tangent, needs_gradient, refuse_backward, refuse_tangents
 from .kernels import LIBRARY, compact, launch
 from .outputs import start_of

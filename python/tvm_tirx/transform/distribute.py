@@ -22,16 +22,16 @@ from ..ir import (
     substitute,
     variables,
 )
-from ..planner.plan import Plan
-from ..planner.teams import team_along
+from ..ir.host_queries import SmCount
+from ..plan import Plan
 from ..target import architecture
-from ..tile.addressing import gathered_by_threads, row_parts
-from ..tile.ops import Dot, Load, Store, TileOp, shape, tile_like, tile_ops
-from ..tile.program import Program, map_ops, mapped_tensors
-from ..tile.scalars import dependents, runs_in_step
-from ..tile.tensors import all_of
-from .host_queries import SmCount
+from ..tile_ir.addressing import gathered_by_threads, row_parts
+from ..tile_ir.ops import Dot, Load, Store, TileOp, shape, tile_like, tile_ops
+from ..tile_ir.program import Program, map_ops, mapped_tensors
+from ..tile_ir.scalars import dependents, runs_in_step
+from ..tile_ir.tensors import all_of
 from .kernel import Kernel, defined_id, plan_of, scope_id
+from .multicast import team_along
 
 
 class Pinned(Operation):

@@ -7,12 +7,12 @@ from typing import Self
 
 from tvm import ir, tirx
 
+from ..backend.cuda.warps import WARPGROUP_WARPS, has_tensor_memory
 from ..ir import Code, collect, constant, seq, statements
-from ..planner.plan import Plan, requested_fields
-from ..planner.warps import WARPGROUP_WARPS, has_tensor_memory
+from ..plan import Plan, requested_fields
 from ..target import architecture
-from ..tile.ops import TileOp, tile_ops
-from ..tile.program import mapped_tensors
+from ..tile_ir.ops import TileOp, tile_ops
+from ..tile_ir.program import mapped_tensors
 
 DEVICE_ENTRY = "tirx.device_entry"
 

@@ -7,10 +7,10 @@ from typing import Self
 from tvm import ir, tirx
 
 from ..backend.cuda.hardware import SmemLayoutAtom
+from ..backend.cuda.warps import STRIP_ROWS, WARPGROUP_WARPS, mma_rows
 from ..ir import constant
-from ..planner.warps import STRIP_ROWS, WARPGROUP_WARPS, mma_rows
-from ..tile.ops import shape
-from ..tile.tensors import all_of
+from ..tile_ir.ops import shape
+from ..tile_ir.tensors import all_of
 from .kernel import Kernel
 
 _WIDEST_PLAIN_PANEL = 512

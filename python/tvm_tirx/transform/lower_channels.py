@@ -14,6 +14,7 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
+from ..backend.cuda.warps import WARP_THREADS, WARPGROUP_WARPS
 from ..ir import (
     Code,
     as_operation,
@@ -31,12 +32,11 @@ from ..ir import (
     unrolled,
     when,
 )
-from ..planner.teams import Team, team_along
-from ..planner.warps import WARP_THREADS, WARPGROUP_WARPS
-from ..tile.ops import SLOTS, Meet, is_tile
+from ..tile_ir.ops import SLOTS, Meet, is_tile
 from . import channels as ops
 from .channels import Channel
 from .kernel import Kernel
+from .multicast import Team, team_along
 from .plan_memory import BARRIER_BYTES
 
 _PAIR_LEADER_MASK = 0xFEFFFFFF  # bit 24 of a cluster address is the low bit of its CTA's rank

@@ -6,9 +6,9 @@ import tvm_ffi
 from tvm.ir import Call, Expr
 from tvm.tirx import Cast, Evaluate, PrimFunc, Select, Stmt, call_packed, const
 
-from tvm_tirx.backend.cuda import native, op
-from tvm_tirx.backend.cuda.mma_ptx import mma_ptx
-from tvm_tirx.ir import Operation, as_operation, ptx, seq
+from ..backend.cuda import native, op
+from ..backend.cuda.mma_ptx import mma_ptx
+from ..ir import Operation, as_operation, ptx, seq
 
 
 class ScatterRows(Operation):

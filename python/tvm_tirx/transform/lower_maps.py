@@ -27,11 +27,11 @@ from ..ir import (
     statements,
     when,
 )
-from ..tile import tensors
-from ..tile.addressing import TensorMap
-from ..tile.ops import AdoptMap, MakeMap
+from ..ir.host_queries import SCRATCH, Address, Scratch
+from ..tile_ir import tensors
+from ..tile_ir.addressing import TensorMap
+from ..tile_ir.ops import AdoptMap, MakeMap
 from .channels import channels_of
-from .host_queries import SCRATCH, Address, Scratch
 from .kernel import Kernel
 from .lower_tiles.memory import GlobalMemory
 from .lower_tiles.tma import KernelMap

@@ -7,10 +7,10 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from ..backend.cuda import hardware
+from ..backend.cuda.warps import mma_rows
 from ..errors import ScheduleError
 from ..ir import Code, as_operation
-from ..planner.warps import mma_rows
-from ..tile.ops import EXCHANGE, Dot, is_tile, shape
+from ..tile_ir.ops import EXCHANGE, Dot, is_tile, shape
 from .channels import STAGING, Channel, channels_of
 from .kernel import Kernel
 from .layouts import SharedLayout

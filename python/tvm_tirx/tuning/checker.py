@@ -9,12 +9,12 @@ from tvm import tirx
 from tvm.ir import Expr, TensorLoad, Var, is_prim_expr
 from tvm.runtime import Device, Tensor
 
-from tvm_tirx.errors import ScheduleError
-from tvm_tirx.ir.rewrite import collect, variables
-from tvm_tirx.problem import Problem, recognise
-from tvm_tirx.tile.method import E4M3
-from tvm_tirx.tuning import tensor_kernels
-from tvm_tirx.tuning.pool import Kernel
+from ..errors import ScheduleError
+from ..ir.rewrite import collect, variables
+from ..problem import Problem, recognise
+from ..tiling.method import E4M3
+from . import tensor_kernels
+from .pool import Kernel
 
 type Fill = Callable[[Tensor, int], None]
 

@@ -12,8 +12,8 @@ import tvm
 from tvm import tirx
 from tvm.support.popen_pool import PopenPoolExecutor
 
-from tvm_tirx import pipeline
-from tvm_tirx.target import TargetLike, resolve_target
+from ..driver import NAME, pipeline
+from ..target import TargetLike, resolve_target
 
 type Kernel = Callable[..., None]
 
@@ -71,7 +71,7 @@ class CompilePool:
 
 def build_library(func: tirx.PrimFunc, target: TargetLike, stock: bool) -> tvm.runtime.Module:
     """Builds the function, under the name "main", in this process."""
-    name = _STOCK_PIPELINE if stock else pipeline.NAME
+    name = _STOCK_PIPELINE if stock else NAME
     return tirx.build(func.with_attr("global_symbol", "main"), target, pipeline=name)
 
 
@@ -85,7 +85,7 @@ def _use_import_path(path: list[str]) -> None:
 
 
 def _stock_pipeline() -> tuple[Any, Any, Any]:
-    _, finalize_host, finalize_device = tirx.get_tir_pipeline(pipeline.NAME)
+    _, finalize_host, finalize_device = tirx.get_tir_pipeline(NAME)
     return pipeline.lower_on_stock_path, finalize_host, finalize_device
 
 

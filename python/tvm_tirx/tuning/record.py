@@ -12,8 +12,8 @@ from typing import Any
 import tvm_ffi
 from tvm import IRModule, tirx
 
-from tvm_tirx.planner.plan import PLAN_ATTRIBUTE, Plan
-from tvm_tirx.target import TargetLike, architecture
+from ..plan import PLAN_ATTRIBUTE, Plan
+from ..target import TargetLike, architecture
 
 _FORMAT = "tvm_tirx tuning record"
 _VERSION = 1

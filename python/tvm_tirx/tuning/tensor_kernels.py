@@ -10,8 +10,8 @@ from tvm import te, tirx
 from tvm.ir import Expr
 from tvm.runtime import Tensor
 
-from tvm_tirx.target import architecture, resolve_target
-from tvm_tirx.tuning.pool import Kernel, build_library
+from ..target import architecture, resolve_target
+from .pool import Kernel, build_library
 
 _PARTIAL_SUMS = 1 << 17
 _INTEGER_POISON = 113

@@ -11,13 +11,13 @@ from functools import partial
 import tvm
 from tvm import tirx
 
-from tvm_tirx.compiler import candidate_plans
-from tvm_tirx.planner.plan import PLAN_ATTRIBUTE, Plan
-from tvm_tirx.target import TargetLike, architecture, device_target
-from tvm_tirx.tuning.checker import Checker, require_plain_tensors
-from tvm_tirx.tuning.pool import CompilePool, Kernel
-from tvm_tirx.tuning.record import TuningRecord
-from tvm_tirx.tuning.timing import race
+from ..driver.compiler import candidate_plans
+from ..plan import PLAN_ATTRIBUTE, Plan
+from ..target import TargetLike, architecture, device_target
+from .checker import Checker, require_plain_tensors
+from .pool import CompilePool, Kernel
+from .record import TuningRecord
+from .timing import race
 
 _FINALISTS = 5
 

@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from .. import tile
-from ..planner.warps import has_tensor_memory
+from ..backend.cuda.warps import has_tensor_memory
 from ..target import TargetLike, architecture, device_target
 
 _MMA_DEPTH = 16

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from .. import tile
-from ..tile.copies import digits
+from ..tile_ir.copies import digits
 
 type PerAxis = int | Sequence[int]
 type Epilogue = Callable[[tile.Tile, tirx.Var], tile.Tile]  # of a tile and its first filter

@@ -11,7 +11,7 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from .. import tile
-from ..planner.warps import has_tensor_memory
+from ..backend.cuda.warps import has_tensor_memory
 from ..target import TargetLike, architecture
 
 _ROWS, _DEPTH = 160, 64

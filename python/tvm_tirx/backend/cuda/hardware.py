@@ -8,8 +8,8 @@ import enum
 import functools
 from typing import NamedTuple
 
-from tvm_tirx.backend.cuda import native
-from tvm_tirx.errors import DescriptorError
+from ...errors import DescriptorError
+from . import native
 
 
 class Limits(NamedTuple):

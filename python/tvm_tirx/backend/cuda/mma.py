@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 from tvm.ir import Call, Expr
 
-from tvm_tirx.backend.cuda import native, op
-from tvm_tirx.errors import DescriptorError
+from ...errors import DescriptorError
+from . import native, op
 
 type Shape = tuple[int, ...]
 type OperandTypes = str | tuple[str, str]

@@ -7,7 +7,7 @@ from tvm.ir import Call, Expr
 from tvm.script import tirx as T
 from tvm.tirx import Cast, IntImm, const
 
-from tvm_tirx.backend.cuda import native, op
+from . import native, op
 
 # TVM's PTX table, and so the simulator, has sparse MMAs only with these qualifiers. They restate
 # the defaults, but ptxas 13.0 does not know them.

@@ -1,7 +1,7 @@
 """Compiles our CUDA source with NVRTC, and leaves everyone else's to TVM.
 
 TVM's compile callback is process-wide and sees nothing but source. So `claim` writes a marker,
-which names the arch, into the source of our modules, and `install` routes by that marker.
+which names the arch, into the source of our modules, and `compat/building.py` routes by it.
 """
 
 import functools
@@ -11,16 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import IRModule, StringImm
 
-from tvm_tirx.backend.cuda.ptxas import assemble, without_negations
-from tvm_tirx.cache import store
-from tvm_tirx.cache.versions import versions
-from tvm_tirx.target import architecture
+from ...cache import store
+from ...cache.versions import versions
+from ...target import architecture
+from .ptxas import assemble, without_negations
 
-_CALLBACK = "tvm_callback_cuda_compile"
 _MARKER = "// tvm_tirx compiles this for "
 _MARKED_ARCH = re.compile(rf"^{_MARKER}(\w+)$", re.MULTILINE)
 
@@ -72,16 +70,8 @@ def claim(device_mod: IRModule) -> IRModule:
     return IRModule(functions, attrs=device_mod.attrs)
 
 
-@functools.cache
-def install() -> None:
-    """Sends marked source to `compile_cuda`, and all other source to the callback in place."""
-    previous = tvm_ffi.get_global_func(_CALLBACK)
-
-    def route(source: str) -> Any:
-        is_ours = _MARKED_ARCH.search(source)
-        return compile_cuda(source, in_parallel=True).cubin if is_ours else previous(source)
-
-    tvm_ffi.register_global_func(_CALLBACK, route, override=True)
+def is_claimed(source: str) -> bool:
+    return _MARKED_ARCH.search(source) is not None
 
 
 def compile_cuda(source: str, in_parallel: bool = False) -> Binary:

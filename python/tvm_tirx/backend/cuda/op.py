@@ -12,8 +12,8 @@ from tvm.ir import Attrs, Call, Expr, Op, StringImm, register_op_attr
 from tvm.tirx import IntImm, convert
 from tvm.tirx.expr import CallEffectKind
 
-from tvm_tirx.backend.cuda import native
-from tvm_tirx.errors import DescriptorError
+from ...errors import DescriptorError
+from . import native
 
 native.register_compiler()
 

@@ -1,95 +1,20 @@
-"""The `T.tvm_tirx` namespace of TVMScript, and printing the operations that carry attrs.
+"""The `T.tvm_tirx` namespace of TVMScript, in which our operations are written."""
 
-TVM prints a call's attrs as `metadata[...]`, and has no hook for changing that. So we wrap its
-printer. When a printout has one of our calls, the IR is printed again with placeholder strings
-among the arguments, and the placeholders are then replaced by source text. Other printouts are
-returned untouched.
-"""
-
-import inspect
-import json
-import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import tvm_ffi
-from tvm.ir import Attrs, Call, Expr, StringImm, Tuple
-from tvm.runtime import _ffi_node_api
-from tvm.tirx import IntImm, convert
 from tvm.tirx.script.builder.ir import register_script_namespace
 
-from tvm_tirx.backend.cuda import op
+from . import op
 
-_NAMESPACE = SimpleNamespace()
-_UNREADABLE_CALL = re.compile(r'\.Call\("tvm_tirx\.')
-_PLACEHOLDER = re.compile(r'"<tvm_tirx text (\d+)>"(, )?')
+NAMESPACE = SimpleNamespace()
 
 
 def add_to_namespace[F: Callable[..., Any]](builder: F, name: str | None = None) -> F:
     """Makes `T.tvm_tirx.<name>(...)` call `builder`. The name defaults to the builder's own."""
-    setattr(_NAMESPACE, name or builder.__name__, builder)
+    setattr(NAMESPACE, name or builder.__name__, builder)
     return builder
-
-
-def _print(node: Any, config: Any) -> str:
-    text = _tvm_print(node, config)
-    if not _UNREADABLE_CALL.search(text):
-        return text
-    texts: list[str] = []
-
-    def placeholder(text: str) -> Expr:
-        texts.append(text)
-        return StringImm(f"<tvm_tirx text {len(texts) - 1}>")
-
-    def spell(call: Call) -> Call:
-        return _spell(call, placeholder) if op.carries_descriptor(call) else call
-
-    def restore(match: re.Match[str]) -> str:
-        text = texts[int(match[1])]
-        # A keyword joins the argument after it.
-        return text if text.endswith("=") else text + (match[2] or "")
-
-    spelled = tvm_ffi.structural_map(node, (Call, spell))
-    return _PLACEHOLDER.sub(restore, _tvm_print(spelled, config))
-
-
-def _spell(call: Call, placeholder: Callable[[str], Expr]) -> Call:
-    """A call without attrs, which prints as the Python that builds `call`."""
-    builder = getattr(_NAMESPACE, call.op.name.removeprefix("tvm_tirx."))
-    parameters = inspect.signature(builder).parameters
-    arguments = [placeholder(_constructor(call.attrs))]
-    for name, value in op.operands_of(call).items():
-        default = parameters[name].default
-        if default is not inspect.Parameter.empty:
-            if _is_default(value, default):
-                continue
-            arguments.append(placeholder(f"{name}="))
-        arguments.append(_argument(value))
-    return Call(call.op, arguments, ret_ty=call.ty)
-
-
-def _argument(value: Any) -> Expr:
-    if isinstance(value, list):
-        return Tuple(value)
-    return StringImm(value) if isinstance(value, str) else value
-
-
-def _is_default(value: Any, default: Any) -> bool:
-    if isinstance(value, IntImm):
-        return default is not None and tvm_ffi.structural_equal(value, convert(default))
-    return isinstance(value, str) and value == default
-
-
-def _constructor(attrs: Attrs) -> str:
-    """The Python that builds `attrs`, without the fields that have their defaults."""
-    arguments = []
-    for field in attrs.__tvm_ffi_type_info__.fields:
-        value = getattr(attrs, field.name)
-        if not (field.c_has_default and value == field.c_default):
-            source = json.dumps(str(value)) if isinstance(value, str) else repr(value)
-            arguments.append(f"{field.name}={source}")
-    return f"T.tvm_tirx.{type(attrs).__name__}({', '.join(arguments)})"
 
 
 for _builder in (
@@ -103,6 +28,4 @@ for _builder in (
 ):
     add_to_namespace(_builder)
 
-register_script_namespace("tvm_tirx", _NAMESPACE)
-_tvm_print = _ffi_node_api.TVMScriptPrinterScript
-_ffi_node_api.TVMScriptPrinterScript = _print
+register_script_namespace("tvm_tirx", NAMESPACE)

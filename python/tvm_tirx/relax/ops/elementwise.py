@@ -8,16 +8,7 @@ from typing import Any
 from tvm import ir, relax, tirx
 from tvm.tirx import Select
 
-from .definition import (
-    Legaliser,
-    Op,
-    broadcast,
-    dtype_of,
-    is_float,
-    like,
-    stock_legaliser,
-    wide,
-)
+from .definition import Legaliser, Op, broadcast, dtype_of, is_float, like, stock_legaliser, wide
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

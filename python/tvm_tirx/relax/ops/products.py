@@ -3,15 +3,7 @@
 from tvm import ir, relax, te
 
 from ..graphs import transposed
-from .definition import (
-    Index,
-    Legaliser,
-    Op,
-    broadcast,
-    dtype_of,
-    tensor,
-    wide_dtype,
-)
+from .definition import Index, Legaliser, Op, broadcast, dtype_of, tensor, wide_dtype
 
 
 def _matmul(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:

@@ -16,7 +16,7 @@ from ...ir import (
     seq,
     statements,
 )
-from ...tile.ops import (
+from ...tile_ir.ops import (
     VECTORS,
     Dot,
     Elementwise,

@@ -7,11 +7,11 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...backend.cuda.hardware import SmemLayoutAtom
+from ...backend.cuda.instruction import tcgen05_attrs
 from ...backend.cuda.op import tcgen05_mma
+from ...backend.cuda.warps import mma_rows
 from ...ir import Code, as_operation, constant, elected, local, ptx, unrolled, when
-from ...planner.instruction import tcgen05_attrs
-from ...planner.warps import mma_rows
-from ...tile.ops import SCALE_ROWS, Dot, shape
+from ...tile_ir.ops import SCALE_ROWS, Dot, shape
 from ..channels import Rendezvous, held_offset
 from ..kernel import Kernel
 from ..layouts import FragmentLayout, SharedLayout

@@ -7,10 +7,10 @@ from itertools import product
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...backend.cuda.assertion import fail_assertion
+from ...backend.cuda.warps import STRIP_ROWS
 from ...ir import Code, as_operation, collect, constant, local, ptx, substitute, unrolled, when
-from ...planner.warps import STRIP_ROWS
-from ...tile.ops import Elementwise, Exp2, Reciprocal, Reduce, Require, is_tile, shape
+from ...ir.assertion import fail_assertion
+from ...tile_ir.ops import Elementwise, Exp2, Reciprocal, Reduce, Require, is_tile, shape
 from ..channels import held_offset
 from ..layouts import FragmentLayout, SharedLayout
 from .memory import GlobalMemory, from_lane, pack_pair, read_shared, write_shared

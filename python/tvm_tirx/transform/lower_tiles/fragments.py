@@ -10,9 +10,18 @@ from functools import cached_property, partial
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...backend.cuda.warps import SLAB_ROW_BYTES, STRIP_ROWS, WARP_THREADS
 from ...ir import Code, constant, local, ptx, unrolled, variables, when
-from ...planner.warps import SLAB_ROW_BYTES, STRIP_ROWS, WARP_THREADS
-from ...tile.ops import MATRICES, Elementwise, Reduce, Store, SumSplits, is_tile, read_tiles, shape
+from ...tile_ir.ops import (
+    MATRICES,
+    Elementwise,
+    Reduce,
+    Store,
+    SumSplits,
+    is_tile,
+    read_tiles,
+    shape,
+)
 from ..channels import INBOX, Barrier, Receive, address_in, ring_named, slot_offset
 from ..layouts import FragmentLayout
 from .elements import Elements, compute_block, compute_slab, reduce_blocks

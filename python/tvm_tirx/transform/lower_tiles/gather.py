@@ -5,17 +5,16 @@ from functools import partial
 
 from tvm import ir, tirx
 
+from ...backend.cuda.warps import GATHERING_WARPS, WARP_THREADS
 from ...ir import Code, constant, divide, pinned, proves, ptx, unrolled, when
-from ...planner.warps import GATHERING_WARPS, WARP_THREADS
-from ...tile import tensors
-from ...tile.copies import at_element
-from ...tile.ops import Load
+from ...ir.host_queries import Address, require
+from ...tile_ir import tensors
+from ...tile_ir.copies import at_element
+from ...tile_ir.ops import Load
 from ..channels import held_offset
 from ..hoist_invariants import Invariant
-from ..host_queries import Address
 from ..kernel import Kernel
 from ..layouts import SharedLayout
-from ..overlap import require
 from .memory import GlobalMemory, from_lane
 
 _COPY_BYTES = 16

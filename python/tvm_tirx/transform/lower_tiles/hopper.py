@@ -20,7 +20,7 @@ from ...ir import (
     unrolled,
     when,
 )
-from ...tile.ops import (
+from ...tile_ir.ops import (
     Dot,
     Elementwise,
     Meet,
@@ -33,7 +33,7 @@ from ...tile.ops import (
     tile_ops,
     written_tile,
 )
-from ...tile.scalars import is_scalar_statement
+from ...tile_ir.scalars import is_scalar_statement
 from ..channels import Acquire, Release, TakeTurn, Wait, channel_of, held_offset
 from ..layouts import FragmentLayout, SharedLayout
 from .memory import pack

@@ -6,8 +6,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir import Code, constant, local, ptx, when
-from ...tile import tensors
-from ...tile.ops import is_tile
+from ...tile_ir import tensors
+from ...tile_ir.ops import is_tile
 from ..kernel import Kernel
 from .atomics import reduce_globally
 

@@ -6,7 +6,7 @@ from tvm import ir, tirx
 
 from ...backend.cuda import hardware
 from ...ir import Code, constant, when
-from ...tile.ops import Dot
+from ...tile_ir.ops import Dot
 from ..channels import held_offset
 from ..kernel import Kernel
 from ..layouts import SharedLayout

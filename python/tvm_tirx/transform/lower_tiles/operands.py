@@ -6,10 +6,10 @@ from itertools import batched
 
 from tvm import ir, tirx
 
+from ...backend.cuda.warps import WARP_THREADS, WARPGROUP_WARPS
 from ...ir import Code, divide, kept_rolled, local, pinned, ptx, serial, substitute, unrolled, when
-from ...planner.warps import WARP_THREADS, WARPGROUP_WARPS
-from ...tile.copies import is_inside
-from ...tile.ops import VECTORS, Elementwise
+from ...tile_ir.copies import is_inside
+from ...tile_ir.ops import VECTORS, Elementwise
 from ..channels import held_offset
 from ..kernel import Kernel
 from ..layouts import SharedLayout

@@ -6,7 +6,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ...ir import Code, constant, local, ptx, simplify, substitute, unrolled, variables
-from ...tile.ops import Elementwise, is_tile, shape, tiles_in
+from ...tile_ir.ops import Elementwise, is_tile, shape, tiles_in
 from .elements import Elements
 from .memory import PAIR_TYPES, pack, pack_pair
 from .nibbles import nibbles_of

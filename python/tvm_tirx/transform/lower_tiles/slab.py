@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tvm import ir
 
+from ...backend.cuda.warps import SLAB_ROW_BYTES
 from ...ir import Code, constant, pinned, unrolled
-from ...planner.warps import SLAB_ROW_BYTES
 from ..layouts import FragmentLayout
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from tvm import ir, tirx
 
 from ...backend.cuda import hardware
+from ...backend.cuda.warps import SLAB_BYTES, STRIP_ROWS
 from ...ir import Code, constant, elected, local, ptx, unrolled, when
-from ...planner.warps import SLAB_BYTES, STRIP_ROWS
-from ...tile.addressing import TensorMap
-from ...tile.copies import at_element, indices_of
-from ...tile.ops import Store
+from ...tile_ir.addressing import TensorMap
+from ...tile_ir.copies import at_element, indices_of
+from ...tile_ir.ops import Store
 from ..channels import STAGING, Acquire, Publish, Release, held_offset, ring_named
 from ..layouts import SharedLayout
 from .elements import Elements

@@ -7,6 +7,7 @@ from typing import Self
 from tvm import ir, tirx
 
 from ...backend.cuda import hardware
+from ...backend.cuda.warps import WARP_THREADS
 from ...ir import (
     Code,
     Operation,
@@ -23,19 +24,18 @@ from ...ir import (
     unrolled,
     when,
 )
-from ...planner.teams import team_along
-from ...planner.warps import WARP_THREADS
-from ...tile import addressing
-from ...tile.addressing import ROWS_A_GATHER, TensorMap
-from ...tile.copies import Copy, at_element, block_of, indices_of, pixel_place
-from ...tile.ops import AdoptMap, Load, Store, mistake
-from ...tile.program import mapped_tensors
-from ...tile.tensors import MAX_EXTENT, has_elements
+from ...tile_ir import addressing
+from ...tile_ir.addressing import ROWS_A_GATHER, TensorMap
+from ...tile_ir.copies import Copy, at_element, block_of, indices_of, pixel_place
+from ...tile_ir.ops import AdoptMap, Load, Store, mistake
+from ...tile_ir.program import mapped_tensors
+from ...tile_ir.tensors import MAX_EXTENT, has_elements
 from ..channels import Barrier, Slot, channel_of, held_offset
 from ..hoist_invariants import Invariant
 from ..kernel import Kernel
 from ..layouts import SharedLayout
 from ..lower_descriptors import ScatterRows
+from ..multicast import team_along
 
 type Issue = Callable[[ir.Expr, list[ir.Expr]], Code]  # of a box's shared address and coordinates
 

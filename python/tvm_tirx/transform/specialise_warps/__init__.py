@@ -8,6 +8,14 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
+from ...backend.cuda.warps import (
+    SLAB_ROW_BYTES,
+    STRIP_ROWS,
+    WARP_THREADS,
+    WARPGROUP_WARPS,
+    divide_registers,
+    inbox_strips,
+)
 from ...ir import (
     Code,
     as_operation,
@@ -20,16 +28,8 @@ from ...ir import (
     variables,
     when,
 )
-from ...planner.warps import (
-    SLAB_ROW_BYTES,
-    STRIP_ROWS,
-    WARP_THREADS,
-    WARPGROUP_WARPS,
-    divide_registers,
-    inbox_strips,
-)
-from ...tile.ops import Meet, SumSplits, as_tile_op, is_tile, new_tile, shape
-from ...tile.scalars import is_scalar_statement
+from ...tile_ir.ops import Meet, SumSplits, as_tile_op, is_tile, new_tile, shape
+from ...tile_ir.scalars import is_scalar_statement
 from ..channels import (
     INBOX,
     STAGING,

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from ...errors import ScheduleError
 from ...ir import Code, map_blocks, seq, statements
-from ...tile.ops import (
+from ...tile_ir.ops import (
     EXCHANGE,
     SLOTS,
     Dot,
@@ -20,7 +20,7 @@ from ...tile.ops import (
     tile_ops,
     written_tile,
 )
-from ...tile.program import Uses
+from ...tile_ir.program import Uses
 from ..channels import Acquire, Channel, Publish, Release, Wait
 from ..kernel import Kernel
 from .roles import Role, role_of, warps_of

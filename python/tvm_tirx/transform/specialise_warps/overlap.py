@@ -20,7 +20,7 @@ from ...ir import (
     variables,
     when,
 )
-from ...tile.ops import Dot, as_tile_op, tile_ops
+from ...tile_ir.ops import Dot, as_tile_op, tile_ops
 from ..channels import Acquire, Publish, Release, Wait
 from ..kernel import Kernel
 from .handover import Handovers

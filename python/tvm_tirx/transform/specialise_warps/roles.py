@@ -2,9 +2,9 @@
 
 from enum import StrEnum
 
-from ...planner.warps import GATHERING_WARPS, WARPGROUP_WARPS
-from ...tile.addressing import gathered_by_threads
-from ...tile.ops import Dot, Load, Store, TileOp, is_copied_in
+from ...backend.cuda.warps import GATHERING_WARPS, WARPGROUP_WARPS
+from ...tile_ir.addressing import gathered_by_threads
+from ...tile_ir.ops import Dot, Load, Store, TileOp, is_copied_in
 from ..kernel import Kernel
 
 

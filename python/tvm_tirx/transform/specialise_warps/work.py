@@ -15,8 +15,8 @@ from ...ir import (
     variables,
     when,
 )
-from ...tile.ops import Dot, as_tile_op
-from ...tile.scalars import is_scalar_statement
+from ...tile_ir.ops import Dot, as_tile_op
+from ...tile_ir.scalars import is_scalar_statement
 from ..channels import WORK, PassTurn, ReadWork, Release, Skip, TakeTurn, Wait
 from ..kernel import Kernel
 

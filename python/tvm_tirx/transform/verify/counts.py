@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from tvm import ir, tirx
 
+from ...backend.cuda.warps import WARP_THREADS
 from ...ir import as_operation, collect
-from ...planner.warps import WARP_THREADS
-from ...tile.addressing import ROWS_A_GATHER, TensorMap
+from ...tile_ir.addressing import ROWS_A_GATHER, TensorMap
 from ..lower_maps import PlacedMap
 from .listing import Instruction, Kind, Listing, is_election
 

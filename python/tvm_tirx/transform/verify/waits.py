@@ -6,8 +6,8 @@ from typing import NamedTuple
 from tvm import ir, tirx
 
 from ...ir import collect, is_elected
-from ...planner.rules import MAX_SLOTS
-from ...tile.ops import SLOTS
+from ...plan import MAX_SLOTS
+from ...tile_ir.ops import SLOTS
 from .listing import Branch, Instruction, Kind, Listing, Loop, Step
 
 _COMMITS = {Kind.WGMMA_COMMIT: Kind.WGMMA, Kind.TMA_COMMIT: Kind.TMA_STORE}

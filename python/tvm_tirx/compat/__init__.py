@@ -1,0 +1,1 @@
+"""Every patch of TVM, and every private name of PyTorch's. `docs/architecture.md` lists them."""

@@ -1,0 +1,61 @@
+"""Steps into TVM's builds, where a pipeline has no hook: around one, and at its CUDA source."""
+
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import IRModule, tirx
+
+from ..backend.cuda import nvrtc
+
+type Build = Callable[[Any, Any, Any], tvm.runtime.Module]
+
+_COMPILER = "tvm_callback_cuda_compile"
+_EDITOR = "tvm_callback_cuda_postproc"
+_editing = threading.Lock()
+
+
+def patch_build(name: str, around: Callable[[Build, Any, Any], tvm.runtime.Module]) -> None:
+    """Has `tirx.build` call `around(build, mod, target)` for the pipeline of that name alone."""
+    build = tirx.build
+
+    @wraps(build)
+    def patched(mod: Any, target: Any = None, pipeline: Any = "default") -> tvm.runtime.Module:
+        return around(build, mod, target) if pipeline == name else build(mod, target, pipeline)
+
+    tirx.build = patched
+
+
+def patch_cuda_compiler() -> None:
+    """Sends the source that we have marked to our NVRTC, and all other to the callback in place."""
+    previous = tvm_ffi.get_global_func(_COMPILER)
+
+    def compile_source(source: str) -> Any:
+        is_ours = nvrtc.is_claimed(source)
+        return nvrtc.compile_cuda(source, in_parallel=True).cubin if is_ours else previous(source)
+
+    tvm_ffi.register_global_func(_COMPILER, compile_source, override=True)
+
+
+def is_source_edited() -> bool:
+    """Whether the user has a callback that changes CUDA source."""
+    with _editing:
+        return tvm_ffi.get_global_func(_EDITOR, allow_missing=True) is not None
+
+
+def module_with_source(hollow: IRModule, source: str) -> tvm.runtime.Module:
+    """The CUDA module of kernels that have no bodies, with this source in place of theirs."""
+    target, ours = next(iter(hollow.functions.values())).attrs["target"], threading.get_ident()
+
+    def edit(generated: str, *_: object) -> str:
+        return source if threading.get_ident() == ours else generated
+
+    with _editing:
+        tvm_ffi.register_global_func(_EDITOR, edit)
+        try:
+            return tvm.get_global_func("target.build.cuda")(hollow, target)
+        finally:
+            tvm_ffi.remove_global_func(_EDITOR)

@@ -1,0 +1,41 @@
+"""Lets TVMScript's parser, which has no hook for it, handle values that are not TVM's.
+
+`tvm_tirx.tile` applies these patches when it is imported.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial, wraps
+from typing import Any
+
+from tvm import ir
+from tvm.script.parser.core import dispatch, evaluator
+from tvm.script.parser.core.parser import Parser, VarTable
+
+type Function = Callable[..., Any]
+
+
+def patch_parser(
+    assign: Function, bind: Function, operate: Function, statements: Mapping[str, Function]
+) -> None:
+    """Each function takes the parser's own, and then its arguments."""
+    Parser.eval_assign = _around(Parser.eval_assign, assign)
+    VarTable.add = _around(VarTable.add, bind)
+    evaluator._eval_op = _around(evaluator._eval_op, operate)
+    for statement, wrapper in statements.items():
+        key = "tirx", statement
+        dispatch.ParseVTable[key] = _around(dispatch.ParseVTable[key], wrapper)
+
+
+def patch_operators(names: Iterable[str], kind: type) -> None:
+    """Has a scalar's operators yield to an operand of that class, where TVM's would raise."""
+    for name in (f"__{name}__" for name in names):
+        if original := vars(ir.expr.ExprOperand).get(name):
+            setattr(ir.expr.ExprOperand, name, _around(original, partial(_yielding, kind)))
+
+
+def _yielding(kind: type, original: Function, scalar: Any, other: Any) -> Any:
+    return NotImplemented if isinstance(other, kind) else original(scalar, other)
+
+
+def _around(original: Function, wrapper: Function) -> Function:
+    return wraps(original)(lambda *args, **options: wrapper(original, *args, **options))

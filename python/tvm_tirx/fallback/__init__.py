@@ -1,0 +1,1 @@
+"""The fallback: right, if not fast, for every function that we do not accelerate."""

@@ -1,0 +1,168 @@
+"""Rewrites fp8, fp6, fp4 and 4-bit integers away, since TVM's own handling of them is faulty.
+
+A parameter, or a buffer that shares its memory, is read and written as bytes, packed from the low
+bits up as DLPack says. Every other value lives in a wider stand-in type, rounded after each step
+to what the narrow type can hold.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Call, Expr, PointerType, PrimType, TensorLoad, Var
+from tvm.tirx import AllocBuffer, Buffer, BufferStore, Cast, DeclBuffer, PrimFunc, Stmt
+
+from ..arithmetic.number_formats import code_of, decode, encode, is_narrow, stand_in
+from ..ir.rewrite import collect, dtype_of
+from . import syntax
+from .loops import aliased_buffers
+
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
+
+
+def remove_narrow_types(func: PrimFunc) -> PrimFunc:
+    if not any(is_narrow(dtype_of(expr)) for expr in collect(func.body, Expr)):
+        return func
+    rewriter = _Rewriter(func)
+    body = tvm_ffi.structural_mutate(
+        func.body,
+        [
+            (BufferStore, rewriter.store),
+            ((AllocBuffer, DeclBuffer), rewriter.declaration),
+            (Expr, rewriter.expression),
+        ],
+    )
+    views = [_declare(rewriter.views[p], p) for p in func.params if p in rewriter.views]
+    return func.with_body(syntax.sequence([*views, body]))
+
+
+class _Rewriter:
+    def __init__(self, func: PrimFunc) -> None:
+        buffers = {buffer for buffer, _ in syntax.accesses(func.body)}
+        packed = (buffers & set(func.params)) | aliased_buffers(func)
+        self.views = {b: _byte_view(b) for b in packed if is_narrow(dtype_of(b))}
+        self.variables = {
+            var: _stand_in_variable(var)
+            for var in collect(func.body, Var)
+            if is_narrow(dtype_of(var)) and var not in {*func.params, *packed}
+        }
+
+    def declaration(self, stmt: AllocBuffer | DeclBuffer, mutator: Any) -> Stmt:
+        if (view := self.views.get(stmt.buffer)) is None:
+            return mutator.default_mutate(stmt)
+        if isinstance(stmt, DeclBuffer):
+            return syntax.sequence([stmt, _declare(view, stmt.buffer)])
+        return syntax.sequence([AllocBuffer(view), DeclBuffer(stmt.buffer, data=view.data)])
+
+    def store(self, store: BufferStore, mutator: Any) -> Stmt:
+        value, indices = mutator.mutate(store.value), mutator.mutate(store.indices)
+        if store.buffer not in self.views:
+            return BufferStore(self.variables.get(store.buffer, store.buffer), value, indices)
+        code = code_of(dtype_of(store.buffer), value)
+        return _write(self.views[store.buffer], store.buffer, indices, code)
+
+    def expression(self, expr: Expr, mutator: Any) -> Expr:
+        dtype = dtype_of(expr)
+        if isinstance(expr, Var):
+            return self.variables.get(expr, expr)
+        if isinstance(expr, Call) and getattr(expr.op, "name", "") == "tirx.reinterpret":
+            return self._reinterpret(expr, mutator)
+        if not is_narrow(dtype) or isinstance(expr.ty, PointerType):
+            return mutator.default_mutate(expr)
+        if isinstance(expr, TensorLoad):
+            indices = mutator.mutate(expr.indices)
+            if expr.source in self.views:
+                return decode(dtype, _read(self.views[expr.source], expr.source, indices))
+            return tirx.BufferLoad(self.variables[expr.source], indices)
+        if isinstance(expr, tirx.FloatImm | tirx.IntImm):
+            return tirx.const(np.array(expr.value).astype(dtype).item(), stand_in(dtype))
+        value = self._unrounded(expr, mutator)
+        return value if _only_chooses(expr) else decode(dtype, encode(dtype, value))
+
+    def _unrounded(self, expr: Expr, mutator: Any) -> Expr:
+        wide = stand_in(dtype_of(expr))
+        if isinstance(expr, Cast):
+            return mutator.mutate(expr.value).astype(wide)
+        if isinstance(expr, _ARITHMETIC):
+            return type(expr)(mutator.mutate(expr.a), mutator.mutate(expr.b))
+        if isinstance(expr, tirx.Select):
+            return tirx.Select(*mutator.mutate([expr.condition, expr.true_value, expr.false_value]))
+        if isinstance(expr, Call):
+            return Call(expr.op, mutator.mutate(expr.args), ret_ty=wide)
+        raise TypeError(f"Cannot compute `{expr}` in {expr.ty}. Cast its operands to {wide} first.")
+
+    def _reinterpret(self, call: Call, mutator: Any) -> Expr:
+        source, result = dtype_of(call.args[0]), dtype_of(call)
+        if not is_narrow(source) and not is_narrow(result):
+            return mutator.default_mutate(call)
+        value = mutator.mutate(call.args[0])
+        code = code_of(source, value) if is_narrow(source) else value.astype("int32") & 255
+        return decode(result, code) if is_narrow(result) else code.astype(result)
+
+
+def _only_chooses(expr: Expr) -> bool:
+    is_branch = isinstance(expr, Call) and getattr(expr.op, "name", "").endswith(".if_then_else")
+    return is_branch or isinstance(expr, tirx.Select)
+
+
+def _stand_in_variable(var: Var) -> Var:
+    dtype = stand_in(dtype_of(var))
+    if not tirx.is_buffer_var(var):
+        return Var(var.name, dtype)
+    return tirx.decl_buffer(var.shape, dtype, var.name, scope=var.scope(), layout=None)
+
+
+def _byte_view(buffer: Buffer) -> Buffer:
+    last = _offset(buffer, [size - 1 for size in buffer.shape])
+    size = ((last + 1) * buffer.dtype.bits + 7) >> 3
+    return tirx.decl_buffer(
+        (size,), "uint8", f"{buffer.name}_bytes", scope=buffer.scope(), layout=None
+    )
+
+
+def _declare(view: Buffer, buffer: Buffer) -> Stmt:
+    pointer = Var(f"{view.name}_pointer", PointerType(PrimType("uint8"), view.scope()))
+    binding = tirx.Bind(pointer, tirx.reinterpret(pointer.ty, buffer.data))
+    return syntax.sequence([binding, tirx.DeclBuffer(view, data=pointer)])
+
+
+def _offset(buffer: Buffer, indices: list[Expr]) -> Expr:
+    shape = [size.astype("int64") for size in buffer.shape]
+    strides = [stride.astype("int64") for stride in buffer.strides] or [
+        math.prod(shape[axis + 1 :]) for axis in range(len(shape))
+    ]
+    steps = (index.astype("int64") * stride for index, stride in zip(indices, strides, strict=True))
+    return sum(steps, buffer.elem_offset.astype("int64"))
+
+
+def _pieces(buffer: Buffer, indices: list[Expr]) -> tuple[int, list[tuple[Expr, Expr]]]:
+    """Cuts an element into pieces that cross no byte: their width, each one's byte and shift."""
+    bits = buffer.dtype.bits
+    width = math.gcd(bits, 8)
+    starts = [_offset(buffer, indices) * bits + at for at in range(0, bits, width)]
+    return width, [(start // 8, (start % 8).astype("int32")) for start in starts]
+
+
+def _read(view: Buffer, buffer: Buffer, indices: list[Expr]) -> Expr:
+    width, pieces = _pieces(buffer, indices)
+    return sum(
+        ((tirx.BufferLoad(view, [byte]).astype("int32") >> shift) & (2**width - 1)) << at * width
+        for at, (byte, shift) in enumerate(pieces)
+    )
+
+
+def _write(view: Buffer, buffer: Buffer, indices: list[Expr], value: Expr) -> Stmt:
+    width, pieces = _pieces(buffer, indices)
+    if width == 8:
+        return BufferStore(view, value.astype("uint8"), [pieces[0][0]])
+    # TVM's simplifier would visit the `Let`s of a bound value twice, and fail.
+    code = tirx.decl_buffer((1,), "int32", "code", scope="local", layout=None)
+    mask = tirx.const(2**width - 1, "int32")
+    stmts = [AllocBuffer(code), BufferStore(code, value, [0])]
+    for at, (byte, shift) in enumerate(pieces):
+        kept = tirx.BufferLoad(view, [byte]).astype("int32") & ~(mask << shift)
+        merged = kept | (((code[0] >> at * width) & mask) << shift)
+        stmts.append(BufferStore(view, merged.astype("uint8"), [byte]))
+    return syntax.sequence(stmts)

@@ -1,0 +1,54 @@
+"""The checks, at each call, that no output shares memory with another tensor.
+
+Threads and reordered loops would otherwise give a result that depends on their timing.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.tirx import Buffer, BufferStore, PrimFunc, Stmt
+
+from ..ir import Code, collect, seq, variables
+from ..launcher.overlap import inputs_apart, outputs_apart
+from . import syntax
+from .independence import hoist_independent
+
+
+def with_overlap_checks(func: PrimFunc, aliased: set[Buffer]) -> Stmt:
+    """For a function of plain loops. A private one is passed what its caller has checked."""
+    return seq(_checks(func, aliased) if "global_symbol" in func.attrs else None)
+
+
+def _checks(func: PrimFunc, aliased: set[Buffer]) -> Iterator[Code]:
+    owners = {param: param for param in func.params if tirx.is_buffer_var(param)}
+    for view in collect(func.body, tirx.DeclBuffer):
+        for source in variables(view.data) & owners.keys():
+            owners[view.buffer] = owners[source]
+    used = dict.fromkeys(owners[x] for x, _ in syntax.accesses(func.body) if x in owners)
+    written = set(map(owners.get, syntax.written(func.body)))
+    outputs = [tensor for tensor in used if tensor in written]
+    yield outputs_apart(outputs)
+    for output, source in product(outputs, (tensor for tensor in used if tensor not in written)):
+        is_plain = aliased.isdisjoint([output, source])
+        yield inputs_apart(output, source, is_plain and _is_elementwise(func.body, output, source))
+
+
+def _is_elementwise(body: Stmt, output: Buffer, source: Buffer) -> bool:
+    """Whether each element of the source is read only just before that of the output is set."""
+    nest, *others = (stmt for stmt in tirx.stmt_list(body) if {output, source} & variables(stmt))
+    _, work = hoist_independent(nest, set())
+    *_, last = (stmt for stmt in tirx.stmt_list(work) if {output, source} & variables(stmt))
+    if others or not (isinstance(last, BufferStore) and last.buffer.same_as(output)):
+        return False
+    accesses = syntax.accesses(work)
+    return (
+        not collect(last.indices, ir.TensorLoad)
+        and sum(buffer.same_as(output) for buffer, _ in accesses) == 1
+        and all(
+            tvm_ffi.structural_equal(indices, list(last.indices))
+            for buffer, indices in accesses
+            if buffer.same_as(source)
+        )
+    )

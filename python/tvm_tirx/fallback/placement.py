@@ -1,0 +1,118 @@
+"""Gives each intermediate buffer a home: registers, or scratch memory."""
+
+import math
+
+import tvm_ffi
+from tvm import ir, sym, tirx
+from tvm.ir import Expr, TensorLoad
+from tvm.tirx import AllocBuffer, AttrStmt, Buffer, BufferStore, Stmt
+
+from ..ir.rewrite import collect, substitute, variables
+from . import syntax
+from .grid import new_buffer
+
+_MOST_ELEMENTS_PER_THREAD = 4096
+
+
+def share_large_buffers(body: Stmt) -> Stmt:
+    """Allocates up front what is too large, or too dynamic, for each thread to have its own."""
+    body = _with_fixed_shapes(body)
+    varying = syntax.defined(body)
+    hoisted, moved = [], {}
+
+    def hoist(allocation: AllocBuffer) -> Stmt:
+        buffer = allocation.buffer
+        if buffer.scope() not in ("global", "local"):  # It is the kernels that choose a memory.
+            moved[buffer] = _in_scope(buffer, "global")
+        fits = is_small(buffer) and math.prod(map(int, buffer.shape)) <= _MOST_ELEMENTS_PER_THREAD
+        if fits or not syntax.is_invariant(buffer.shape, varying):
+            return allocation
+        hoisted.append(allocation)
+        return tirx.Evaluate(0)
+
+    body = tvm_ffi.structural_map(body, (AllocBuffer, hoist))
+    return substitute(syntax.sequence([*hoisted, body]), moved)
+
+
+def _with_fixed_shapes(body: Stmt) -> Stmt:
+    """Gives a buffer whose shape varies with the loops the largest shape that it takes."""
+    varying, analyzer, larger = syntax.defined(body), sym.Analyzer(), {}
+    ranges = {x.loop_var: sym.IntervalSet(x.min, x.extent - 1) for x in collect(body, tirx.For)}
+    looped = syntax.defined(collect(body, (tirx.For, tirx.While)))
+    for buffer in (x.buffer for x in collect(body, AllocBuffer) if x.buffer in looped):
+        if syntax.is_invariant(buffer.shape, varying):
+            continue
+        shape = [analyzer.int_set(extent, ranges).max_value for extent in buffer.shape]
+        if not (syntax.is_invariant(shape, varying) and variables(shape) <= variables(body)):
+            raise ValueError(
+                f"a GPU cannot allocate {buffer.name} in a loop, since its shape {buffer.shape} "
+                "has no bound that is known at launch; allocate the largest shape before the loop"
+            )
+        larger[buffer] = new_buffer(buffer.name, shape, buffer.dtype, buffer.scope())
+    return substitute(body, larger)
+
+
+def with_own_elements(work: Stmt, temporaries: set[Buffer]) -> Stmt:
+    """The work of one iteration, with a scalar for each temporary of which it uses one element."""
+    accesses, varying = syntax.accesses(work), syntax.defined(work)
+    scalars = {}
+    for buffer in dict.fromkeys(buffer for buffer, _ in accesses if buffer in temporaries):
+        first, *others = [indices for used, indices in accesses if used.same_as(buffer)]
+        is_same = all(tvm_ffi.structural_equal(first, other) for other in others)
+        if is_same and syntax.is_invariant(first, varying) and not syntax.passes_pointers(work):
+            scalars[buffer] = new_buffer(buffer.name, [1], buffer.dtype, "local")
+
+    def load(old: TensorLoad) -> Expr:
+        return scalars[old.source][0] if old.source in scalars else old
+
+    def store(old: BufferStore) -> Stmt:
+        return BufferStore(scalars[old.buffer], old.value, [0]) if old.buffer in scalars else old
+
+    work = tvm_ffi.structural_map(work, [(TensorLoad, load), (BufferStore, store)])
+    return syntax.sequence([*map(AllocBuffer, scalars.values()), work])
+
+
+def place_buffers(body: Stmt) -> Stmt:
+    """Chooses the scope of each allocation in a body whose kernels have been launched."""
+    kernels = [x for x in collect(body, AttrStmt) if x.attr_key == "thread_extent"]
+    private = syntax.defined(kernels)
+    used = variables([kernels, collect(body, (tirx.DeclBuffer, tirx.Bind))])
+    moved = {}
+    for buffer in (allocation.buffer for allocation in collect(body, AllocBuffer)):
+        if buffer in private and buffer.scope() == "global":
+            moved[buffer] = _in_scope(buffer, "local")
+        elif buffer in used - private and buffer.scope() != "global":
+            moved[buffer] = _in_scope(buffer, "global")
+    mentioned = variables(collect(body, (TensorLoad, BufferStore, ir.Call)))
+
+    def if_needed(allocation: AllocBuffer) -> Stmt:
+        return allocation if allocation.buffer in mentioned else tirx.Evaluate(0)
+
+    return substitute(tvm_ffi.structural_map(body, (AllocBuffer, if_needed)), moved)
+
+
+def widen_offsets(body: Stmt) -> Stmt:
+    """Indexes in int64 any buffer that may hold 2^31 elements or more."""
+
+    def wide(buffer: Buffer, indices: list[Expr]) -> list[Expr]:
+        return indices if is_small(buffer) else [index.astype("int64") for index in indices]
+
+    def load(old: TensorLoad) -> Expr:
+        return tirx.BufferLoad(old.source, wide(old.source, old.indices))
+
+    def store(old: BufferStore) -> Stmt:
+        return BufferStore(old.buffer, old.value, wide(old.buffer, old.indices))
+
+    return tvm_ffi.structural_map(body, [(TensorLoad, load), (BufferStore, store)])
+
+
+def is_small(buffer: Buffer) -> bool:
+    """Whether it is compact, of a static size, and within reach of an int32 offset."""
+    static = all(isinstance(size, tirx.IntImm) for size in buffer.shape)
+    return static and not buffer.strides and math.prod(map(int, buffer.shape)) < 2**31
+
+
+def _in_scope(buffer: Buffer, scope: str) -> Buffer:
+    return tirx.decl_buffer(
+        buffer.shape, buffer.dtype, buffer.name, strides=buffer.strides, scope=scope, layout=None
+    )

@@ -1,0 +1,143 @@
+"""Starts each reduction before its loops, and carries sums written in 16 bits in fp32."""
+
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Expr, TensorLoad
+from tvm.tirx import Buffer, BufferStore, Cast, For, Stmt
+
+from ..ir import collect, dtype_of, variables, when
+from . import syntax
+from .independence import hides_effects, hoist_independent
+
+_16_BIT_FLOATS = ("float16", "bfloat16")
+
+
+def carry_sums(body: Stmt, aliased: set[Buffer]) -> Stmt:
+    """Reorders plain loops so that each sum runs innermost, and gives it an fp32 register."""
+
+    def visit(loop: For, mutator: tvm_ffi.StructuralMutator) -> Stmt:
+        if not sums_in_16_bits(loop) and not collect(loop, tirx.IfThenElse):
+            return loop
+        if syntax.launches_threads(loop):
+            return mutator.default_mutate(loop)
+        outer, inner = hoist_independent(loop, aliased)
+        if outer:
+            return syntax.wrap(outer, mutator.mutate(inner))
+        if (peeled := _peel_start(loop)) is not None:
+            return mutator.mutate(peeled)
+        if not hides_effects(loop, aliased):
+            for store in sums_in_16_bits(loop):
+                if _holds_one_element(loop, store):
+                    return _carry_in_register(loop, store, mutator)
+        return mutator.default_mutate(loop)
+
+    return tvm_ffi.structural_mutate(body, (For, visit))
+
+
+def _is_16_bit_sum(store: BufferStore) -> bool:
+    """Whether it adds to the 16-bit element that it overwrites."""
+    if dtype_of(store.buffer) not in _16_BIT_FLOATS:
+        return False
+    element = tirx.BufferLoad(store.buffer, store.indices)
+    terms = _terms(store.value)
+    return len(terms) > 1 and any(tvm_ffi.structural_equal(term, element) for term in terms)
+
+
+def _redirect(node: Stmt, narrow: Buffer, wide: Buffer) -> Stmt:
+    """Keeps an element of a 16-bit buffer in an fp32 register. Only the sum sees the extra bits."""
+
+    def load(old: TensorLoad) -> Expr:
+        if not old.source.same_as(narrow):
+            return old
+        return Cast(narrow.dtype, wide[0])
+
+    def store(old: BufferStore) -> Stmt:
+        if not old.buffer.same_as(narrow):
+            return old
+        return BufferStore(wide, _widen(old.value, wide), [0])
+
+    return tvm_ffi.structural_map(node, [(TensorLoad, load), (BufferStore, store)])
+
+
+def sums_in_16_bits(node: Any) -> list[BufferStore]:
+    return list(filter(_is_16_bit_sum, collect(node, BufferStore)))
+
+
+def _terms(expr: Expr) -> list[Expr]:
+    if isinstance(expr, tirx.Add):
+        return _terms(expr.a) + _terms(expr.b)
+    if isinstance(expr, tirx.Sub):
+        return [*_terms(expr.a), -expr.b]
+    if isinstance(expr, Cast) and dtype_of(expr) in (*_16_BIT_FLOATS, "float32"):
+        return _terms(expr.value)
+    return [expr]
+
+
+def _widen(expr: Expr, total: Buffer) -> Expr:
+    """The value in fp32, with no rounding of products or of the running total.
+
+    A sum within a term, as in `total += (x + c) - c`, is rounded as it is written.
+    """
+    has_total = total in variables(expr)
+    is_partial_sum = has_total and isinstance(expr, tirx.Add | tirx.Sub)
+    if (is_partial_sum or isinstance(expr, tirx.Mul)) and "float" in dtype_of(expr):
+        return type(expr)(_widen(expr.a, total), _widen(expr.b, total))
+    if has_total and isinstance(expr, Cast):
+        return _widen(expr.value, total)
+    return expr.astype("float32")
+
+
+def _peel_start(nest: For) -> Stmt | None:
+    """Moves `if k == 0: total = start` out of the loops, which leaves a plain reduction."""
+    loops, body = syntax.perfect_nest(nest)
+    start, *rest = tirx.stmt_list(body)
+    if not isinstance(start, tirx.IfThenElse) or start.else_case is not None or not rest:
+        return None
+    stores = tirx.stmt_list(start.then_case)
+    counters = {loop.loop_var for loop in loops}
+    if not all(isinstance(store, BufferStore) for store in stores):
+        return None
+    if not counters.isdisjoint(collect(stores, tirx.Var)):
+        return None
+    extents = [loop.extent for loop in loops]
+    if _zero_tests(start.condition) != counters or not syntax.is_invariant(extents, counters):
+        return None
+    runs = tirx.all(*(extent > 0 for extent in extents))
+    return syntax.sequence([when(runs, stores), syntax.wrap(loops, syntax.sequence(rest))])
+
+
+def _zero_tests(condition: Expr) -> set[Expr]:
+    """The `x` of each `x == 0` in a conjunction. Other terms stand for themselves."""
+    if isinstance(condition, tirx.And):
+        return _zero_tests(condition.a) | _zero_tests(condition.b)
+    if isinstance(condition, tirx.EQ) and isinstance(condition.b, tirx.IntImm):
+        return {condition.a if condition.b.value == 0 else condition}
+    return {condition}
+
+
+def _holds_one_element(loop: For, store: BufferStore) -> bool:
+    varying = syntax.defined(loop)
+    return syntax.is_invariant([store.buffer, store.indices], varying) and all(
+        tvm_ffi.structural_equal(indices, store.indices)
+        for buffer, indices in syntax.accesses(loop)
+        if buffer.same_as(store.buffer)
+    )
+
+
+def _carry_in_register(loop: For, store: BufferStore, mutator: tvm_ffi.StructuralMutator) -> Stmt:
+    buffer, indices = store.buffer, store.indices
+    total = tirx.decl_buffer((1,), "float32", f"{buffer.name}_sum", scope="local", layout=None)
+    # The loop may guard its accesses, and the load and store that we add stand outside it.
+    inside = syntax.is_inside(store)
+    read = BufferStore(total, Cast("float32", tirx.BufferLoad(buffer, indices)), [0])
+    write = BufferStore(buffer, Cast(buffer.dtype, total[0]), indices)
+    return syntax.sequence(
+        [
+            tirx.AllocBuffer(total),
+            tirx.IfThenElse(inside, read, None),
+            mutator.mutate(_redirect(loop, buffer, total)),
+            tirx.IfThenElse(inside, write, None),
+        ]
+    )

@@ -1,0 +1,103 @@
+"""Small questions about statements, and small edits to them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tvm import tirx
+from tvm.ir import Call, Expr, Op, PointerType, TensorLoad, Var
+from tvm.tirx import AllocBuffer, AttrStmt, Bind, Buffer, BufferStore, DeclBuffer, For, Stmt
+
+from ..ir.rewrite import collect, op_name
+
+_JUMPS = "tirx.break_loop", "tirx.continue_loop"
+_WITHOUT_EFFECT = tirx.CallEffectKind.ExprAnnotation.value, tirx.CallEffectKind.Pure.value
+
+
+def sequence(stmts: Iterable[Stmt]) -> Stmt:
+    flat = [leaf for stmt in stmts for leaf in tirx.stmt_list(stmt) if not _is_no_op(leaf)]
+    return tirx.stmt_seq(*flat) if flat else tirx.Evaluate(0)
+
+
+def _is_no_op(stmt: Stmt) -> bool:
+    return isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm)
+
+
+def accesses(node: Any) -> list[tuple[Buffer, list[Expr]]]:
+    """The buffer and the indices of each load and store."""
+    return [
+        (access.source if isinstance(access, TensorLoad) else access.buffer, list(access.indices))
+        for access in collect(node, (TensorLoad, BufferStore))
+    ]
+
+
+def is_inside(store: BufferStore) -> Expr:
+    """Whether its element exists."""
+    axes = zip(store.indices, store.buffer.shape, strict=True)
+    return tirx.all(tirx.const(True), *(tirx.all(at >= 0, at < size) for at, size in axes))
+
+
+def written(node: Any) -> set[Buffer]:
+    return {store.buffer for store in collect(node, BufferStore)}
+
+
+def defined(node: Any) -> set[Var]:
+    """The loop variables, bindings and buffers that a node introduces."""
+    return {
+        *(loop.loop_var for loop in collect(node, For)),
+        *(binding.var for binding in collect(node, (Bind, tirx.Let))),
+        *(declaration.buffer for declaration in collect(node, (AllocBuffer, DeclBuffer))),
+    }
+
+
+def is_invariant(node: Any, varying: set[Var]) -> bool:
+    """Whether it neither reads memory nor uses any of the variables."""
+    return not collect(node, TensorLoad) and varying.isdisjoint(collect(node, Var))
+
+
+def passes_pointers(node: Any) -> bool:
+    """Whether it may reach memory other than by loads and stores."""
+    values = [value for call in collect(node, Call) for value in (call, *call.args)]
+    return any(isinstance(value.ty, PointerType) or tirx.is_buffer_var(value) for value in values)
+
+
+def has_effects(node: Any) -> bool:
+    """Whether it makes a call that is more than arithmetic."""
+    return any(
+        not isinstance(call.op, Op) or call.op.get_attr("TCallEffectKind") not in _WITHOUT_EFFECT
+        for call in collect(node, Call)
+    )
+
+
+def jumps(node: Any) -> list[Any]:
+    """Each `break` and `continue`."""
+    calls = [call for call in collect(node, Call) if op_name(call) in _JUMPS]
+    return calls + collect(node, (tirx.Break, tirx.Continue))
+
+
+def is_cut_short(loop: For) -> bool:
+    """Whether it has a `break` or a `continue` of its own."""
+    inner = collect(loop.body, (For, tirx.While))
+    return bool(set(jumps(loop)) - set(jumps(inner)))
+
+
+def launches_threads(node: Any) -> bool:
+    attributes = {attribute.attr_key for attribute in collect(node, AttrStmt)}
+    return not attributes.isdisjoint({"thread_extent", "device_scope", "target"}) or any(
+        loop.kind == tirx.ForKind.THREAD_BINDING for loop in collect(node, For)
+    )
+
+
+def perfect_nest(stmt: Stmt) -> tuple[list[For], Stmt]:
+    """The loops that directly hold one another, outermost first, and what the last one holds."""
+    loops = []
+    while isinstance(stmt, For):
+        loops.append(stmt)
+        stmt = stmt.body
+    return loops, stmt
+
+
+def wrap(loops: Iterable[For], body: Stmt) -> Stmt:
+    """The inverse of `perfect_nest`."""
+    for loop in reversed(list(loops)):
+        body = For(loop.loop_var, loop.min, loop.extent, loop.kind, body, step=loop.step)
+    return body

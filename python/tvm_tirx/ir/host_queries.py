@@ -1,0 +1,81 @@
+"""What a launcher asks at run time, and can spell only once TVM has unpacked its arguments."""
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from .build import Code
+from .operation import Operation, as_operation
+from .rewrite import collect, simplify
+
+SCRATCH = "scratch"  # the name that a launcher gives to its `Scratch`
+
+
+class Device(Operation):
+    """The number of the device that holds the arguments."""
+
+    result_dtype = "int32"
+
+
+class SmCount(Operation):
+    """The SMs of the device that holds the arguments."""
+
+    result_dtype = "int32"
+
+
+class MaxCluster(Operation):
+    """The most CTAs that the caller's stream is sure to place together in a cluster."""
+
+    result_dtype = "int32"
+
+
+class ComputeCapability(Operation):
+    """Of the device that holds the arguments, as in 90."""
+
+    result_dtype = "int32"
+
+
+class Address(Operation):
+    """A pointer as a number. TVM's storage legalisation would fail on the cast itself."""
+
+    result_dtype = "int64"
+    pointer: ir.Expr
+
+
+class Scratch(Operation):
+    """Device memory for one call. Regions nest, and `release_scratch` frees the newest."""
+
+    result_dtype = "handle"
+    size_bytes: ir.Expr
+
+
+def lower_host_queries(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    def device() -> ir.Expr:
+        attributes = collect(func.body, tirx.AttrStmt)
+        return next(stmt.value for stmt in attributes if stmt.attr_key == "device_id")
+
+    def answer(call: ir.Call) -> ir.Expr:
+        match query := as_operation(call):
+            case Device():
+                return device()
+            case SmCount():
+                return tirx.call_packed("tvm_tirx.sm_count", device())
+            case MaxCluster():
+                return tirx.call_packed("tvm_tirx.max_cluster", device())
+            case ComputeCapability():
+                return tirx.call_packed("tvm_tirx.compute_capability", device())
+            case Scratch():
+                packed = tirx.call_packed("tvm_tirx.acquire_scratch", device(), query.size_bytes)
+                return ir.Call(packed.op, packed.args, ret_ty=call.ty)
+            case Address():
+                return tirx.reinterpret("uint64", query.pointer).astype("int64")
+        return call
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, answer)))
+
+
+def require(condition: ir.Expr, message: str) -> Code:
+    """A check that raises `ValueError` at the call, unless the condition is sure to hold."""
+    condition = simplify(condition)
+    if isinstance(condition, tirx.IntImm) and condition.value:
+        return None
+    return tirx.AssertStmt(condition, ir.StringImm("ValueError"), [ir.StringImm(message)])

@@ -1,0 +1,1 @@
+"""The host code around a kernel: its arguments, their checks, its memory and its launch."""

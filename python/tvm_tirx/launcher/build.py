@@ -1,0 +1,84 @@
+"""Write the host code around a kernel: its tensor maps, its launch and the choice of a variant."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import tvm_ffi
+from tvm import ir, tirx
+from tvm.script import tirx as T
+
+from ..backend.cuda.op import encode_tensor_map
+from ..ir import Code, as_operation, elected, ptx, renew_definitions, seq, simplify, when
+from ..ir.host_queries import SCRATCH, require
+from ..tile_ir.addressing import TensorMap
+from ..transform.kernel import Kernel
+from ..transform.lower_maps import PlacedMap
+
+_LAUNCH_PARAMETERS = "tirx.kernel_launch_params"
+_DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"
+
+
+def build_launcher(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    kernel = Kernel.of(func)
+    maps: dict[tvm_ffi.StructuralKey, tuple[TensorMap, ir.Var]] = {}
+
+    def by_value(call: ir.Call) -> ir.Expr:
+        wanted = as_operation(call)
+        if isinstance(wanted, PlacedMap):
+            return wanted.address
+        if not isinstance(wanted, TensorMap):
+            return call
+        handle = tirx.Var(f"{wanted.tensor.name}_map", _new_map().ty)
+        return T.address_of(maps.setdefault(tvm_ffi.StructuralKey(call), (wanted, handle))[1])
+
+    kernel = kernel.with_device(tvm_ffi.structural_map(seq(kernel.device), (ir.Call, by_value)))
+    data = {s.buffer: s.data for s in kernel.host if isinstance(s, tirx.DeclBuffer)}
+    encode = [_encode(m, handle, data.get(m.tensor, m.tensor.data)) for m, handle in maps.values()]
+    device = _with_launch_steps(kernel, [handle for _, handle in maps.values()])
+    one_cta_an_sm = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, seq(device))
+    body = seq(
+        (stmt for stmt in kernel.host if isinstance(stmt, tirx.Bind | tirx.AssertStmt)),
+        when(
+            kernel.names["clusters"] > 0, [encode, replace(kernel, device=[one_cta_an_sm]).region()]
+        ),
+        tirx.call_packed("tvm_tirx.release_scratch") if SCRATCH in kernel.names else None,
+    )
+    launched = func.with_body(body)
+    if kernel.plan.dependent_launch:
+        return launched.with_attr(_LAUNCH_PARAMETERS, [_DEPENDENT_LAUNCH])
+    return launched
+
+
+def join_variants(checks: Code, variants: Sequence[tuple[ir.Expr, tirx.PrimFunc]]) -> tirx.PrimFunc:
+    """One function that checks its arguments, then launches the first variant whose guard holds."""
+    choice: Code = None
+    for guard, func in reversed(variants):
+        choice = when(guard, func.body, choice)
+    return renew_definitions(variants[0][1].with_body(seq(checks, choice)))
+
+
+def _with_launch_steps(kernel: Kernel, handles: list[ir.Var]) -> Iterator[Code]:
+    if kernel.plan.prefetch_descriptors:
+        prefetch = [ptx("prefetch.tensormap", T.address_of(handle)) for handle in handles]
+        kernel = kernel.with_preamble(when(kernel.warp == 1, elected(prefetch)))
+    device = kernel.device
+    roles = max(i for i, s in enumerate(device) if isinstance(s, tirx.IfThenElse) and s.else_case)
+    yield device[:roles]
+    if kernel.plan.dependent_launch:
+        # Nothing so far has touched a tensor, so it may have overlapped the previous kernel.
+        yield ptx("griddepcontrol.wait"), ptx("griddepcontrol.launch_dependents")
+    yield device[roles:]
+
+
+def _new_map() -> ir.Expr:
+    return T.tvm_stack_alloca("tensormap", 1)
+
+
+def _encode(wanted: TensorMap, handle: ir.Var, data: ir.Expr) -> Iterator[Code]:
+    name = str(wanted.tensor.name)
+    for breach, holds in wanted.conditions.items():
+        yield require(holds, f"TMA cannot address {name}: {breach}. Pass a contiguous copy.")
+    start = simplify(wanted.tensor.elem_offset * wanted.tensor.dtype.bits // 8)
+    address = data if start == 0 else tirx.handle_add_byte_offset(data, start)
+    yield tirx.Bind(handle, _new_map())
+    yield encode_tensor_map(wanted.attrs, handle, address, **wanted.sizes, name=name)

@@ -1,0 +1,93 @@
+"""Puts the tensors that a launcher allocates for its kernels in scratch memory.
+
+    T = alloc_buffer(...)          scratch = acquire_scratch(size)
+    first(X, T)                    T = decl_buffer(..., data=scratch)
+    second(T, Y)                   first(X, T); second(T, Y); release_scratch()
+
+TVM would take them from its workspace, which streams share and which no CUDA graph can own.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+
+from ..ir import Code, collect, constant, map_blocks, op_name, seq, statements, variables
+from ..ir.host_queries import SCRATCH, Scratch
+from ..tile_ir.tensors import span
+
+_ALIGNMENT_BYTES = 128
+_KERNEL_MARKS = ("thread_extent", "device_scope", "tirx.device_entry")
+
+
+def place_in_scratch(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    target = func.attrs["target"]
+    allocated = {x.buffer for x in collect(func.body, tirx.AllocBuffer) if _is_global(x)}
+    if target.kind.name != "cuda" or target.host is None or not allocated:
+        return func
+    calls = [call for call in collect(func.body, ir.Call) if "packed" in op_name(call)]
+    kernels = list(filter(_is_kernel, collect(func.body, tirx.AttrStmt)))
+    if not calls and not kernels:  # Then it is the host that uses them.
+        return func
+    return func.with_body(seq(_place(statements(func.body))))
+
+
+def _place(block: list[tirx.Stmt]) -> Iterator[Code]:
+    for at, stmt in enumerate(block):
+        if _is_global(stmt):
+            yield _in_one_region(block[at:])
+            return
+        yield stmt if _is_kernel(stmt) else map_blocks(stmt, lambda body: _place(statements(body)))
+
+
+@dataclass
+class _Slot:
+    """Memory that tensors use in turn."""
+
+    tensors: list[tirx.Buffer]
+    last_use: int
+
+
+def _in_one_region(block: list[tirx.Stmt]) -> Iterator[Code]:
+    """For the block's tensors whose sizes are known at its start. The others nest within."""
+    later = {stmt.var for stmt in block if isinstance(stmt, tirx.Bind)}
+    ours = [x for x in block if _is_global(x) and later.isdisjoint(variables(x.buffer.ty))]
+    rest = [stmt for stmt in block if stmt not in ours]
+    scratch, size, views = tirx.Var(SCRATCH, Scratch(0).call().ty), constant(0, "int64"), []
+    for slot in _slots([stmt.buffer for stmt in ours], rest):
+        start, end = (tirx.Var(name, "int64") for name in ("start", "end"))
+        needed = constant(0, "int64")
+        for tensor in slot.tensors:
+            address = tirx.reinterpret(tensor.data.ty, tirx.handle_add_byte_offset(scratch, start))
+            views.append(tirx.DeclBuffer(tensor, data=address))
+            needed = tirx.max(needed, span(tensor) * max(tensor.dtype.bits * tensor.dtype.lanes, 8))
+        padded = tirx.ceildiv(needed, 8 * _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        yield tirx.Bind(start, size), tirx.Bind(end, start + padded)
+        size = end
+    yield tirx.Bind(scratch, Scratch(size).call()), views
+    yield _place(rest), tirx.call_packed("tvm_tirx.release_scratch")
+
+
+def _slots(tensors: list[tirx.Buffer], block: list[tirx.Stmt]) -> list[_Slot]:
+    lives: dict[tirx.Buffer, tuple[int, int]] = {}
+    for at, stmt in enumerate(block):
+        is_view = isinstance(stmt, tirx.DeclBuffer | tirx.Bind)  # which keeps it to the end
+        for tensor in variables(stmt).intersection(tensors):
+            first, last = lives.get(tensor, (at, at))
+            lives[tensor] = first, len(block) if is_view else max(last, at)
+    slots: list[_Slot] = []
+    for tensor in sorted(filter(lives.__contains__, tensors), key=lives.__getitem__):
+        first, last = lives[tensor]
+        if (slot := next((slot for slot in slots if slot.last_use < first), None)) is None:
+            slots.append(slot := _Slot([], last))
+        slot.tensors.append(tensor)
+        slot.last_use = last
+    return slots
+
+
+def _is_global(stmt: tirx.Stmt) -> bool:
+    return isinstance(stmt, tirx.AllocBuffer) and stmt.buffer.scope() == "global"
+
+
+def _is_kernel(stmt: tirx.Stmt) -> bool:
+    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key in _KERNEL_MARKS

@@ -1,0 +1,187 @@
+"""The plan: every choice that the passes leave open, as one printable value."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import tvm_ffi
+from tvm import tirx
+
+from .errors import ScheduleError
+
+PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE = "tvm_tirx.plan", "tvm_tirx.schedule"
+MAX_SLOTS = 16  # of one ring; more hides no more latency
+
+_COUNTS: Sequence[Any] = range(1, 2**16)
+_CHOICES: dict[str, Sequence[Any]] = {
+    "tile_n": range(1, 2**31),  # A stream's may be a whole row.
+    "start_m": range(2**31),
+    "start_n": range(2**31),
+    "store_stages": range(2**16),
+    "consumers": (1, 2, 3),
+    "cta_group": (1, 2),
+    "scheduler": ("persistent", "one_shot", "launch_control"),
+    "band_axis": ("m", "n"),
+    "fold": (1, 2, 4, 8, 16),
+    **{f"eviction_{side}": ("normal", "first", "last") for side in "abc"},
+    **{f"copy_{side}": ("tma", "vector", "plain", "none") for side in "ab"},
+    **{f"read_{side}": ("none", "ldmatrix", "plain") for side in "ab"},
+    **{f"swizzle_{side}": (-1, 0, 32, 64, 128) for side in "ab"},
+}
+
+
+@dataclass(frozen=True)
+class Route:
+    """The way that the inputs of one side take, from global memory to where they are used.
+
+    Attributes:
+        copy: To shared memory, by `tma`, or by threads 16 bytes (`vector`) or an element (`plain`)
+            at a time. A stream may have `none`.
+        read: On to registers, by `ldmatrix` or by `plain` loads. With `none`, the MMA reads them.
+        swizzle: Its span in bytes, 0 for none. -1 is the widest that fits.
+        transpose: The copy turns the tile.
+    """
+
+    copy: str = "tma"
+    read: str = "none"
+    swizzle: int = -1
+    transpose: bool = False
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any], side: str) -> Self:
+        return cls(**{name: fields.get(f"{name}_{side}", x) for name, x in vars(cls()).items()})
+
+
+USUAL_ROUTE = Route()
+
+
+@dataclass(frozen=True)
+class Plan(tvm_ffi.ObjectConvertible):
+    """How one kernel computes its tiles. `m` and `a` mean the MMA's rows, `n` and `b` its columns.
+
+    Attributes:
+        tile_m, tile_n, tile_k: One CTA's output tile, and the depth of one pipeline stage.
+        stages: Operand tiles in flight in shared memory.
+        consumers: Warpgroups that hold the output. They divide a tile's rows among them.
+        ping_pong: Two consumers take whole tiles in turn instead, which hides the epilogue.
+        swap: Compute the transposed product, so that a small M becomes the MMA's flexible N.
+        cluster_m, cluster_n: Neighbouring tiles that share their operands by multicast.
+        cta_group: CTAs that run one MMA together (Blackwell). They count in `cluster_m`.
+        accumulators: Accumulators in the tensor-memory ring (Blackwell).
+        split_k: CTAs of a cluster that divide K, and sum their tiles in a fixed order.
+        store_stages: Slabs through which each warp stages the output; 0 stores from registers.
+        scheduler: A cluster strides over the tiles (`persistent`), takes one (`one_shot`), or
+            takes over those not yet launched (`launch_control`, Blackwell).
+        band, band_axis: Tiles are visited in bands, `band` clusters wide on `band_axis`.
+        eviction_a, eviction_b, eviction_c: Whether L2 should drop an operand, or the output,
+            `first` or `last`.
+        prefetch_descriptors: Fetch the tensor maps while the barriers are set up.
+        dependent_launch: Set up while the previous kernel of the stream is still running.
+        copy_a, read_a, swizzle_a, transpose_a, and the same for b: Each side's `Route`.
+        stmatrix: Stage 16-bit outputs as matrices, and not an element at a time.
+        fold: Each row that a stream reduces lies in this many rows of its tiles.
+        start_m, start_n: Tiles are visited from the one that holds this index, and round again.
+    """
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    stages: int
+    consumers: int = 1
+    ping_pong: bool = False
+    swap: bool = False
+    cluster_m: int = 1
+    cluster_n: int = 1
+    cta_group: int = 1
+    accumulators: int = 1
+    split_k: int = 1
+    store_stages: int = 2
+    scheduler: str = "persistent"
+    band: int = 8
+    band_axis: str = "m"
+    eviction_a: str = "normal"
+    eviction_b: str = "normal"
+    prefetch_descriptors: bool = True
+    dependent_launch: bool = True
+    copy_a: str = "tma"
+    copy_b: str = "tma"
+    read_a: str = "none"
+    read_b: str = "none"
+    swizzle_a: int = -1
+    swizzle_b: int = -1
+    transpose_a: bool = False
+    transpose_b: bool = False
+    stmatrix: bool = True
+    eviction_c: str = "normal"
+    fold: int = 1
+    start_m: int = 0
+    start_n: int = 0
+
+    def __post_init__(self) -> None:
+        check_fields({k: v for k, v in vars(self).items() if v is not DEFAULTS[k]})
+
+    def route(self, side: str) -> Route:
+        return Route.of(vars(self), side)
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n * self.split_k
+
+    @property
+    def cooperating_consumers(self) -> int:
+        """The warpgroups that work on one tile."""
+        return 1 if self.ping_pong else self.consumers
+
+    def __str__(self) -> str:
+        chosen = (
+            f"{field.name}={getattr(self, field.name)!r}"
+            for field in dataclasses.fields(self)
+            if getattr(self, field.name) != field.default
+        )
+        return f"Plan({', '.join(chosen)})"
+
+    def asobject(self) -> tvm_ffi.Map:
+        return tvm_ffi.Map(vars(self))
+
+
+_TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Plan)}
+DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Plan)}
+ROUTING = [f"{name}_{side}" for name in vars(USUAL_ROUTE) for side in "ab"]
+_VALUES = {name: (False, True) if kind is bool else _COUNTS for name, kind in _TYPES.items()}
+_VALUES |= _CHOICES
+
+
+def check_fields(fields: Mapping[str, Any]) -> None:
+    """Refuse a value that no problem and no target could make legal."""
+    for name, value in fields.items():
+        if name not in _TYPES:
+            raise ScheduleError(f"a plan has no field {name!r}; it has {', '.join(_TYPES)}")
+        if type(value) is not _TYPES[name]:
+            raise ScheduleError(f"{name} must be of type {_TYPES[name].__name__}, not {value!r}")
+        if value not in (allowed := _VALUES[name]):
+            span = f"from {allowed[0]} to {allowed[-1]}"
+            choice = span if isinstance(allowed, range) else f"one of {allowed}"
+            raise ScheduleError(f"{name} must be {choice}, not {value!r}")
+
+
+def requested_fields(func: tirx.PrimFunc) -> dict[str, Any]:
+    """The fields that the function's plan attribute fixes: all of them, some or none."""
+    attribute = func.attrs.get(PLAN_ATTRIBUTE)
+    if attribute is None:
+        return {}
+    if not isinstance(attribute, Mapping):
+        raise ScheduleError(
+            f"{PLAN_ATTRIBUTE} must be a Plan or a dict of its fields, not {attribute!r}"
+        )
+    fields = {str(name): _plain(value, _TYPES.get(name)) for name, value in attribute.items()}
+    check_fields(fields)
+    return fields
+
+
+def _plain(value: Any, kind: type | None) -> Any:
+    """Undo the wrapping that TVM gives the values of an attribute."""
+    value = getattr(value, "value", value)
+    if kind is bool and value in (0, 1):
+        return bool(value)
+    return str(value) if isinstance(value, str) else value

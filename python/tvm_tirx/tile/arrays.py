@@ -1,0 +1,132 @@
+"""Making tiles, and rearranging their elements."""
+
+from collections.abc import Sequence
+from math import prod
+
+from tvm import ir, tirx
+
+from ..ir import constant
+from . import dtypes, shapes, values
+from .shapes import Indices
+from .source import refuse
+from .storage import copied
+from .values import Operand, Tile, common_dtype, converted
+
+
+def full(shape: Sequence[int], value: Operand, dtype: object = None) -> Tile:
+    dtype = common_dtype(value) if dtype is None else dtypes.checked(dtype)
+    return broadcast_to(converted(value, dtype), shape)
+
+
+def zeros(shape: Sequence[int], dtype: object = "float32") -> Tile:
+    return full(shape, 0, dtype)
+
+
+def arange(start: int, stop: int | None = None) -> Tile:
+    """The int32s from `start` up to `stop`, or from 0 up to `start`."""
+    first, end = shapes.statics((0, start) if stop is None else (start, stop), "a range's bound")
+    shape = shapes.checked(end - first)
+    offset, _ = (dtypes.literal(bound, "int32") for bound in (first, end - 1))
+    return Tile(shape, "int32", lambda indices: indices[0] + offset)
+
+
+def broadcast_to(x: Operand, shape: Sequence[int]) -> Tile:
+    x, wanted = converted(x, common_dtype(x)), shapes.checked(shape)
+    if shapes.broadcast(x.shape, wanted) != wanted:
+        refuse(f"{x} does not broadcast to {wanted}")
+    if x.shape == wanted:
+        return x
+    return Tile(
+        wanted, x.dtype, lambda at: x.element(shapes.before_broadcast(at, x.shape)), weight=x.weight
+    )
+
+
+def reshape(x: Tile, *shape: int | Sequence[int]) -> Tile:
+    """The same elements in row-major order. One extent may be -1."""
+    size = prod(values.checked(x, "what is reshaped").shape)
+    given = shapes.statics(shape[0] if len(shape) == 1 else shape, "a tile's extent")
+    missing = size // max(-prod(given), 1) if given.count(-1) == 1 else -1
+    wanted = tuple(missing if extent == -1 else extent for extent in given)
+    if prod(wanted) != size or min(wanted, default=1) < 1:
+        refuse(f"{x} cannot be reshaped to {given}")
+    if x.storage:
+        return x.storage.tile(wanted)
+    return Tile(
+        wanted,
+        x.dtype,
+        lambda indices: x.element(shapes.reshaped(indices, wanted, x.shape)),
+        upright=x.matrix[1] == 1,
+        unrounded=None if x.unrounded is None else reshape(x.unrounded, wanted),
+        weight=x.weight,
+    )
+
+
+def transpose(x: Tile, axes: Sequence[int] | None = None) -> Tile:
+    """Axis `i` of the result is `axes[i]` of `x`. By default, the axes are reversed."""
+    own = list(range(values.checked(x, "what is transposed").ndim))
+    order = own[::-1] if axes is None else [shapes.axis_of(x.shape, axis) for axis in axes]
+    if sorted(order) != own:
+        refuse(f"{tuple(order)} does not name each axis of {x} once")
+    if order == own:
+        return x
+    if order == [1, 0] and x.transposed is not None:
+        return x.transposed
+    return Tile(
+        tuple(x.shape[axis] for axis in order),
+        x.dtype,
+        lambda indices: x.element([indices[order.index(axis)] for axis in own]),
+        transposed=x if order == [1, 0] else None,
+        unrounded=None if x.unrounded is None else transpose(x.unrounded, order),
+        weight=x.weight,
+    )
+
+
+def subscript(x: Tile, key: object) -> Tile:
+    """`x[:, None]`, `x[64:]` and the like."""
+    axes, shape = iter(range(x.ndim)), []
+    for part in key if isinstance(key, tuple) else (key,):
+        if part is None:
+            shape.append(1)
+            continue
+        if not isinstance(part, slice) or (axis := next(axes, None)) is None:
+            refuse(
+                f"{x} can be indexed only by `None`, and by a slice once for each axis; "
+                "`tile.take_along_axis` picks elements"
+            )
+        x = _sliced(x, axis, part)
+        shape.append(x.shape[axis])
+    return reshape(x, (*shape, *(x.shape[axis] for axis in axes)))
+
+
+def _sliced(x: Tile, axis: int, part: slice) -> Tile:
+    given = part.start, part.stop, part.step
+    start, stop, step = (at if at is None else shapes.static(at, "a slice's bound") for at in given)
+    kept = range(x.shape[axis])[start:stop:step] if step != 0 else range(0)
+    if kept == range(x.shape[axis]):
+        return x
+    shape = shapes.checked((*x.shape[:axis], len(kept), *x.shape[axis + 1 :]))
+    source = x if x.storage else copied(x, "source")
+
+    def element(at: Indices) -> ir.Expr:
+        return source.element([*at[:axis], at[axis] * kept.step + kept.start, *at[axis + 1 :]])
+
+    return Tile(shape, x.dtype, element)
+
+
+def take_along_axis(x: Tile, indices: Tile, axis: int) -> Tile:
+    """As NumPy's, except that an index below zero or beyond the axis gives zero."""
+    axis = shapes.axis_of(values.checked(x, "the source").shape, axis)
+    if values.checked(indices, "indices").dtype not in dtypes.INTEGERS or indices.ndim != x.ndim:
+        refuse(f"indices must be integers, with as many axes as {x}; they are {indices}")
+    shape = shapes.broadcast((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape)
+    source = x if x.storage else copied(x, "source")
+    places = broadcast_to(converted(indices, dtypes.widened(indices.dtype)), shape)
+    zero = dtypes.zero_bits(x.dtype)
+
+    def element(at: Indices) -> ir.Expr:
+        place = places.element(at)
+        inside = tirx.all(place >= 0, place < x.shape[axis])
+        moved = [*at[:axis], tirx.Select(inside, constant(place), constant(0)), *at[axis + 1 :]]
+        return tirx.Select(inside, source.element(shapes.before_broadcast(moved, x.shape)), zero)
+
+    return Tile(shape, x.dtype, element, upright=indices.upright, weight=5 * indices.weight)

@@ -1,0 +1,45 @@
+"""Parameters that are descriptors. TVMScript evaluates an annotation, and then binds its name."""
+
+import threading
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script.builder.frame import PrimFuncFrame
+
+from ..ir import Code
+from .descriptors import Descriptor
+from .source import emit
+
+
+class _Annotation(threading.local):
+    latest: tuple[Descriptor, Code] | None = None
+
+
+_annotation = _Annotation()
+
+
+def annotated(descriptor: Descriptor, declaration: Code) -> tirx.Buffer:
+    """What an annotation gives, for its parameter to be `descriptor` within the function."""
+    _annotation.latest = descriptor, declaration
+    return descriptor.tensor
+
+
+def called(annotations: dict[str, Any]) -> dict[str, Any]:
+    """With a parameter in place of each descriptor's type."""
+    return {
+        name: a.new_tensor() if hasattr(a, "new_tensor") else a for name, a in annotations.items()
+    }
+
+
+def as_annotated(value: Any) -> Any:
+    """The descriptor, if `value` is the parameter just annotated, and otherwise `value`."""
+    if _annotation.latest is None:
+        return value
+    (descriptor, declaration), _annotation.latest = _annotation.latest, None
+    if not (tirx.is_buffer_var(value) and value.same_as(descriptor.tensor)):
+        return value
+    # A module first reads each function's signature alone.
+    if any(isinstance(frame, PrimFuncFrame) for frame in IRBuilder.current().frames):
+        emit(declaration)
+    return descriptor

@@ -1,0 +1,100 @@
+"""Teaches TVMScript's parser to assign tiles. It has no hook for that, so we wrap it.
+
+Each wrapper hands over to TVM's own code unless a tile or a descriptor is involved.
+"""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from tvm.script.parser.core import doc, evaluator
+from tvm.script.parser.core.parser import Parser, VarTable
+
+from ..compat.parser import patch_parser
+from . import variables
+from .parameters import as_annotated, called
+from .source import refuse
+from .values import Tile
+
+type Function = Callable[..., Any]
+
+
+def install() -> None:
+    statements: dict[str, Function] = {
+        "If": _branch,
+        "Expr": _evaluate,
+        "tvm_declare_function": _declare,
+    }
+    patch_parser(_assign, _bind, _operate, statements)
+
+
+def _assign(
+    original: Function, parser: Parser, target: doc.expr, source: Any, *args: Any, **options: Any
+) -> Any:
+    table = parser.var_table
+    replaced = [variables.lookup(table, name) for name in _names(target)]
+    if not variables.is_ours([source, replaced]):
+        return original(parser, target, source, *args, **options)
+    values = evaluator.eval_assign(parser, target, source)
+    if isinstance(target, doc.Attribute):
+        refuse("a tile or a descriptor can be assigned only to a name")
+    for name, scalar in variables.assign(table, values).items():
+        place = target.lineno, target.col_offset, target.end_lineno, target.end_col_offset
+        original(parser, doc.Name(name, doc.Store(), *place), scalar, *args, **options)
+    return values
+
+
+def _bind(
+    original: Function, table: VarTable, name: str, value: Any, allow_shadowing: bool = False
+) -> None:
+    """The arguments of `T.inline` come this way, and so do the two sides of `+=`."""
+    value = as_annotated(value)
+    if variables.is_ours(value):
+        is_internal = name.startswith("__tvm_")
+        variables.bind(table, name, value if is_internal else variables.held(table, name, value))
+    else:
+        original(table, name, value, allow_shadowing)
+
+
+def _operate(original: Function, op: doc.AST, values: list[Any]) -> Any:
+    if any(isinstance(value, Tile) for value in values):
+        if isinstance(op, doc.And | doc.Or):
+            refuse("tiles have no `and`, `or` or chained comparison; use `&` and `|`")
+        return evaluator.DEFAULT_OP[type(op)](*values)
+    return original(op, values)
+
+
+def _branch(original: Function, parser: Parser, node: doc.If) -> None:
+    if isinstance(condition := parser.eval_expr(node.test), Tile):
+        refuse(f"a branch needs a scalar condition, not {condition}; use `tile.where`")
+    original(parser, _with_value(node, "test", condition))
+
+
+def _evaluate(original: Function, parser: Parser, node: doc.Expr) -> None:
+    if isinstance(value := parser.eval_expr(node.value), Tile):
+        refuse(f"this gives {value} and changes nothing; assign the result")
+    original(parser, _with_value(node, "value", value))
+
+
+def _declare(original: Function, parser: Parser, node: doc.FunctionDef) -> Any:
+    """When a module reads a signature, it forgets to call annotations that name a local."""
+    given = parser.function_annotations
+    parser.function_annotations = {node.name: called(given.get(node.name, {}))}
+    try:
+        return original(parser, node)
+    finally:
+        parser.function_annotations = given
+
+
+def _with_value(node: doc.stmt, field: str, value: Any) -> doc.stmt:
+    """The statement with one expression already evaluated, so that it runs only once."""
+    old, node = getattr(node, field), copy(node)
+    place = old.lineno, old.col_offset, old.end_lineno, old.end_col_offset
+    setattr(node, field, doc.Constant(value, None, *place))
+    return node
+
+
+def _names(target: doc.expr) -> list[str]:
+    if isinstance(target, doc.Tuple | doc.List):
+        return [name for part in target.elts for name in _names(part)]
+    return [target.id] if isinstance(target, doc.Name) else []

@@ -1,0 +1,155 @@
+"""Putting values into buffers."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import tvm_ffi
+from tvm import ir, sym, tirx
+from tvm.script.ir_builder import IRBuilder
+
+from ..ir import collect
+from ..tile_ir import ops
+from . import shapes
+from .shapes import Indices, Shape
+from .source import current_span, emit
+from .values import Tile
+
+
+@dataclass(eq=False)
+class Storage:
+    """A buffer, or an operation whose buffer is chosen only when its result is used.
+
+    Attributes:
+        operation: Makes the operation, given the buffer for its result.
+        initial: What that buffer must hold beforehand.
+    """
+
+    matrix: tuple[int, int]
+    dtype: str
+    name: str = ""
+    operation: Callable[[tirx.Buffer], ops.Load | ops.Dot | ops.ScaledDot | ops.Reduce] | None = (
+        None
+    )
+    initial: Tile | None = None
+    buffer: tirx.Buffer = None
+    span: ir.Span = field(default_factory=current_span)
+
+    @property
+    def is_pending(self) -> bool:
+        return self.buffer is None
+
+    def settled(self) -> tirx.Buffer:
+        if self.is_pending:
+            buffer = allocate(self.name, self.matrix, self.dtype, self.span)
+            self.run_into(buffer)
+            self.buffer = buffer
+        return self.buffer
+
+    def run_into(self, buffer: tirx.Buffer) -> None:
+        assert self.operation
+        if self.initial is not None:
+            write(buffer, self.initial)
+        emit(self.operation(buffer))
+        _loads.waiting.pop(self, None)
+
+    def tile(self, shape: Shape) -> Tile:
+        def element(indices: Indices) -> ir.Expr:
+            return self.settled()[tuple(shapes.reshaped(indices, shape, self.matrix))]
+
+        return Tile(shape, self.dtype, element, self, upright=self.matrix[1] == 1)
+
+
+class _Loads(threading.local):
+    def __init__(self) -> None:
+        self.waiting: dict[Storage, IRBuilder] = {}
+
+
+_loads = _Loads()
+
+
+def before_any_store(load: Storage) -> Storage:
+    """A plain Python function may load, store and only then use what it loaded."""
+    _loads.waiting[load] = IRBuilder.current()
+    return load
+
+
+def settle_loads() -> None:
+    waiting, _loads.waiting = _loads.waiting, {}
+    for load, builder in waiting.items():
+        if builder.same_as(IRBuilder.current()):  # else its parse has failed
+            load.settled()
+
+
+def allocate(name: str, matrix: tuple[int, int], dtype: str, span: ir.Span = None) -> tirx.Buffer:
+    buffer = ops.new_tile(name, *matrix, dtype, span=span or current_span())
+    emit(tirx.AllocBuffer(buffer))
+    return buffer
+
+
+def copied(value: Tile, name: str, matrix: tuple[int, int] | None = None) -> Tile:
+    """The value in a new buffer."""
+    buffer = allocate(name, matrix or value.matrix, value.dtype)
+    write(buffer, value)
+    return Storage(ops.shape(buffer), value.dtype, buffer=buffer).tile(value.shape)
+
+
+def buffer_of(value: Tile, name: str, matrix: tuple[int, int]) -> tirx.Buffer:
+    """A buffer that holds the value now: its own, if it has one of this shape."""
+    if value.storage is None or value.storage.matrix != matrix:
+        value = copied(value, name, matrix)
+    assert value.storage
+    return value.storage.settled()
+
+
+def write(buffer: tirx.Buffer, value: Tile) -> None:
+    """`buffer = value`, through a temporary if the value reads what it would overwrite."""
+    matrix, storage = ops.shape(buffer), value.storage
+    if storage and storage.is_pending and storage.matrix == matrix:
+        assert storage.operation
+        if buffer not in ops.read_tiles(storage.operation(buffer)):
+            return storage.run_into(buffer)
+    elif storage and buffer.same_as(storage.buffer):
+        return None
+    step = elements(value, buffer)
+    if any(_reads_elsewhere(step, load) for load in _tile_loads(step.value)):
+        step = elements(copied(value, f"new_{buffer.name}", matrix), buffer)
+    return emit(step.statement())
+
+
+def elements(value: Tile, buffer: tirx.Buffer) -> ops.Elementwise:
+    """The step that would write the value to the buffer."""
+    matrix, own = ops.shape(buffer), (tirx.Var("i", "int32"), tirx.Var("j", "int32"))
+    element = value.element(shapes.reshaped(own, matrix, value.shape))
+    analyzer = sym.Analyzer()
+    for index, extent in zip(own, matrix, strict=True):
+        analyzer.bind(index, ir.Range(extent))
+
+    def simplified(load: ir.TensorLoad) -> ir.Expr:
+        if not ops.is_tile(load.source):
+            return load
+        return load.source[tuple(analyzer.simplify(index) for index in load.indices)]
+
+    return ops.Elementwise(
+        buffer, *own, tvm_ffi.structural_map(element, (ir.TensorLoad, simplified))
+    )
+
+
+def reads(value: Tile) -> set[tirx.Buffer]:
+    """The buffers that writing the value would read."""
+    unused, storage = ops.new_tile("unused", *value.matrix, value.dtype), value.storage
+    if not (storage and storage.is_pending and storage.operation):
+        return set(ops.tiles_in(elements(value, unused).value))
+    initial = set() if storage.initial is None else reads(storage.initial)
+    return {*ops.read_tiles(storage.operation(unused)), *initial}
+
+
+def _tile_loads(value: ir.Expr) -> list[ir.TensorLoad]:
+    return [load for load in collect([value], ir.TensorLoad) if ops.is_tile(load.source)]
+
+
+def _reads_elsewhere(step: ops.Elementwise, load: ir.TensorLoad) -> bool:
+    own = zip(load.indices, (step.row, step.column), ops.shape(step.tile), strict=True)
+    return load.source.same_as(step.tile) and not all(
+        extent == 1 or index.same_as(variable) for index, variable, extent in own
+    )

@@ -1,0 +1,182 @@
+"""Write a stream as a tile program, under a plan.
+
+A tile of whole rows stays in shared memory. Each reduction, and then the outputs, go along it in
+steps, so that few values are in registers at once.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+from tvm import ir, tirx
+
+from ..errors import Unsupported
+from ..ir import Code, constant, proves, seq, serial, substitute, variables
+from ..plan import PLAN_ATTRIBUTE, Plan
+from ..problem import Access, Axis, Problem, Read
+from ..problem.graph import Step
+from ..tile_ir.ops import Reduce, elementwise, new_tile, tile_like
+from ..tile_ir.tensors import tile_count
+from .copy_kinds import Element, copied_in, read_in
+from .epilogue import unrounded
+from .grid import Tiling
+from .views import View, view_of
+
+
+@dataclass(frozen=True, eq=False)
+class Folded:
+    """A stream's matrices, with each row cut into `fold` shorter ones."""
+
+    problem: Problem
+    fold: int
+
+    @cached_property
+    def rows(self) -> Axis:
+        return replace(self.problem.m, extent=self.problem.m.extent * self.fold)
+
+    @cached_property
+    def columns(self) -> Axis:
+        return replace(self.problem.n, extent=self.problem.n.extent // self.fold)
+
+    @cached_property
+    def pieces(self) -> Axis:
+        """The rows of an input that is the same for all of M."""
+        return replace(self.problem.m, extent=constant(self.fold, "int64"))
+
+    def side(self, read: Read) -> str:
+        return "a" if self.problem.m in read.access.strides else "b"
+
+    def view(self, access: Access, is_output: bool = False) -> View:
+        m, n = self.problem.m, self.problem.n
+        down, along = access.strides.get(m), access.strides.get(n, constant(1, "int64"))
+        if self.fold > 1 and down is not None and not proves(down == along * n.extent):
+            raise Unsupported(f"the rows of {access.buffer.name} must adjoin to be folded")
+        rows = self.pieces if down is None and not is_output else self.rows
+        pitch = down if self.fold == 1 and down is not None else along * self.columns.extent
+        steps = {**access.strides, rows: pitch, self.columns: along}
+        return view_of(replace(access, strides=steps), self.problem.batch, rows, self.columns)
+
+    def size(self, view: View, plan: Plan) -> tuple[int, int]:
+        """Of the tile that holds an input."""
+        width = -(-plan.tile_n // self.fold // plan.tile_k) * plan.tile_k
+        extents = {self.rows: plan.tile_m * self.fold, self.pieces: self.fold, self.columns: width}
+        return extents[view.axes[-2]], extents[view.axes[-1]]
+
+
+def stream_program(problem: Problem, plan: Plan) -> tirx.PrimFunc:
+    folded = Folded(problem, plan.fold)
+    batch = {axis: tirx.Var("batch", "int32") for axis in problem.batch}
+    m, n = tirx.Var("m", "int32"), tirx.Var("n", "int32")
+    grid = {index: constant(axis.extent) for axis, index in batch.items()}
+    grid[m], grid[n] = map(
+        tile_count, (problem.m.extent, problem.n.extent), (plan.tile_m, plan.tile_n)
+    )
+    corner = m * plan.tile_m * plan.fold, n * plan.tile_n
+    writer = _Writer(folded, Tiling(plan, batch, folded.rows, folded.columns, *corner, constant(0)))
+    body = seq(
+        map(writer.stage, problem.reads), map(writer.reduce, problem.steps), writer.outputs()
+    )
+    for index, extent in reversed(grid.items()):
+        body = tirx.For(index, 0, extent, tirx.ForKind.PARALLEL, body)
+    program = problem.func.with_body(seq((view.declaration for view in writer.views), body))
+    return program.without_attr("s_tir").with_attr(PLAN_ATTRIBUTE, plan)
+
+
+@dataclass(frozen=True, eq=False)
+class _Writer:
+    folded: Folded
+    tiling: Tiling
+    views: list[View] = field(default_factory=list)
+    staged: dict[Read, Element] = field(default_factory=dict)
+    reduced: dict[ir.Var, tirx.Buffer] = field(default_factory=dict)
+
+    def stage(self, read: Read) -> Code:
+        folded, plan, side = self.folded, self.tiling.plan, self.folded.side(read)
+        if plan.route(side).copy == "none":
+            return None
+        self.views.append(view := folded.view(read.access))
+        tile = new_tile(f"{view.name}_tile", *folded.size(view, plan), view.tensor.dtype, "shared")
+        starts = self.tiling.starts | {folded.pieces: constant(0)}
+        code, tile = copied_in(view.load(tile, starts, constant(0), constant(0)), plan, side)
+        order = 1 if (view.axes[-1] is folded.columns) != plan.route(side).transpose else -1
+        self.staged[read] = lambda i, j: tile[(i if side == "a" else i % plan.fold, j)[::order]]
+        return code
+
+    def reduce(self, step: Step) -> Iterator[Code]:
+        dtype = "int32" if "int" in str(step.result.ty) else "float32"
+        combine = tirx.Add if step.combine == "sum" else tirx.Max
+        nothing = tirx.const(0 if step.combine == "sum" else -float("inf"), dtype)
+        running, width = self._new_tile("running", dtype), self.folded.columns.extent
+
+        def take(first: ir.Expr) -> Code:
+            fetch, value = self._values([step.value], first)
+
+            def updated(i: ir.Expr, j: ir.Expr) -> ir.Expr:
+                term = value(step.value, i, j).astype(dtype)
+                if not proves(width % self.tiling.plan.tile_k == 0):
+                    term = tirx.Select(first + j < constant(width), term, nothing)
+                return combine(running[i, j], term)
+
+            return fetch, elementwise(running, updated)
+
+        yield tirx.AllocBuffer(running), elementwise(running, lambda _, __: nothing)
+        yield self._along(take)
+        self.reduced[step.result] = result = tile_like(running, (int(running.shape[0]), 1))
+        yield tirx.AllocBuffer(result)
+        yield Reduce(result, running, step.combine, axis=1, fold=self.folded.fold)
+
+    def outputs(self) -> Iterator[Code]:
+        outputs = self.folded.problem.outputs
+        self.views.extend(views := [self.folded.view(out.target, True) for out in outputs])
+
+        def store(first: ir.Expr) -> Iterator[Code]:
+            values = [unrounded(output.value) for output in outputs]
+            fetch, value = self._values(values, first)
+            starts = self.tiling.starts | {self.folded.columns: self.tiling.first_column + first}
+            yield fetch
+            stores = []
+            for formula, view in zip(values, views, strict=True):
+                tile = self._new_tile(f"{view.name}_tile", formula.ty.dtype)
+                yield tirx.AllocBuffer(tile), elementwise(tile, partial(value, formula))
+                origin = tuple(starts[axis] for axis in view.axes)
+                stores.append(self.tiling.store(tile, view.tensor, origin, view))
+            yield stores
+
+        yield self._along(store)
+
+    def _new_tile(self, name: str, dtype: str) -> tirx.Buffer:
+        plan = self.tiling.plan
+        return new_tile(name, plan.tile_m * plan.fold, plan.tile_k, dtype)
+
+    def _along(self, body: Callable[[ir.Expr], Code]) -> Code:
+        """`body(first column)` for each step along the tile."""
+        plan = self.tiling.plan
+        steps = -(-plan.tile_n // plan.fold // plan.tile_k)
+        return serial(steps, lambda step: body(step * plan.tile_k), "step")
+
+    def _values(
+        self, formulas: list[ir.Expr], first: ir.Expr
+    ) -> tuple[Code, Callable[[ir.Expr, ir.Expr, ir.Expr], ir.Expr]]:
+        """Code that reads what the formulas need of one step, and `value(formula, row, column)`."""
+        problem, tiling, fold = self.folded.problem, self.tiling, self.folded.fold
+        held: dict[ir.Var, tirx.Buffer] = {}
+        fetch = []
+        for read in (read for read in self.staged if read.result in variables(formulas)):
+            held[read.result] = tile = self._new_tile(read.result.name, read.result.ty.dtype)
+            kind = tiling.plan.route(self.folded.side(read)).read
+            fetch.append(read_in(tile, partial(self._staged_element, read, first), kind))
+
+        def value(formula: ir.Expr, i: ir.Expr, j: ir.Expr) -> ir.Expr:
+            row, column = tiling.first_row + i, tiling.first_column + first + j
+            column += row % fold * constant(self.folded.columns.extent) if fold > 1 else 0
+            place = {**tiling.batch, problem.m: row // fold, problem.n: column}
+            named = {read.result: read.load for read in problem.reads}
+            named |= {var: tile[i, j] for var, tile in held.items()}
+            named |= {var: tile[i, 0].astype(var.ty) for var, tile in self.reduced.items()}
+            indices = {axis.var: constant(at, "int64") for axis, at in place.items()}
+            return substitute(substitute(formula, named), indices)
+
+        return fetch, value
+
+    def _staged_element(self, read: Read, first: ir.Expr, i: ir.Expr, j: ir.Expr) -> ir.Expr:
+        return self.staged[read](i, first + j)

@@ -1,0 +1,159 @@
+"""A problem's tensors, redeclared as copies see them: batch dimensions, then rows and columns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..errors import Unsupported
+from ..ir import constant
+from ..problem import Access, Axis, Contraction, Problem
+from ..tile_ir.copies import digits
+from ..tile_ir.ops import Box, Load
+from ..tile_ir.tensors import TMA_MAX_RANK, strides
+
+_ALIGNED_STRIDE = 128  # in elements of any format
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A parameter redeclared with one dimension for each of `axes`, the contiguous one last.
+
+    Attributes:
+        pixels: Set for images that are read in windows. `axes` are then those of a tile.
+        tap: For the weights that go with those, the one of `axes` that counts the window's taps.
+    """
+
+    declaration: tirx.DeclBuffer
+    axes: tuple[Axis, ...]
+    pixels: Access | None = None
+    tap: Axis | None = None
+
+    @property
+    def tensor(self) -> tirx.Buffer:
+        return self.declaration.buffer
+
+    @property
+    def name(self) -> str:
+        return str(self.tensor.name)
+
+    def load(
+        self, tile: tirx.Buffer, starts: Mapping[Axis, ir.Expr], tap: ir.Expr, first_k: ir.Expr
+    ) -> Load:
+        """`starts` has all axes but the summed ones."""
+        if not (self.pixels and self.pixels.windows):
+            origin = (tap if axis is self.tap else starts.get(axis, first_k) for axis in self.axes)
+            return Load(tile, self.tensor, tuple(origin))
+        steps = (starts[axis] * constant(step) for axis, step in self.pixels.strides.items())
+        pixel, slides = sum(steps, constant(self.pixels.offset)), self.pixels.windows.slides
+        places = digits(tap, [slide.taps for slide in slides])
+        box = Box(
+            element_strides=(1, *(slide.step for slide in slides), 1),
+            lower_corner=tuple(slide.lower for slide in slides),
+            upper_corner=tuple(slide.upper for slide in slides),
+        )
+        offsets = tuple(at * slide.dilation for at, slide in zip(places, slides, strict=True))
+        return Load(tile, self.tensor, (pixel, first_k), box=box, offsets=offsets)
+
+
+class Views:
+    """A problem's operands and outputs as views. Equal accesses get one and the same view."""
+
+    def __init__(self, problem: Problem) -> None:
+        batch, m, n = problem.batch, problem.m, problem.n
+        distinct: dict[tuple[object, ...], View] = {}
+
+        def operand(c: Contraction, side: str, rows: Axis) -> View:
+            view = _operand_view(c, side, batch, rows)
+            roles = tuple(axis if axis in (*batch, rows) else None for axis in view.axes)
+            key = getattr(c, side).buffer, roles, tvm_ffi.StructuralKey(view.tensor.ty), view.pixels
+            return distinct.setdefault(key, view)
+
+        self.operands = {c: (operand(c, "a", m), operand(c, "b", n)) for c in problem.contractions}
+        self.inputs = list(distinct.values())
+        blocks = problem.blocks.axis if problem.blocks else n
+        self.outputs = [
+            view_of(output.target, batch, m, blocks if output.by_block else n)
+            for output in problem.outputs
+        ]
+        self.all = self.inputs + self.outputs
+
+
+def _operand_view(c: Contraction, side: str, batch: Sequence[Axis], rows: Axis) -> View:
+    access: Access = getattr(c, side)
+    if c.sparsity and c.sparsity.side == side:
+        return view_of(access, batch, rows, c.sparsity.kept)
+    if c.prologue and c.prologue.side == side:
+        return view_of(access, batch, rows, c.prologue.stored)
+    if not c.windows:
+        return view_of(access, batch, rows, c.k)
+    channels = Axis(tirx.Var("channel", "int64"), c.channels)
+    if access.windows:
+        return _images(access, rows, channels)
+    return _weights(access, batch, rows, c.k, c.taps, channels)
+
+
+def view_of(access: Access, batch: Sequence[Axis], rows: Axis, columns: Axis) -> View:
+    """View `access` as matrices over `rows` and `columns`, transposed if that is how they lie."""
+    buffer = access.buffer
+    if _contiguity(access, rows) > _contiguity(access, columns):
+        rows, columns = columns, rows
+    axes = (*(axis for axis in batch if axis in access.strides), rows, columns)
+    if len(axes) > TMA_MAX_RANK:
+        raise Unsupported(
+            f"{buffer.name} has {len(axes) - 2} batch axes that do not merge, "
+            f"and TMA takes {TMA_MAX_RANK - 2}"
+        )
+    # An axis without a stride does not move the access. One of extent 1 may as well suit TMA.
+    steps = [
+        constant(1 if axis is columns else _ALIGNED_STRIDE, "int64")
+        if axis.extent == 1
+        else access.strides.get(axis, constant(0, "int64"))
+        for axis in axes
+    ]
+    return View(_declared(buffer, [axis.extent for axis in axes], steps, access.offset), axes)
+
+
+def _images(access: Access, rows: Axis, channels: Axis) -> View:
+    windows = access.windows
+    assert windows is not None
+    if (spatial := len(windows.slides)) > TMA_MAX_RANK - 2:
+        raise Unsupported(
+            f"{access.buffer.name} has {spatial} spatial axes, and TMA takes {TMA_MAX_RANK - 2}"
+        )
+    steps = [
+        constant(_ALIGNED_STRIDE, "int64") if size == 1 else step
+        for size, step in zip(windows.shape[:-1], windows.strides, strict=False)
+    ]
+    images = _declared(access.buffer, windows.shape, [*steps, windows.strides[-1]], windows.offset)
+    return View(images, (rows, channels), pixels=access)
+
+
+def _weights(
+    access: Access, batch: Sequence[Axis], rows: Axis, k: Axis, taps: int, channels: Axis
+) -> View:
+    """A matrix for each tap, so that a tile ends in zeros where the channels do."""
+    tap, step = Axis(tirx.Var("tap", "int64"), constant(taps, "int64")), access.strides[k]
+    steps = {**access.strides, tap: step * channels.extent, channels: step}
+    view = view_of(replace(access, strides=steps), (*batch, tap), rows, channels)
+    return replace(view, tap=tap)
+
+
+def _declared(
+    buffer: tirx.Buffer, shape: Sequence[ir.Expr], steps: Sequence[ir.Expr], offset: ir.Expr
+) -> tirx.DeclBuffer:
+    tensor = tirx.decl_buffer(
+        list(shape), buffer.dtype, buffer.name, strides=list(steps), elem_offset=offset, layout=None
+    )
+    return tirx.DeclBuffer(tensor, data=buffer.data)
+
+
+def _contiguity(access: Access, axis: Axis) -> int:
+    """How likely `axis` is to have a stride of 1 at run time."""
+    stride = access.strides.get(axis)
+    if stride is None:
+        return 1
+    if stride == 1:
+        return 3
+    return 2 if not isinstance(stride, tirx.IntImm) and stride == strides(access.buffer)[-1] else 0

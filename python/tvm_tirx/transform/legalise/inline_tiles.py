@@ -1,0 +1,48 @@
+"""Compute index ranges, masks and plain reads of tensors where they are used, and drop dead tiles.
+
+Such a tile then takes no registers, may be read at any place, and is known to every role.
+"""
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...ir import seq, substitute, variables
+from ...ir.scalars import MOST_COPIED_NODES, node_count
+from ...tile_ir.ops import Elementwise, is_tile, tiles_in, written_tile
+from ...tile_ir.program import Program, Uses, map_ops
+from ...tile_ir.scalars import reads_mutable_scalar
+
+
+def inline_tiles(program: Program, arch: str) -> tirx.Stmt:
+    uses = Uses(program.body)
+    outputs = program.stored_by(program.body)
+    formulas: dict[tirx.Buffer, Elementwise] = {}
+
+    def read(load: ir.TensorLoad) -> ir.Expr:
+        step = formulas.get(load.source)
+        return substitute(step.value, step.at(*load.indices)) if step else load
+
+    for op in uses.ops:
+        if isinstance(op, Elementwise) and len(uses.writers[op.tile]) == 1:
+            value = tvm_ffi.structural_map(op.value, (ir.TensorLoad, read))
+            changes = tiles_in(value) or reads_mutable_scalar(value) or outputs & variables(value)
+            if not changes and node_count(value) <= MOST_COPIED_NODES:
+                formulas[op.tile] = Elementwise(op.tile, op.row, op.column, value)
+    return without_dead_tiles(tvm_ffi.structural_map(program.body, (ir.TensorLoad, read)))
+
+
+def without_dead_tiles(body: tirx.Stmt) -> tirx.Stmt:
+    uses = Uses(body)
+    live: set[tirx.Buffer] = {None}
+    while fresh := {
+        tile
+        for tile, readers in uses.readers.items()
+        if tile not in live and any(written_tile(op) in live for op in readers)
+    }:
+        live |= fresh
+
+    def if_needed(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+        return seq() if is_tile(allocation.buffer) and allocation.buffer not in live else allocation
+
+    body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, if_needed))
+    return map_ops(body, lambda op: op if written_tile(op) in live else None)

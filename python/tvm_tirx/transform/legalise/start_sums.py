@@ -1,0 +1,89 @@
+"""Let the first dot into a tile of zeros overwrite it, so that only dots ever write the tile."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tvm import ir, tirx
+
+from ...ir import (
+    Code,
+    collect,
+    map_blocks,
+    proves,
+    seq,
+    simplify,
+    statements,
+    substitute,
+    variables,
+)
+from ...tile_ir.ops import (
+    Dot,
+    Elementwise,
+    as_tile_op,
+    elementwise,
+    tile_like,
+    tile_ops,
+    written_tile,
+)
+from ...tile_ir.program import Program
+from ...tile_ir.tensors import all_of
+
+
+def start_sums(program: Program, arch: str) -> tirx.Stmt:
+    return seq(_start(program.body))
+
+
+def _start(block: tirx.Stmt) -> Iterator[Code]:
+    rest = statements(block)
+    own = {stmt.buffer for stmt in rest if isinstance(stmt, tirx.AllocBuffer)}
+    while rest:
+        stmt = rest.pop(0)
+        op = as_tile_op(stmt)
+        zeroed = op.tile if isinstance(op, Elementwise) and _is_zero(op.value) else None
+        if zeroed in own and (started := _without_zeros(rest, zeroed)):
+            rest = started
+        else:
+            yield stmt if op else map_blocks(stmt, _start)
+
+
+def _is_zero(value: ir.Expr) -> bool:
+    value = value.value if isinstance(value, tirx.Cast) else value
+    return isinstance(value, tirx.FloatImm | tirx.IntImm) and value.value == 0
+
+
+def _without_zeros(rest: list[tirx.Stmt], total: tirx.Buffer) -> list[tirx.Stmt] | None:
+    loops: list[tirx.For] = []
+    place = _first_use(rest, total)
+    if place is None or (first := _overwriting(rest[place], total, loops)) is None:
+        return None
+    before, after = rest[:place], seq(rest[place + 1 :])
+    runs = simplify(all_of([loop.extent > 0 for loop in loops]))
+    if proves(runs):
+        return statements([before, first, after])
+    inner = {stmt.var for stmt in collect(first, tirx.Bind)} | {loop.loop_var for loop in loops}
+    if inner & variables(runs) or total in set(map(written_tile, tile_ops(after))):
+        return None
+    summed, zero = tile_like(total), tirx.const(0, total.dtype)
+    or_zero = elementwise(summed, lambda i, j: tirx.Select(runs, total[i, j], zero))
+    after = substitute(after, {total: summed})
+    return statements([before, first, tirx.AllocBuffer(summed), or_zero, after])
+
+
+def _first_use(block: list[tirx.Stmt], tile: tirx.Buffer) -> int | None:
+    return next((i for i, stmt in enumerate(block) if tile in variables(stmt)), None)
+
+
+def _overwriting(stmt: tirx.Stmt, total: tirx.Buffer, loops: list[tirx.For]) -> tirx.Stmt | None:
+    """`stmt`, if its first use of `total` is a dot that adds, with that dot starting the sum."""
+    op = as_tile_op(stmt)
+    if isinstance(op, Dot) and proves(op.accumulate) and total not in {op.a, op.b}:
+        started = tirx.Not(all_of([loop.loop_var == 0 for loop in loops]))
+        return replace(op, accumulate=simplify(started)).statement()
+    if op or not isinstance(stmt, tirx.For):
+        return None
+    loops.append(stmt)
+    body = statements(stmt.body)
+    place = _first_use(body, total)
+    if place is None or (first := _overwriting(body[place], total, loops)) is None:
+        return None
+    return map_blocks(stmt, lambda _: [body[:place], first, body[place + 1 :]])
