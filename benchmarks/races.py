@@ -97,7 +97,7 @@ def planned(program: Program, arch: str, candidates: int) -> dict[str, tirx.Prim
     func = program()
     report = tvm_tirx.explain(func, arch)
     if report.plan is None:
-        raise RuntimeError(f"the program takes the stock path, because {report.fallback_reason}")
+        raise RuntimeError(f"the program takes the fallback, because {report.fallback_reason}")
     best = tvm_tirx.candidate_plans(func, arch, candidates) if candidates else []
     others = {str(p): func.with_attr(PLAN_ATTRIBUTE, p) for p in best if p != report.plan}
     return {str(report.plan): func, **others}

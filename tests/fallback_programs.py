@@ -1,4 +1,4 @@
-"""Programs for the stock path, each with its inputs and the result that NumPy gives."""
+"""Programs for the fallback, each with its inputs and the result that NumPy gives."""
 
 import ctypes
 import math

@@ -11,7 +11,7 @@ from machines import Cpu
 from tvm import ir, tirx
 
 from tvm_tirx.driver.pipeline import bind_target
-from tvm_tirx.fallback.lower import schedule_stock
+from tvm_tirx.fallback.lower import schedule_fallback
 from tvm_tirx.ir import collect, map_blocks, op_name, seq, statements, substitute
 
 
@@ -19,7 +19,7 @@ def scheduled(program):
     mod = program if isinstance(program, tvm.IRModule) else tvm.IRModule({"main": program})
     exposed = mod["main"].with_attr("global_symbol", "main")
     mod = tvm.IRModule({**mod.functions, mod.get_global_var("main"): exposed})
-    return schedule_stock(bind_target(mod, "sm_90a"))
+    return schedule_fallback(bind_target(mod, "sm_90a"))
 
 
 def build_with_serial_threads(program):

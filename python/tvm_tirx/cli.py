@@ -84,7 +84,7 @@ def tune(options: argparse.Namespace) -> None:
 
 
 def bench(options: argparse.Namespace) -> None:
-    """Check a function's kernel against the stock path, and time it from a cold L2."""
+    """Check a function's kernel against the fallback, and time it from a cold L2."""
     from .tuning.tuner import measure_plans
 
     func = _only(_program(options, "cuda"))

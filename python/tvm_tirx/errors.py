@@ -19,4 +19,4 @@ class ProtocolError(RuntimeError):
 
 
 class Unsupported(Exception):
-    """Why a function takes the stock path. The pipeline catches it, and `explain` shows it."""
+    """Why a function takes the fallback. The pipeline catches it, and `explain` shows it."""

@@ -15,7 +15,7 @@ MAX_SLOTS = 16  # of one ring; more hides no more latency
 
 _COUNTS: Sequence[Any] = range(1, 2**16)
 _CHOICES: dict[str, Sequence[Any]] = {
-    "tile_n": range(1, 2**31),  # A stream's may be a whole row.
+    "tile_n": range(1, 2**31),  # A row kernel's may be a whole row.
     "start_m": range(2**31),
     "start_n": range(2**31),
     "store_stages": range(2**16),
@@ -32,12 +32,12 @@ _CHOICES: dict[str, Sequence[Any]] = {
 
 
 @dataclass(frozen=True)
-class Route:
+class CopyKind:
     """The way that the inputs of one side take, from global memory to where they are used.
 
     Attributes:
         copy: To shared memory, by `tma`, or by threads 16 bytes (`vector`) or an element (`plain`)
-            at a time. A stream may have `none`.
+            at a time. A row kernel may have `none`.
         read: On to registers, by `ldmatrix` or by `plain` loads. With `none`, the MMA reads them.
         swizzle: Its span in bytes, 0 for none. -1 is the widest that fits.
         transpose: The copy turns the tile.
@@ -53,7 +53,7 @@ class Route:
         return cls(**{name: fields.get(f"{name}_{side}", x) for name, x in vars(cls()).items()})
 
 
-USUAL_ROUTE = Route()
+TMA_COPY = CopyKind()
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Plan(tvm_ffi.ObjectConvertible):
         cta_group: CTAs that run one MMA together (Blackwell). They count in `cluster_m`.
         accumulators: Accumulators in the tensor-memory ring (Blackwell).
         split_k: CTAs of a cluster that divide K, and sum their tiles in a fixed order.
-        store_stages: Slabs through which each warp stages the output; 0 stores from registers.
+        store_stages: Subtiles through which each warp stages the output; 0 stores from registers.
         scheduler: A cluster strides over the tiles (`persistent`), takes one (`one_shot`), or
             takes over those not yet launched (`launch_control`, Blackwell).
         band, band_axis: Tiles are visited in bands, `band` clusters wide on `band_axis`.
@@ -78,9 +78,9 @@ class Plan(tvm_ffi.ObjectConvertible):
             `first` or `last`.
         prefetch_descriptors: Fetch the tensor maps while the barriers are set up.
         dependent_launch: Set up while the previous kernel of the stream is still running.
-        copy_a, read_a, swizzle_a, transpose_a, and the same for b: Each side's `Route`.
+        copy_a, read_a, swizzle_a, transpose_a, and the same for b: Each side's `CopyKind`.
         stmatrix: Stage 16-bit outputs as matrices, and not an element at a time.
-        fold: Each row that a stream reduces lies in this many rows of its tiles.
+        fold: Each row that a row kernel reduces lies in this many rows of its tiles.
         start_m, start_n: Tiles are visited from the one that holds this index, and round again.
     """
 
@@ -121,8 +121,8 @@ class Plan(tvm_ffi.ObjectConvertible):
     def __post_init__(self) -> None:
         check_fields({k: v for k, v in vars(self).items() if v is not DEFAULTS[k]})
 
-    def route(self, side: str) -> Route:
-        return Route.of(vars(self), side)
+    def copy_kind(self, side: str) -> CopyKind:
+        return CopyKind.of(vars(self), side)
 
     @property
     def cluster_size(self) -> int:
@@ -147,7 +147,7 @@ class Plan(tvm_ffi.ObjectConvertible):
 
 _TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Plan)}
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Plan)}
-ROUTING = [f"{name}_{side}" for name in vars(USUAL_ROUTE) for side in "ab"]
+COPY_FIELDS = [f"{name}_{side}" for name in vars(TMA_COPY) for side in "ab"]
 _VALUES = {name: (False, True) if kind is bool else _COUNTS for name, kind in _TYPES.items()}
 _VALUES |= _CHOICES
 

@@ -11,7 +11,7 @@ from tvm.target import Target
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
 from tvm_tirx.backend.cuda import nvrtc
-from tvm_tirx.driver.pipeline import bind_target, lower_on_stock_path
+from tvm_tirx.driver.pipeline import bind_target, lower_by_fallback
 from tvm_tirx.ir import is_explicit_tirx
 from tvm_tirx.ir.rewrite import collect
 from tvm_tirx.target import architecture, device_target
@@ -26,7 +26,7 @@ def build(program, target):
     mod = program if isinstance(program, tvm.IRModule) else tvm.IRModule({"main": program})
     mod = tvm.IRModule({**mod.functions, mod.get_global_var("main"): exposed(mod["main"])})
     _, finalize_host, finalize_device = tirx.get_tir_pipeline("tvm_tirx")
-    host, devices = split_host_device_mods(lower_on_stock_path(bind_target(mod, target)))
+    host, devices = split_host_device_mods(lower_by_fallback(bind_target(mod, target)))
     devices = {target: finalize_device()(mod) for target, mod in devices.items()}
     return tir_to_runtime(finalize_host()(host), devices, Target("llvm"))
 

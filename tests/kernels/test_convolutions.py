@@ -1,4 +1,4 @@
-"""A recognised convolution is right under any plan, and a look-alike is right on the stock path."""
+"""A recognised convolution is right under any plan, and a look-alike is right on the fallback."""
 
 import random
 
@@ -10,7 +10,7 @@ from convolutions import convolution, convolved, from_topi
 from machines import ALL_CHECKERS, GPU, ON_GPU, assert_rounded, on_each_machine, poison
 from plans import PLAIN, draw_legal_plan
 from programs import arguments
-from test_stock import build_with_serial_threads
+from test_fallback import build_with_serial_threads
 from tvm import tirx, topi
 
 import tvm_tirx
@@ -126,7 +126,7 @@ def test_a_layer_assembles_with_im2col_loads(batch, side, channels):
     ],
     ids=["channels", "stride", "padding", "dilation", "rank"],
 )
-def test_what_tma_cannot_load_takes_the_stock_path(x, w, form, reason):
+def test_what_tma_cannot_load_takes_the_fallback(x, w, form, reason):
     assert reason in tvm_tirx.explain(convolution(x, w, **form), "sm_90a").fallback_reason
 
 
@@ -158,7 +158,7 @@ LOOK_ALIKES = {
 
 @pytest.mark.parametrize("machine", [pytest.param(StockOnCpu(), id="cpu"), ON_GPU])
 @pytest.mark.parametrize("reason", LOOK_ALIKES)
-def test_topi_on_the_stock_path(machine, reason):
+def test_topi_by_the_fallback(machine, reason):
     operator, x_shape, w_shape, as_dense = LOOK_ALIKES[reason]
     func = from_topi(operator, x_shape, w_shape, 1, 1, 1, out_dtype="float32")
     report = tvm_tirx.explain(func, "sm_90a")

@@ -72,7 +72,7 @@ def test_a_store_ends_where_its_row_does(machine, dtype, columns):
 @pytest.mark.parametrize("is_static", [False, True])
 def test_empty_work(machine, is_static):
     if is_static and machine is not GPU:
-        pytest.skip("it takes the stock path")
+        pytest.skip("it takes the fallback")
     kernels = {}
     for empty in ("batch", "m", "n", "k"):
         sizes = {"batch": 2, "m": 24, "n": 16, "k": 8} | {empty: 0}

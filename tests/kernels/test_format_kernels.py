@@ -305,7 +305,7 @@ def test_sparse_under_other_plans(plan):
         (scaled_matmul(64, 64, 128, E4M3, E4M3, E8M0, 32), "sm_90a", "every 32 values"),
     ],
 )
-def test_a_format_that_the_target_lacks_takes_the_stock_path(func, arch, reason):
+def test_a_format_that_the_target_lacks_takes_the_fallback(func, arch, reason):
     report = tvm_tirx.explain(func, arch)
     assert reason in report.fallback_reason
     assert report.cubin.startswith(b"\x7fELF")

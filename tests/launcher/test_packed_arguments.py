@@ -12,7 +12,7 @@ from tvm.script import tirx as T
 from tvm_tirx import formats
 from tvm_tirx.backend.cuda import nvrtc
 from tvm_tirx.driver.pipeline import bind_target
-from tvm_tirx.fallback.lower import lower_stock
+from tvm_tirx.fallback.lower import lower_fallback
 from tvm_tirx.launcher.packed_arguments import accept_packed_arguments
 from tvm_tirx.target import device_target
 
@@ -136,7 +136,7 @@ def test_pairs_with_gaps_are_refused_even_if_any_stride_is_declared(widen):
 @pytest.mark.parametrize("dtype", ["float6_e2m3fn", "float8_e4m3fn", "int8"])
 def test_other_functions_are_untouched(dtype):
     func = mixed_matmul(3, 5, 16, dtype, dtype, "float32")
-    lowered = lower_stock(bind_target(func, "llvm"))["main"]
+    lowered = lower_fallback(bind_target(func, "llvm"))["main"]
     assert accept_packed_arguments(lowered).same_as(lowered)
 
 

@@ -47,7 +47,7 @@ def with_own_maps(
 
 
 @T.prim_func
-def on_the_stock_path(
+def by_the_fallback(
     X: T.Buffer((M, 64), "float16"),
     W: T.Buffer((64, 64), "float16"),
     Y: T.Buffer((M, 64), "float32"),
@@ -84,7 +84,7 @@ def scheduled_by_hand(
 # The function, how many products it chains, and how far X and Y are from an aligned address.
 CASES = {
     "temporaries": (two_products, 2, 0),
-    "stock_temporaries": (on_the_stock_path, 2, 0),
+    "fallback_temporaries": (by_the_fallback, 2, 0),
     "scheduled_temporaries": (scheduled_by_hand, 1, 0),
     "maps": (with_own_maps, 1, 0),
     "aligned_copies": (matmul("m", 64, 64, "float16", "float32"), 1, 1),

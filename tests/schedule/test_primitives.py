@@ -143,7 +143,7 @@ def test_the_automatic_choice_prints_as_a_schedule(shape, arch):
 
 
 @pytest.mark.parametrize("function", [transposed_sum, softmax])
-def test_so_does_that_for_a_stream(function):
+def test_so_does_that_for_a_row_kernel(function):
     automatic = Schedule.automatic(function(), "sm_90a")
     assert automatic.plan("sm_90a") == Schedule(function()).plan("sm_90a")
 

@@ -109,5 +109,5 @@ def test_only_lower_channels_writes_barriers(arch):
 def test_the_launcher_encodes_each_map_once_from_its_attrs():
     func = after(passes.build_launcher, tile_n=72)
     encodings = [call for call in collect(func.body, ir.Call) if "encode" in call.op.name]
-    # A, B, and C's slabs of 64 and of 8 columns.
+    # A, B, and C's subtiles of 64 and of 8 columns.
     assert sorted(call.attrs.swizzle for call in encodings) == [0, 3, 3, 3]

@@ -206,7 +206,7 @@ def test_every_kind_of_mismatch_is_counted(device):
 
 
 def on_cpu(func):
-    return build_library(func, "llvm", stock=True)["main"]
+    return build_library(func, "llvm", fallback=True)["main"]
 
 
 def test_the_checker_makes_positions_and_scales_that_blackwell_takes():

@@ -22,20 +22,20 @@ def is_narrow(dtype: str) -> bool:
     return dtype in ("int4", "uint4")
 
 
-def stand_in(dtype: str) -> str:
+def wide_type(dtype: str) -> str:
     """A type that holds every value of a narrow one."""
     return "float32" if "float" in dtype else "int32"
 
 
 def decode(dtype: str, code: Expr) -> Expr:
-    """The value of the int32 `code`, in the stand-in type."""
+    """The value of the int32 `code`, in the wide type."""
     if "float" in dtype:
         return _let(code, lambda bits: _decode_float(dtype, bits))
     return (code ^ 8) - 8 if dtype == "int4" else code
 
 
 def encode(dtype: str, value: Expr) -> Expr:
-    """The bits, as an int32, of a value of the stand-in type."""
+    """The bits, as an int32, of a value of the wide type."""
     if "float" in dtype:
         return _let(value, lambda number: _encode_float(dtype, number))
     return value & 15

@@ -14,7 +14,7 @@ import tvm_ffi
 
 from ..backend.cuda import native
 from .signature import fingerprint
-from .views import DLTensor, View
+from .views import DLTensor, StridedView
 
 if TYPE_CHECKING:
     from .types import DescriptorType
@@ -28,14 +28,14 @@ class CheckedView:
     """A view that suits a type, with what a launcher reads of both. It holds no tensor."""
 
     type: "DescriptorType"
-    layout: View  # its address is that of the first tensor to be checked
+    layout: StridedView  # its address is that of the first tensor to be checked
     fingerprint: int
     dltensor: DLTensor
     pointer: ctypes.c_void_p  # to `dltensor`
     original: DLTensor  # which owns the sizes that `dltensor` points to
 
     @classmethod
-    def of(cls, view: View, kind: "DescriptorType") -> Self:
+    def of(cls, view: StridedView, kind: "DescriptorType") -> Self:
         kind.validate(view := view.canonical())
         dltensor = view.as_dltensor()
         return cls(kind, view, fingerprint(repr(kind)), dltensor, _pointer(dltensor), dltensor)
@@ -49,7 +49,7 @@ class CheckedView:
         )
 
     @property
-    def view(self) -> View:
+    def view(self) -> StridedView:
         is_moved = self.dltensor is not self.original
         return replace(self.layout, address=self.dltensor.data or 0) if is_moved else self.layout
 

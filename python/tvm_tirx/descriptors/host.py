@@ -13,7 +13,7 @@ from ..backend.cuda.op import encoder_call
 from ..errors import DescriptorError
 from .checked import CheckedView, recall, remember
 from .types import DescriptorType, Im2ColType, map_form
-from .views import View
+from .views import StridedView
 
 _MAP_BYTES = 128
 
@@ -79,7 +79,7 @@ class HostDescriptor:
         *arrangement: Sequence[int],
     ) -> CheckedView:
         """`arrangement` is a shape and strides to take the place of those of `base`, or nothing."""
-        view = View.of(base, dtype)
+        view = StridedView.of(base, dtype)
         view = view.rearranged(*arrangement) if arrangement else view
         return CheckedView.of(view, cls.Type(view.dtype, block_shape, **options))
 

@@ -19,7 +19,7 @@ from ..tile_ir.ops import Box, Load, new_tile, shape
 from ..tile_ir.tensors import FP4
 from .checked import CheckedView, recall, remember
 from .signature import DeclareDescriptor
-from .views import View, dtype_name
+from .views import StridedView, dtype_name
 
 if TYPE_CHECKING:
     from .host import HostDescriptor
@@ -35,7 +35,7 @@ class MapForm(NamedTuple):
     box: list[int]
     element_strides: list[int]
 
-    def validate(self, view: View | None) -> None:
+    def validate(self, view: StridedView | None) -> None:
         """Without a view, check only the rules that need no tensor."""
         dims: op.Sizes = [None] * self.attrs.rank
         address, strides = None, dims[1:]
@@ -121,7 +121,7 @@ class DescriptorType:
         return self.descriptor.over(tensor, checked)
 
     def _check(self, tensor: Any) -> CheckedView:
-        return CheckedView.of(View.of(tensor, self.dtype), self)
+        return CheckedView.of(StridedView.of(tensor, self.dtype), self)
 
     @property
     def rank(self) -> int:
@@ -133,7 +133,7 @@ class DescriptorType:
         options = self.padding, self.round_f32_to_tf32, swizzle_bytes, self.padded_fp4
         return Box(self.block_shape, self.element_strides, *options)
 
-    def validate(self, view: View) -> None:
+    def validate(self, view: StridedView) -> None:
         """Raises unless TMA can walk the view in this way."""
         try:
             if len(view.shape) != self.rank:

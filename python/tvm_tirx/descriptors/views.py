@@ -31,7 +31,7 @@ class DLTensor(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class View:
+class StridedView:
     """Sizes count values, even those narrower than a byte.
 
     `address` is None for a NumPy array of such values: it gives each a byte, so the packed tensor

@@ -1,4 +1,4 @@
-"""Takes one function down to explicit TIRx, or finds why it must take the stock path."""
+"""Takes one function down to explicit TIRx, or finds why it must take the fallback."""
 
 from dataclasses import dataclass
 from functools import cached_property, reduce

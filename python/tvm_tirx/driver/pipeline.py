@@ -10,9 +10,9 @@ from tvm.tirx import compilation_pipeline
 from ..arithmetic import seal, unseal
 from ..backend.cuda import nvrtc
 from ..descriptors.signature import record_descriptors
-from ..fallback.lower import lower_stock
+from ..fallback.lower import lower_fallback
 from ..ir.host_queries import lower_host_queries
-from ..launcher.aligned_copies import use_stand_ins
+from ..launcher.aligned_copies import use_aligned_copies
 from ..launcher.borrow_addresses import borrow_addresses
 from ..launcher.descriptor_arguments import accept_descriptors
 from ..launcher.guard_scratch import guard_scratch
@@ -98,32 +98,32 @@ def _as_pass(run: Callable[[IRModule], IRModule], name: str) -> tvm.transform.Pa
 def _lower_module(mod: IRModule) -> IRModule:
     generated: Functions = {}
     handwritten: Functions = {}
-    stock: Functions = {}
+    fallback: Functions = {}
     for name, done in compile_module(mod).items():
         if done.is_explicit:
             arch = architecture(done.source.attrs["target"])
             kind, func = handwritten, done.lowered
             if done.variants:
-                kind, func = generated, use_stand_ins(func, done.variants[0].program)
+                kind, func = generated, use_aligned_copies(func, done.variants[0].program)
             kind[name] = seal(
                 lower_descriptors(borrow_addresses(place_in_scratch(func)), arch=arch)
             )
         else:
-            stock[name] = done.source
+            fallback[name] = done.source
     merged = IRModule(attrs=mod.attrs)
     for functions, lowering in (
         (generated, _lower_generated),
         (handwritten, _lower_explicit),
-        (stock, _lower_stock),
+        (fallback, _lower_fallback),
     ):
         if functions:
             merged.update(lowering(IRModule(functions, attrs=mod.attrs)))
     return _finished(merged)
 
 
-def lower_on_stock_path(mod: IRModule) -> IRModule:
+def lower_by_fallback(mod: IRModule) -> IRModule:
     """As the pipeline, but with no tensor cores, which makes an independent reference."""
-    return _finished(_lower_stock(mod))
+    return _finished(_lower_fallback(mod))
 
 
 def _finished(merged: IRModule) -> IRModule:
@@ -138,8 +138,8 @@ def _finished(merged: IRModule) -> IRModule:
     return guard_scratch(name_kernels(merged))
 
 
-def _lower_stock(mod: IRModule) -> IRModule:
-    return tirx.transform.Apply(lower_host_queries)(lower_stock(mod))
+def _lower_fallback(mod: IRModule) -> IRModule:
+    return tirx.transform.Apply(lower_host_queries)(lower_fallback(mod))
 
 
 def _lower_explicit(mod: IRModule) -> IRModule:

@@ -15,7 +15,7 @@ _MOST_IN_32_BITS = 2**31 - 2**16  # A last block overhangs.
 
 
 @dataclass(frozen=True, eq=False)
-class Space:
+class IterationSpace:
     """The iterations of a nest of loops from zero, numbered in order."""
 
     loops: Sequence[For]
@@ -67,7 +67,7 @@ def launch(blocks: Expr, threads: int, body: Callable[[Expr, Expr], Code]) -> St
 
 def thread_for_each(loops: Sequence[For], work: Stmt) -> Stmt:
     """A kernel in which consecutive threads take consecutive iterations of the last loop."""
-    space, threads = Space(loops), THREADS if loops else 1
+    space, threads = IterationSpace(loops), THREADS if loops else 1
 
     def body(block: Expr, thread: Expr) -> Code:
         number = block * threads + thread.astype(space.dtype)

@@ -10,7 +10,7 @@ from tvm.tirx import AllocBuffer, Buffer, For, Stmt
 
 from ..ir import collect, proves, substitute, variables
 from . import syntax
-from .grid import Space, thread_for_each
+from .grid import IterationSpace, thread_for_each
 from .helpers import calls_host
 from .independence import hoist_independent
 from .placement import with_own_elements
@@ -67,7 +67,7 @@ class Splitter:
             or thread_for_each(loops, work)
         )
 
-    def _reductions(self, work: Stmt) -> list[Space]:
+    def _reductions(self, work: Stmt) -> list[IterationSpace]:
         """The loops of those of its statements that a row's threads would reduce together."""
         stmts = tirx.stmt_list(carry_sums(work, self.aliased))
         shared = (long_loops(stmt, self.aliased) for stmt in stmts)
@@ -118,7 +118,7 @@ class Splitter:
 
     def _fits_a_row(self, row: Stmt, loops: list[For], work: Stmt) -> bool:
         """Whether the loops are elementwise, and about as long as a reduction of the row's."""
-        size = Space(loops).size.astype("int64")
+        size = IterationSpace(loops).size.astype("int64")
         lengths = (space.size.astype("int64") for space in self._reductions(row))
         return not collect(work, For) and any(proves(size <= length) for length in lengths)
 

@@ -24,7 +24,7 @@ from .temporaries import inline_temporaries
 _AS_WRITTEN = "tvm_tirx.as_written"  # on a function that its author has scheduled
 
 
-def lower_stock(mod: IRModule) -> IRModule:
+def lower_fallback(mod: IRModule) -> IRModule:
     """Lowers functions with bound targets to the stage before the host and device finalizers."""
     # TVM's other passes either serve schedules, or do what LLVM and NVRTC do more carefully.
     passes = [
@@ -36,14 +36,14 @@ def lower_stock(mod: IRModule) -> IRModule:
         tirx.transform.StmtSimplify(),
         *_module_passes(),
     ]
-    lowered = tvm.transform.Sequential(passes)(schedule_stock(mod))
+    lowered = tvm.transform.Sequential(passes)(schedule_fallback(mod))
     if any(map(_may_alias, mod.functions.values())):
         # TVM marks every pointer of every kernel `__restrict__`.
         return tirx.transform.Apply(lambda func: func.without_attr("tirx.noalias"))(lowered)
     return lowered
 
 
-def schedule_stock(mod: IRModule) -> IRModule:
+def schedule_fallback(mod: IRModule) -> IRModule:
     """Binds each unscheduled GPU function to threads. The result is TVM's to lower."""
     helpers = device_helpers(mod)
     scheduled = {name: _schedule(func, helpers) for name, func in mod.functions.items()}

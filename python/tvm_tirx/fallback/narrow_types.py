@@ -1,7 +1,7 @@
 """Rewrites fp8, fp6, fp4 and 4-bit integers away, since TVM's own handling of them is faulty.
 
 A parameter, or a buffer that shares its memory, is read and written as bytes, packed from the low
-bits up as DLPack says. Every other value lives in a wider stand-in type, rounded after each step
+bits up as DLPack says. Every other value lives in a wider type, rounded after each step
 to what the narrow type can hold.
 """
 
@@ -14,7 +14,7 @@ from tvm import tirx
 from tvm.ir import Call, Expr, PointerType, PrimType, TensorLoad, Var
 from tvm.tirx import AllocBuffer, Buffer, BufferStore, Cast, DeclBuffer, PrimFunc, Stmt
 
-from ..arithmetic.number_formats import code_of, decode, encode, is_narrow, stand_in
+from ..arithmetic.number_formats import code_of, decode, encode, is_narrow, wide_type
 from ..ir.rewrite import collect, dtype_of
 from . import syntax
 from .loops import aliased_buffers
@@ -44,7 +44,7 @@ class _Rewriter:
         packed = (buffers & set(func.params)) | aliased_buffers(func)
         self.views = {b: _byte_view(b) for b in packed if is_narrow(dtype_of(b))}
         self.variables = {
-            var: _stand_in_variable(var)
+            var: _wide_variable(var)
             for var in collect(func.body, Var)
             if is_narrow(dtype_of(var)) and var not in {*func.params, *packed}
         }
@@ -77,12 +77,12 @@ class _Rewriter:
                 return decode(dtype, _read(self.views[expr.source], expr.source, indices))
             return tirx.BufferLoad(self.variables[expr.source], indices)
         if isinstance(expr, tirx.FloatImm | tirx.IntImm):
-            return tirx.const(np.array(expr.value).astype(dtype).item(), stand_in(dtype))
+            return tirx.const(np.array(expr.value).astype(dtype).item(), wide_type(dtype))
         value = self._unrounded(expr, mutator)
         return value if _only_chooses(expr) else decode(dtype, encode(dtype, value))
 
     def _unrounded(self, expr: Expr, mutator: Any) -> Expr:
-        wide = stand_in(dtype_of(expr))
+        wide = wide_type(dtype_of(expr))
         if isinstance(expr, Cast):
             return mutator.mutate(expr.value).astype(wide)
         if isinstance(expr, _ARITHMETIC):
@@ -107,8 +107,8 @@ def _only_chooses(expr: Expr) -> bool:
     return is_branch or isinstance(expr, tirx.Select)
 
 
-def _stand_in_variable(var: Var) -> Var:
-    dtype = stand_in(dtype_of(var))
+def _wide_variable(var: Var) -> Var:
+    dtype = wide_type(dtype_of(var))
     if not tirx.is_buffer_var(var):
         return Var(var.name, dtype)
     return tirx.decl_buffer(var.shape, dtype, var.name, scope=var.scope(), layout=None)

@@ -18,7 +18,7 @@ from tvm.tirx import AllocBuffer, Buffer, BufferStore, For, Stmt
 
 from ..ir import Code, collect, constant, divide, seq, unrolled, variables, when
 from . import syntax
-from .grid import THREADS, Space, barrier, launch, new_buffer
+from .grid import THREADS, IterationSpace, barrier, launch, new_buffer
 from .independence import hides_effects
 from .reductions import Total, runs_along
 
@@ -48,14 +48,16 @@ def product_kernel(loops: Sequence[For], work: Stmt, aliased: set[Buffer]) -> St
         return None
     a, b = sorted((total.term.a, total.term.b), key=lambda x: _last_use(loops, x, total.term))
     of_a, of_b = variables(a), variables(b)
-    rows = Space([loop for loop in loops if loop.loop_var in of_a - of_b])
-    columns = Space([loop for loop in loops if loop.loop_var in of_b - of_a])
-    batches = Space([loop for loop in loops if loop.loop_var not in of_a ^ of_b])
-    sizes = (space.static_size for space in (rows, columns, Space(depth)))
+    rows = IterationSpace([loop for loop in loops if loop.loop_var in of_a - of_b])
+    columns = IterationSpace([loop for loop in loops if loop.loop_var in of_b - of_a])
+    batches = IterationSpace([loop for loop in loops if loop.loop_var not in of_a ^ of_b])
+    sizes = (space.static_size for space in (rows, columns, IterationSpace(depth)))
     if any(size is not None and size < _SHORTEST_SIDE for size in sizes):
         return None
     sides = _Side(a, rows), _Side(b, columns)
-    return _Product(total, batches, *sides, Space(depth), stmts[:at], stmts[at + 1 :]).kernel()
+    return _Product(
+        total, batches, *sides, IterationSpace(depth), stmts[:at], stmts[at + 1 :]
+    ).kernel()
 
 
 def _last_use(loops: Sequence[For], factor: Expr, term: tirx.Mul) -> int:
@@ -67,16 +69,16 @@ def _last_use(loops: Sequence[For], factor: Expr, term: tirx.Mul) -> int:
 @dataclass(frozen=True, eq=False)
 class _Side:
     factor: Expr
-    space: Space
+    space: IterationSpace
 
 
 @dataclass(frozen=True, eq=False)
 class _Product:
     total: Total
-    batches: Space
+    batches: IterationSpace
     a: _Side
     b: _Side
-    depth: Space
+    depth: IterationSpace
     before: list[Stmt]
     after: list[Stmt]
 

@@ -10,7 +10,7 @@ from tvm.tirx import Buffer, BufferStore, For, Stmt
 
 from ..ir import collect, dtype_of, variables
 from . import syntax
-from .grid import Space, new_buffer
+from .grid import IterationSpace, new_buffer
 from .independence import hoist_independent
 
 # By the operation that takes in a term, the one that joins two partial results.
@@ -70,7 +70,7 @@ class Total:
 class SharedLoops:
     """Loops, and a body that takes the terms of each total into a register of its own."""
 
-    space: Space
+    space: IterationSpace
     body: Stmt
     totals: dict[Buffer, Total]  # by that register
 
@@ -95,7 +95,7 @@ class SharedLoops:
 
         nest = tvm_ffi.structural_map(nest, (BufferStore, to_register))
         loops, body = hoist_independent(nest, aliased, ignored=set(totals))
-        return cls(Space(loops), body, totals) if loops else None
+        return cls(IterationSpace(loops), body, totals) if loops else None
 
     @property
     def is_contiguous(self) -> bool:

@@ -17,7 +17,7 @@ from tvm.tirx import AllocBuffer, Buffer, BufferStore, For, Stmt
 
 from ..ir import Code, collect, constant, divide, seq, serial, when
 from . import syntax
-from .grid import THREADS, Space, barrier, launch, new_buffer
+from .grid import THREADS, IterationSpace, barrier, launch, new_buffer
 from .placement import is_small
 from .reductions import SharedLoops, Total
 
@@ -42,7 +42,7 @@ def row_kernel(loops: Sequence[For], work: Stmt, aliased: set[Buffer]) -> Stmt |
     binds = any(isinstance(stmt, tirx.Bind | tirx.DeclBuffer) for stmt in stmts)
     if not shared or binds or not aliased.isdisjoint(own) or not all(map(is_small, own)):
         return None
-    block = _Block.of(Space(loops), max(shared, key=_length))
+    block = _Block.of(IterationSpace(loops), max(shared, key=_length))
     words = sum(math.prod(map(int, buffer.shape)) for buffer in own) * block.rows
     words += sum(len(step.totals) for step in shared) * block.rows * block.lanes
     if block.lanes == 1 or 8 * words > _MOST_SHARED_BYTES:
@@ -63,13 +63,13 @@ def _length(loops: SharedLoops) -> int:
 
 @dataclass(frozen=True, eq=False)
 class _Block:
-    space: Space
+    space: IterationSpace
     rows: int
     lanes: int
     by_lanes: bool  # whether neighbouring threads are the lanes of one row
 
     @classmethod
-    def of(cls, space: Space, longest: SharedLoops) -> "_Block":
+    def of(cls, space: IterationSpace, longest: SharedLoops) -> "_Block":
         count, useful = space.static_size, _power_of_two(_length(longest) // _TERMS_A_LANE)
         needed = _power_of_two(_THREADS_TO_FILL_A_GPU // max(count or 1, 1))
         if longest.is_contiguous or not space.loops:

@@ -58,7 +58,7 @@ def _flushed(call: ir.Call) -> ir.Expr:
 
 
 def _kept_rounding(rounding: tirx.Cast) -> ir.Expr:
-    """Hides a sum of 16-bit tiles from the stock path, which would carry it in float32."""
+    """Hides a sum of 16-bit tiles from the fallback, which would carry it in float32."""
     if of(rounding) not in ("float16", "bfloat16"):
         return rounding
     return shared(lambda x: tirx.Cast(rounding.ty, x), rounding.value)

@@ -17,7 +17,7 @@ from ..tile_ir.program import mapped_tensors
 from ..transform.kernel import DEVICE_ENTRY
 
 
-def use_stand_ins(func: tirx.PrimFunc, program: tirx.PrimFunc) -> tirx.PrimFunc:
+def use_aligned_copies(func: tirx.PrimFunc, program: tirx.PrimFunc) -> tirx.PrimFunc:
     """`func` is a launcher, with the parameters of the tile `program` that it came from."""
     behind = _parameters_behind(program, func)
     ops, views = list(tile_ops(program.body)), mapped_tensors(program.body)
@@ -97,6 +97,6 @@ def _is_misaligned(tensor: tirx.Buffer) -> ir.Expr:
 def _aligned_start(tensor: tirx.Buffer) -> ir.Expr:
     size_bytes = tirx.ceildiv(tensors.span(tensor) * tensor.dtype.bits, 8)
     make = tirx.call_packed("tvm_tirx.make_stand_in", Device().call(), tensor.data, size_bytes)
-    stand_in = Address(ir.Call(make.op, make.args, ret_ty="handle")).call()
-    start = tirx.if_then_else(_is_misaligned(tensor), stand_in, Address(tensor.data).call())
+    aligned_copy = Address(ir.Call(make.op, make.args, ret_ty="handle")).call()
+    start = tirx.if_then_else(_is_misaligned(tensor), aligned_copy, Address(tensor.data).call())
     return tirx.reinterpret(tensor.data.ty, constant(start, "uint64"))

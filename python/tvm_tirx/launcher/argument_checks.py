@@ -9,7 +9,7 @@ from ..ir import Code, collect, constant, proves
 from ..ir.host_queries import require
 from ..problem import Output, Problem
 from ..tile_ir import tensors
-from ..tile_ir.hazards import Access, WorkItems, accesses
+from ..tile_ir.hazards import TileAccess, WorkItems, accesses
 from ..tile_ir.ops import Dot, Elementwise, Load, Store, TileOp, tile_ops
 from ..tile_ir.program import Program
 from ..tile_ir.tensors import MAX_EXTENT
@@ -81,7 +81,7 @@ def _is_own_element(load: ir.TensorLoad, output: Output) -> bool:
     return proves(tensors.element_offset(target.buffer, load.indices) == place)
 
 
-def _no_races(items: WorkItems, found: list[Access], parameters: Parameters) -> Iterator[Code]:
+def _no_races(items: WorkItems, found: list[TileAccess], parameters: Parameters) -> Iterator[Code]:
     """A parameter may be updated in place, if each work item keeps to its own part.
 
     Two parameters may not share memory, since the passes keep no order between them.
@@ -102,8 +102,8 @@ def _no_races(items: WorkItems, found: list[Access], parameters: Parameters) -> 
             )
 
 
-def _by_tensor(found: list[Access], written: bool) -> dict[tirx.Buffer, list[Access]]:
-    groups: dict[tirx.Buffer, list[Access]] = {}
+def _by_tensor(found: list[TileAccess], written: bool) -> dict[tirx.Buffer, list[TileAccess]]:
+    groups: dict[tirx.Buffer, list[TileAccess]] = {}
     for access in found:
         if access.written == written:
             groups.setdefault(access.tensor, []).append(access)

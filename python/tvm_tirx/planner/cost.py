@@ -8,8 +8,8 @@ from math import gcd, log2
 from typing import Any
 
 from ..backend.cuda.warps import (
-    SLAB_ROW_BYTES,
     STRIP_ROWS,
+    SUBTILE_ROW_BYTES,
     WARPGROUP_WARPS,
     has_tensor_memory,
     mma_rows,
@@ -183,20 +183,20 @@ def _epilogue(plan: Plan, work: Workload, machine: Machine) -> tuple[float, floa
     """The time to store a tile, and the part of it that the consumers must wait through."""
     warps = plan.cooperating_consumers * WARPGROUP_WARPS
     strips = plan.tile_m // STRIP_ROWS / warps / min(plan.split_k, 2)
-    slabs = size = 0.0
+    subtiles = size = 0.0
     for output in work.outputs:
-        slabs += strips * ceil_div(plan.tile_n * output.bits // 8, SLAB_ROW_BYTES)
+        subtiles += strips * ceil_div(plan.tile_n * output.bits // 8, SUBTILE_ROW_BYTES)
         row = (STRIP_ROWS if output.transposed else plan.tile_n) * output.bits // 8
         misaligned = gcd(row, output.alignment_bytes, 32) < 32
         awkward = output.transposed + misaligned + 4 * (plan.store_stages == 0)
         real = min(plan.tile_m, work.m) * min(plan.tile_n, work.n) * output.bits / 8
         size += real * (1 + (machine.transposed_store - 1) * awkward)
-    staging, draining = slabs * machine.slab, size / machine.store_bytes
+    staging, draining = subtiles * machine.subtile, size / machine.store_bytes
     if work.block:
         staging += plan.tile_m * plan.tile_n / plan.split_k * _QUANTISING_STEPS / machine.fmas
     if has_tensor_memory(work.arch) or plan.store_stages == 0:
         return staging + draining, staging + draining
-    return staging + draining, staging + draining * max(0, 1 - plan.store_stages / slabs)
+    return staging + draining, staging + draining * max(0, 1 - plan.store_stages / subtiles)
 
 
 def _dram_reads(plan: Plan, work: Workload, machine: Machine, waves: int) -> float:

@@ -8,15 +8,15 @@ from tvm import ir, sym, tirx
 from ..backend.cuda.warps import BLOCK_SIZES, STAGED_DTYPES, has_tensor_memory, mma_rows
 from ..errors import Unsupported
 from ..ir import collect, constant, simplify
-from ..problem import Axis, Contraction, Problem
+from ..problem import Contraction, Problem, ProblemAxis
 from ..tile_ir import tensors
 from ..tile_ir.addressing import tma_refusal
 from ..tile_ir.ops import new_tile
 from ..tiling import side_inputs
-from ..tiling.method import LINE_BYTES, Matrix, Method, method_for, mma_verdict, shared_bits
+from ..tiling.method import LINE_BYTES, Matrix, MmaScheme, method_for, mma_verdict, shared_bits
 from ..tiling.products import rows_sharing
-from ..tiling.views import View, Views
-from .rules import takes_routes
+from ..tiling.views import MatrixView, Views
+from .rules import takes_copy_kinds
 from .workload import Workload
 
 _TYPICAL_EXTENT, _TYPICAL_BATCH = 4096, 8  # stand in for sizes known only at launch
@@ -45,7 +45,7 @@ def describe_problem(problem: Problem, arch: str) -> Description:
         ]
         if not breaches:
             loads += conditions.values()
-        elif takes_routes(method, operands.values()) and not (view.pixels or view.tap):
+        elif takes_copy_kinds(method, operands.values()) and not (view.pixels or view.tap):
             operands[view] = replace(matrix, addressable=False)
         else:
             raise Unsupported(f"TMA cannot address {view.name}: {breaches[0]}")
@@ -94,7 +94,9 @@ def check_sizes(problem: Problem) -> None:
             raise Unsupported(f"the output {tensor.name} is narrower than a byte")
 
 
-def _operands(problem: Problem, views: Views, method: Method, arch: str) -> dict[View, Matrix]:
+def _operands(
+    problem: Problem, views: Views, method: MmaScheme, arch: str
+) -> dict[MatrixView, Matrix]:
     matrices = {}
     for contraction, pair in views.operands.items():
         scales, axes = (contraction.a_scale, contraction.b_scale), (problem.m, problem.n)
@@ -122,7 +124,7 @@ def _operands(problem: Problem, views: Views, method: Method, arch: str) -> dict
     return matrices
 
 
-def _check_windows(view: View, problem: Problem, arch: str) -> None:
+def _check_windows(view: MatrixView, problem: Problem, arch: str) -> None:
     """TMA limits a window's stride, padding and reach, which the last tap tries in full."""
     if not (view.pixels and view.pixels.windows):
         return
@@ -139,15 +141,15 @@ def _depth(contraction: Contraction) -> int:
     return contraction.taps * _estimate(contraction.channels, _TYPICAL_EXTENT // contraction.taps)
 
 
-def _reuse(view: View) -> float:
+def _reuse(view: MatrixView) -> float:
     slides = view.pixels.windows.slides if view.pixels and view.pixels.windows else ()
     return prod(max(1, slide.taps / slide.step) for slide in slides)
 
 
-def _copies_side_inputs(problem: Problem, method: Method, arch: str) -> bool:
+def _copies_side_inputs(problem: Problem, method: MmaScheme, arch: str) -> bool:
     contraction = problem.contractions[0]
     if sparsity := contraction.sparsity:
-        rows: Axis = problem.m if sparsity.side == "a" else problem.n
+        rows: ProblemAxis = problem.m if sparsity.side == "a" else problem.n
         view = side_inputs.positions_view(sparsity, problem.batch, rows)
         return not side_inputs.positions_load_by_tma(view, sparsity, has_tensor_memory(arch))
     return bool(method.scale_dtype) and not all(

@@ -27,7 +27,7 @@ class Machine:
     pause: float  # from the end of a dot that a consumer waits for to the start of its next
     copy: float  # to issue one TMA copy
     zero_row: float  # for TMA to fill a line beyond the tensor's edge, slower than loading it
-    slab: float  # to stage and store one slab
+    subtile: float  # to stage and store one subtile
     cluster: float  # to launch and join a cluster, for each doubling of its size
     exchange: float  # to pass partial sums between splits
     # Penalties, as factors.
@@ -60,7 +60,7 @@ HOPPER = Machine(
     pause=0.35,
     copy=0.0125,
     zero_row=0.00213,
-    slab=0.214,
+    subtile=0.214,
     cluster=0.299,
     exchange=0.626,
     split_line=2.34,

@@ -1,4 +1,4 @@
-"""The plan of a stream, by rule. Memory bounds it, so its tiles need only keep DRAM busy."""
+"""The plan of a row kernel, by rule. Memory bounds it, so its tiles need only keep DRAM busy."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from ..plan import DEFAULTS, Plan
 from ..problem import Problem
 from ..tile_ir import tensors
 from ..tiling.row_kernels import Folded
-from ..tiling.views import View
+from ..tiling.views import MatrixView
 from . import rules
 from .describe import check_sizes, may_stage
 from .search import NoPlan
@@ -39,25 +39,25 @@ _ONLY_FOR_DOTS = (
 )
 
 
-def plan_for_stream(problem: Problem, fixed: Fields, arch: str) -> tuple[Plan, ir.Expr]:
+def plan_for_row_kernel(problem: Problem, fixed: Fields, arch: str) -> tuple[Plan, ir.Expr]:
     """The first legal plan with the fixed fields, and the condition at launch on which it runs."""
     check_sizes(problem)
     if problem.steps and not isinstance(problem.n.extent, tirx.IntImm):
         raise Unsupported("the rows that it reduces have a symbolic length")
     refusal = None
-    for stream in _outlines(problem, fixed, arch):
+    for row_kernel in _outlines(problem, fixed, arch):
         try:
-            plan = stream.completed(fixed)
-            broken = next(stream.violations(plan), None)
+            plan = row_kernel.completed(fixed)
+            broken = next(row_kernel.violations(plan), None)
         except Unsupported as reason:
-            plan, broken = stream.outline, str(reason)
+            plan, broken = row_kernel.outline, str(reason)
         if broken is None:
-            return plan, stream.guard(plan)
+            return plan, row_kernel.guard(plan)
         refusal = refusal or f"{plan} is illegal for {arch}: {broken}"
     raise NoPlan(refusal)
 
 
-def _outlines(problem: Problem, fixed: Fields, arch: str) -> Iterator["_Stream"]:
+def _outlines(problem: Problem, fixed: Fields, arch: str) -> Iterator["_RowKernel"]:
     """The best first. The last ones need no shared memory, and so always fit."""
     folds, widths = [1], [128, 64]
     if problem.steps:
@@ -71,27 +71,27 @@ def _outlines(problem: Problem, fixed: Fields, arch: str) -> Iterator["_Stream"]
         steps = (c for c in (_STEP_COLUMNS, 32, 16) if problem.steps or tile_n % c == 0)
         tiles = {"tile_m": consumers * _CONSUMER_ROWS // fold, "tile_k": next(steps, 16)}
         chosen = {"fold": fold, "consumers": consumers, "tile_n": tile_n, "stages": 2} | tiles
-        yield _Stream(Folded(problem, fold), Plan(**chosen | copies | dict(fixed)), arch)
+        yield _RowKernel(Folded(problem, fold), Plan(**chosen | copies | dict(fixed)), arch)
 
 
 @dataclass(frozen=True, eq=False)
-class _Stream:
+class _RowKernel:
     folded: Folded
     outline: Plan
     arch: str
 
-    def inputs(self, side: str) -> list[View]:
+    def inputs(self, side: str) -> list[MatrixView]:
         reads = (read for read in self.folded.problem.reads if self.folded.side(read) == side)
         return [self.folded.view(read.access) for read in reads]
 
     @property
-    def outputs(self) -> list[View]:
+    def outputs(self) -> list[MatrixView]:
         return [self.folded.view(out.target, True) for out in self.folded.problem.outputs]
 
     def completed(self, fixed: Fields) -> Plan:
         plan, chosen = self.outline, dict[str, Any]()
         for side in "ab":
-            staged = plan.route(side).copy != "none"
+            staged = plan.copy_kind(side).copy != "none"
             views = self.inputs(side) if staged else []
             if not (views and all(map(_may_load, views))):
                 chosen[f"copy_{side}"] = "none"
@@ -123,7 +123,7 @@ class _Stream:
         if (need := strips * plan.tile_k // 2) > _MOST_STEP_VALUES:
             yield f"a thread needs {need} values of a step, and the limit is {_MOST_STEP_VALUES}"
         for side in "ab":
-            yield from self._route_violations(plan, side)
+            yield from self._copy_kind_violations(plan, side)
         if plan.store_stages and not all(may_stage(view.tensor) for view in self.outputs):
             yield "store_stages must be 0, since TMA cannot address the output"
         if plan.eviction_c != "normal" and not plan.store_stages:
@@ -131,36 +131,48 @@ class _Stream:
         if (need := self._shared_bytes(plan)) > (limit := hardware.limits(self.arch).shared_bytes):
             yield f"it needs {need} bytes of shared memory, and the limit is {limit}"
 
-    def _route_violations(self, plan: Plan, side: str) -> Iterator[str]:
-        route = plan.route(side)
-        if route.copy == "none" and (route.read != "none" or route.swizzle >= 0 or route.transpose):
+    def _copy_kind_violations(self, plan: Plan, side: str) -> Iterator[str]:
+        copy_kind = plan.copy_kind(side)
+        if copy_kind.copy == "none" and (
+            copy_kind.read != "none" or copy_kind.swizzle >= 0 or copy_kind.transpose
+        ):
             yield f"with copy_{side}='none' there is no tile in shared memory to lay out or read"
-        for view in self.inputs(side) if route.copy != "none" else ():
+        for view in self.inputs(side) if copy_kind.copy != "none" else ():
             if not _may_load(view):
                 yield f"{view.name} cannot be copied as a tile, since TMA could not address it"
             rows, columns = self.folded.size(view, plan)
             row_bytes = columns * view.tensor.dtype.bits // 8
-            yield from rules.route_fits(route, row_bytes)
-            if row_bytes % 16 or (route.transpose and rows * view.tensor.dtype.bits % 128):
+            yield from rules.copy_kind_fits(copy_kind, row_bytes)
+            if row_bytes % 16 or (copy_kind.transpose and rows * view.tensor.dtype.bits % 128):
                 yield f"the rows of {view.name}'s tile must be a multiple of 16 bytes"
-            if rows * gcd(row_bytes, 128 if route.swizzle < 0 else route.swizzle or 16) % 128:
+            if (
+                rows
+                * gcd(row_bytes, 128 if copy_kind.swizzle < 0 else copy_kind.swizzle or 16)
+                % 128
+            ):
                 yield f"the {rows} rows of {view.name}'s tile do not make boxes of 128 bytes"
-            if route.read == "ldmatrix" and not self._has_matrices(view, side):
+            if copy_kind.read == "ldmatrix" and not self._has_matrices(view, side):
                 yield f"ldmatrix needs rows of 16-bit values, and {view.name} has none"
 
     def guard(self, plan: Plan) -> ir.Expr:
-        staged = [v for side in "ab" if plan.route(side).copy != "none" for v in self.inputs(side)]
+        staged = [
+            v for side in "ab" if plan.copy_kind(side).copy != "none" for v in self.inputs(side)
+        ]
         copies = [(view, False) for view in staged]
         copies += [(view, True) for view in self.outputs if plan.store_stages]
         needs = (tensors.tma_conditions(view.tensor, written) for view, written in copies)
         return simplify(tensors.all_of([holds for need in needs for holds in need.values()]))
 
-    def _has_matrices(self, view: View, side: str) -> bool:
-        upright = view.axes[-1] is self.folded.columns and not self.outline.route(side).transpose
+    def _has_matrices(self, view: MatrixView, side: str) -> bool:
+        upright = (
+            view.axes[-1] is self.folded.columns and not self.outline.copy_kind(side).transpose
+        )
         return view.tensor.dtype.bits == 16 and (side == "a" or upright)
 
     def _stage_bytes(self, plan: Plan) -> int:
-        views = [v for side in "ab" if plan.route(side).copy != "none" for v in self.inputs(side)]
+        views = [
+            v for side in "ab" if plan.copy_kind(side).copy != "none" for v in self.inputs(side)
+        ]
         sizes = (prod(self.folded.size(v, plan)) * v.tensor.dtype.bits // 8 for v in views)
         return sum(-(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes)
 
@@ -169,7 +181,7 @@ class _Stream:
         return plan.stages * self._stage_bytes(plan) + staging + rules.BOOKKEEPING_BYTES
 
 
-def _may_load(view: View) -> bool:
+def _may_load(view: MatrixView) -> bool:
     conditions = tensors.tma_conditions(view.tensor, written=False).values()
     possible = not any(proves(tirx.Not(holds)) for holds in conditions)
     return possible and view.tensor.dtype.bits in (8, 16, 32) and str(view.tensor.dtype) != "bool"

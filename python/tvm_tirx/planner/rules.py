@@ -8,31 +8,31 @@ from math import gcd
 
 from ..backend.cuda import hardware
 from ..backend.cuda.warps import (
-    SLAB_BYTES,
     STRIP_ROWS,
+    SUBTILE_BYTES,
     WARP_THREADS,
     WARPGROUP_WARPS,
     has_tensor_memory,
     inbox_strips,
     mma_rows,
 )
-from ..plan import MAX_SLOTS, USUAL_ROUTE, Plan, Route
+from ..plan import MAX_SLOTS, TMA_COPY, CopyKind, Plan
 from ..tile_ir.ops import PACKED_SLOTS, SCALE_ROWS
 from ..tile_ir.registers import wgmma_fits
-from ..tiling.method import Matrix, Method, mma_verdict
-from ..transform.multicast import team_along
+from ..tiling.method import Matrix, MmaScheme, mma_verdict
+from ..transform.multicast import multicast_group
 from .workload import Workload
 
 BOOKKEEPING_BYTES = 1024  # barriers, mailboxes and the padding between rings
 _SPARE_REGISTERS = 32  # for addresses, cursors and the epilogue
 _STEP_REGISTERS = 16  # for each step of the epilogue; a direct store counts as two
-_SLAB_REGISTERS = 32
+_SUBTILE_REGISTERS = 32
 _SCALE_REGISTERS = 8
 
 
 def violation(plan: Plan, work: Workload) -> str | None:
     """The first rule that the plan breaks, with its need and its limit."""
-    for rules in (_copies, _routes, _format, _shape, _resources):
+    for rules in (_copies, _copy_kinds, _format, _shape, _resources):
         for broken in rules(plan, work):
             return broken
     return None
@@ -50,7 +50,7 @@ def _scales(plan: Plan, work: Workload) -> int:
 
 
 def store_stage_bytes(plan: Plan) -> int:
-    return plan.consumers * WARPGROUP_WARPS * SLAB_BYTES
+    return plan.consumers * WARPGROUP_WARPS * SUBTILE_BYTES
 
 
 def shared_bytes(plan: Plan, work: Workload) -> int:
@@ -76,10 +76,10 @@ def _consumer_registers(plan: Plan, work: Workload) -> int:
     results = plan.tile_m * plan.tile_n * work.results // threads
     dots = results * work.method.parts(plan.tile_k)
     if has_tensor_memory(work.arch):
-        dots = min(_SLAB_REGISTERS, plan.tile_n // 2) * work.results
+        dots = min(_SUBTILE_REGISTERS, plan.tile_n // 2) * work.results
     epilogue = _STEP_REGISTERS * min(work.epilogue_steps + 2 * (not plan.store_stages), 3)
-    if work.block:  # Slabs are twice as wide, and wait for their maxima.
-        epilogue = _SLAB_REGISTERS * (3 if has_tensor_memory(work.arch) else 2)
+    if work.block:  # Subtiles are twice as wide, and wait for their maxima.
+        epilogue = _SUBTILE_REGISTERS * (3 if has_tensor_memory(work.arch) else 2)
     if not work.method.promotion_depth:
         return _SPARE_REGISTERS + dots + max(epilogue, _prologue_registers(plan, work))
     scales = _SCALE_REGISTERS * any(matrix.scale_rows for matrix in work.a + work.b)
@@ -133,9 +133,9 @@ def _copies(plan: Plan, work: Workload) -> Iterator[str]:
         yield "store_stages must be 0, since TMA cannot address the output"
 
 
-def _routes(plan: Plan, work: Workload) -> Iterator[str]:
+def _copy_kinds(plan: Plan, work: Workload) -> Iterator[str]:
     if plan.fold > 1:
-        yield "only a stream folds its rows"
+        yield "only a row kernel folds its rows"
     if plan.eviction_c != "normal" and not plan.store_stages:
         yield "only a TMA store takes a hint, which needs store_stages of at least 1"
     if work.packs_a and (plan.cta_group > 1 or (plan.ping_pong and has_tensor_memory(work.arch))):
@@ -143,33 +143,33 @@ def _routes(plan: Plan, work: Workload) -> Iterator[str]:
     for field in work.plain_copies:
         if getattr(plan, field) != "plain":
             yield f"{field} must be 'plain', since TMA cannot address that operand"
-    if work.routes == (USUAL_ROUTE, USUAL_ROUTE):
+    if work.copy_kinds == (TMA_COPY, TMA_COPY):
         return
-    if not takes_routes(work.method, work.a + work.b):
-        yield "only dense, unscaled 16-bit operands can take another route than TMA's"
+    if not takes_copy_kinds(work.method, work.a + work.b):
+        yield "only dense, unscaled 16-bit operands can be copied by other means than TMA"
     if plan.read_b != "none":
         yield f"only the MMA's A can come from registers, which needs swap={not plan.swap}"
     if plan.cta_group > 1 and work.copies_side_inputs:
         yield "cta_group=2 needs TMA to copy both operands"
     sides = (work.a, plan.tile_m), (work.b, plan.tile_n // plan.cta_group)
-    for route, (matrices, width) in zip(work.routes, sides, strict=True):
-        if route.copy == "none":
+    for copy_kind, (matrices, width) in zip(work.copy_kinds, sides, strict=True):
+        if copy_kind.copy == "none":
             yield "the MMA cannot read global memory, so an operand needs a copy"
         for matrix in matrices:
-            yield from route_fits(route, (width if matrix.transposed else plan.tile_k) * 2)
+            yield from copy_kind_fits(copy_kind, (width if matrix.transposed else plan.tile_k) * 2)
 
 
-def takes_routes(method: Method, operands: Iterable[Matrix]) -> bool:
-    return method == Method() and all(matrix.bits == 16 for matrix in operands)
+def takes_copy_kinds(method: MmaScheme, operands: Iterable[Matrix]) -> bool:
+    return method == MmaScheme() and all(matrix.bits == 16 for matrix in operands)
 
 
-def route_fits(route: Route, row_bytes: int) -> Iterator[str]:
-    if route.transpose and route.copy != "plain":
-        yield f"only a plain copy can transpose, and this one is {route.copy}"
-    if route.swizzle >= 0 and route.copy != "tma":
-        yield f"only a TMA copy takes a swizzle, and this one is {route.copy}"
-    if route.swizzle > 0 and row_bytes % route.swizzle:
-        yield f"a swizzle of {route.swizzle} bytes must divide the tile's rows of {row_bytes}"
+def copy_kind_fits(copy_kind: CopyKind, row_bytes: int) -> Iterator[str]:
+    if copy_kind.transpose and copy_kind.copy != "plain":
+        yield f"only a plain copy can transpose, and this one is {copy_kind.copy}"
+    if copy_kind.swizzle >= 0 and copy_kind.copy != "tma":
+        yield f"only a TMA copy takes a swizzle, and this one is {copy_kind.copy}"
+    if copy_kind.swizzle > 0 and row_bytes % copy_kind.swizzle:
+        yield f"a swizzle of {copy_kind.swizzle} bytes must divide the tile's rows of {row_bytes}"
 
 
 def _format(plan: Plan, work: Workload) -> Iterator[str]:
@@ -213,13 +213,17 @@ def _shape(plan: Plan, work: Workload) -> Iterator[str]:
             if plan.tile_k % depth:
                 yield f"tile_k={plan.tile_k} must be a multiple of the MMA's depth, {depth}"
     shared = (work.a, "n", plan.tile_m), (work.b, "m", plan.tile_n // plan.cta_group)
-    for (matrices, axis, width), route in zip(shared, work.routes, strict=True):
-        team = team_along(plan, axis)
+    for (matrices, axis, width), copy_kind in zip(shared, work.copy_kinds, strict=True):
+        multicast = multicast_group(plan, axis)
         for matrix in matrices:
             rows, columns = (plan.tile_k, width) if matrix.transposed else (width, plan.tile_k)
             row_bytes = columns * matrix.bits // 8
-            if not team.can_share(rows, row_bytes if route.swizzle < 0 else route.swizzle or 16):
-                yield f"cluster_{axis} needs {rows} rows to divide into {team.size} aligned runs"
+            if not multicast.can_share(
+                rows, row_bytes if copy_kind.swizzle < 0 else copy_kind.swizzle or 16
+            ):
+                yield (
+                    f"cluster_{axis} needs {rows} rows to divide into {multicast.size} aligned runs"
+                )
     for output in work.outputs:
         if plan.store_stages and not output.transposed and plan.tile_n * output.bits % 128:
             yield f"a TMA store needs rows of 16 bytes; tile_n={plan.tile_n} needs store_stages=0"

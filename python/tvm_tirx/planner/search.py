@@ -30,7 +30,7 @@ def ranked_plans(work: Workload, fixed: Fields, count: int) -> list[Plan]:
     """At most `count` legal plans, the fastest by the cost model first."""
     machine, outlines = machine_of(work.arch), []
     for swap in _options(fixed, "swap", (False, True)):
-        turned = (work.swapped if swap else work).routed(fixed)
+        turned = (work.swapped if swap else work).with_copy_kinds(fixed)
         if turned.method.decoded_side != "b" or "swap" in fixed:
             outlines += [(outline, turned, swap) for outline in _outlines(turned, fixed)]
     bounds = [least_us(outline, turned, machine) for outline, turned, _ in outlines]
@@ -139,7 +139,7 @@ def _completed(outline: dict[str, Any], work: Workload, fixed: Fields) -> Plan:
     least = {"stages": 1, "store_stages": 1 if work.stores_by_tma else 0}
     plan = Plan(**{**outline, **least, **fixed})
 
-    # The operand ring takes what it can use, and output slabs take what is left.
+    # The operand ring takes what it can use, and output subtiles take what is left.
     spare = max(0, limits.shared_bytes - rules.shared_bytes(plan, work))
     stages, store_stages = plan.stages, plan.store_stages
     if "stages" not in fixed:

@@ -11,14 +11,10 @@ from tvm import tirx
 
 from ..backend.cuda import hardware
 from ..backend.cuda.instruction import check_mma
-from ..backend.cuda.warps import (
-    divide_registers,
-    has_tensor_memory,
-    mma_rows,
-)
+from ..backend.cuda.warps import divide_registers, has_tensor_memory, mma_rows
 from ..errors import DescriptorError, ScheduleError
 from ..ir import collect, variables
-from ..plan import DEFAULTS, ROUTING, Plan, requested_fields
+from ..plan import COPY_FIELDS, DEFAULTS, Plan, requested_fields
 from ..tile_ir.ops import (
     EXCHANGE,
     SLOTS,
@@ -76,7 +72,7 @@ class _Tiles:
         rows, columns = shape(self.dots[0].result if self.dots else self.stores[0].tile)
         depth = max((dot.depth for dot in self.dots), default=1)
         tiles = {"tile_m": rows, "tile_n": columns, "tile_k": depth, "swap": False, "split_k": 1}
-        by_each_copy = (*ROUTING, "eviction_a", "eviction_b", "eviction_c", "stmatrix", "fold")
+        by_each_copy = (*COPY_FIELDS, "eviction_a", "eviction_b", "eviction_c", "stmatrix", "fold")
         return tiles | {name: DEFAULTS[name] for name in by_each_copy}
 
     @cached_property
@@ -121,15 +117,15 @@ class _Tiles:
         return {"band": max(1, round(wave_side / plan.tile_m / plan.cluster_m))}
 
     def rings(self, plan: Plan, fixed: Fields) -> Fields:
-        """The loads take what shared memory they can use, and output slabs take what is left."""
+        """The loads take what shared memory they can use, and output subtiles take what is left."""
         limits = hardware.limits(self.arch)
-        slabs = any(op.mask is None and op.tile.scope() != "shared" for op in self.stores)
+        subtiles = any(op.mask is None and op.tile.scope() != "shared" for op in self.stores)
         once, stage = self._shared_bytes(plan)
-        slab = rules.store_stage_bytes(plan)
+        subtile = rules.store_stage_bytes(plan)
         spare = limits.shared_bytes - rules.BOOKKEEPING_BYTES - once
-        room = spare - fixed.get("store_stages", slabs) * slab
+        room = spare - fixed.get("store_stages", subtiles) * subtile
         stages = fixed.get("stages", max(2, min(room // max(stage, 1), _MOST_STAGES)))
-        store_stages = max(0, min((spare - stages * stage) // slab, 4)) if slabs else 0
+        store_stages = max(0, min((spare - stages * stage) // subtile, 4)) if subtiles else 0
         two_fit = 0 < self._tensor_memory_columns(2) <= limits.tensor_memory_columns
         return {"stages": stages, "store_stages": store_stages, "accumulators": 2 if two_fit else 1}
 

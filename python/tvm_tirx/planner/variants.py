@@ -9,10 +9,10 @@ from ..ir.host_queries import MaxCluster
 from ..plan import PLAN_ATTRIBUTE, Plan, requested_fields
 from ..problem import Problem
 from ..tiling.from_problem import tile_program
-from ..tiling.row_kernels import stream_program
+from ..tiling.row_kernels import row_kernel_program
 from ..transform.legalise import legalise
 from .describe import describe_problem
-from .row_kernels import plan_for_stream
+from .row_kernels import plan_for_row_kernel
 from .search import Fields, ranked_plans
 from .tile_programs import plan_for_tiles
 
@@ -33,7 +33,7 @@ class Variant:
 
 def plan_problem(problem: Problem, arch: str) -> list[Variant]:
     if not problem.contractions:
-        return _plan_stream(problem, arch)
+        return _plan_row_kernel(problem, arch)
     described, fixed = describe_problem(problem, arch), requested_fields(problem.func)
     work = described.work
     plans = [(_ALWAYS, ranked_plans(work, fixed, 1)[0])]
@@ -85,15 +85,15 @@ def _if_it_has_room(variant: Variant, fixed: Fields) -> Variant:
     return replace(variant, guard=simplify(tirx.all(variant.guard, has_room)))
 
 
-def _plan_stream(problem: Problem, arch: str) -> list[Variant]:
-    plan, aligned = plan_for_stream(problem, requested_fields(problem.func), arch)
-    variants = [Variant(aligned, plan, stream_program(problem, plan))]
+def _plan_row_kernel(problem: Problem, arch: str) -> list[Variant]:
+    plan, aligned = plan_for_row_kernel(problem, requested_fields(problem.func), arch)
+    variants = [Variant(aligned, plan, row_kernel_program(problem, plan))]
     if not proves(aligned):
         direct = {"copy_a": "none", "copy_b": "none", "store_stages": 0}
-        plan, _ = plan_for_stream(
+        plan, _ = plan_for_row_kernel(
             problem, direct | {"dependent_launch": plan.dependent_launch}, arch
         )
-        variants.append(Variant(_ALWAYS, plan, stream_program(problem, plan), is_spare=True))
+        variants.append(Variant(_ALWAYS, plan, row_kernel_program(problem, plan), is_spare=True))
     return variants
 
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from ..backend.cuda.warps import Registers, divide_registers, has_tensor_memory
-from ..plan import USUAL_ROUTE, Route
-from ..tiling.method import Matrix, Method
+from ..plan import TMA_COPY, CopyKind
+from ..tiling.method import Matrix, MmaScheme
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,14 @@ class Workload:
     b: tuple[Matrix, ...]  # and along N
     results: int
     outputs: tuple[Matrix, ...]
-    method: Method
+    method: MmaScheme
     epilogue_steps: int = 0  # one for each of its loads, and two for each call
     copies_side_inputs: bool = False  # threads fill some tiles, beside TMA
     loads_by_tma: bool = True
     stores_by_tma: bool = True
     block: int = 0  # the epilogue takes maxima over runs of this many along N
     taps: int = 1  # K has this many runs of channels, and no tile spans two
-    routes: tuple[Route, ...] = (USUAL_ROUTE, USUAL_ROUTE)
+    copy_kinds: tuple[CopyKind, ...] = (TMA_COPY, TMA_COPY)
 
     @property
     def plain_copies(self) -> dict[str, str]:
@@ -36,13 +36,13 @@ class Workload:
         sides = {"copy_a": self.a, "copy_b": self.b}
         return {name: "plain" for name, x in sides.items() if not all(m.addressable for m in x)}
 
-    def routed(self, fields: Mapping[str, Any]) -> Self:
-        """With the routes that a plan's fields ask for."""
-        routes = tuple(Route.of({**self.plain_copies, **fields}, side) for side in "ab")
-        by_tma = [route.copy == "tma" for route in routes]
+    def with_copy_kinds(self, fields: Mapping[str, Any]) -> Self:
+        """With the copy kinds that a plan's fields ask for."""
+        copy_kinds = tuple(CopyKind.of({**self.plain_copies, **fields}, side) for side in "ab")
+        by_tma = [copy_kind.copy == "tma" for copy_kind in copy_kinds]
         return replace(
             self,
-            routes=routes,
+            copy_kinds=copy_kinds,
             copies_side_inputs=self.copies_side_inputs or not all(by_tma),
             loads_by_tma=self.loads_by_tma and any(by_tma),
         )
@@ -50,7 +50,7 @@ class Workload:
     @cached_property
     def packs_a(self) -> bool:
         """Whether the consumers' threads hand A to the MMA."""
-        return bool(self.method.decoded_side) or self.routes[0].read != "none"
+        return bool(self.method.decoded_side) or self.copy_kinds[0].read != "none"
 
     @cached_property
     def swapped(self) -> Self:

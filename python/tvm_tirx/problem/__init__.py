@@ -2,11 +2,11 @@
 
 from .graph import (
     Access,
-    Axis,
     Blocks,
     Contraction,
     Output,
     Problem,
+    ProblemAxis,
     Prologue,
     Read,
     Scale,
@@ -17,11 +17,11 @@ from .recognise import recognise, recognise_any
 
 __all__ = [
     "Access",
-    "Axis",
     "Blocks",
     "Contraction",
     "Output",
     "Problem",
+    "ProblemAxis",
     "Prologue",
     "Read",
     "Scale",

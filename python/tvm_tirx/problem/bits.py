@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tvm import DataType, tirx
 
 from .index import ONE, ZERO, BitPair, Index
-from .value import Apply, Integer, Load, Scalar, Value
+from .value import Apply, Element, Integer, Scalar, Value
 
 _INTEGER_DTYPES = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _SMALL = Index.of(128)  # Every integer dtype holds the numbers below this.
@@ -16,7 +16,7 @@ _BYTE = Index.of(8)
 class _Bits:
     """Bits `low` to `high - 1` of a byte, moved down to bit zero. `0 <= low < high <= 8`."""
 
-    byte: Load
+    byte: Element
     low: Index
     high: Index
 
@@ -30,17 +30,17 @@ def as_bit_pair(value: Value) -> BitPair | None:
     return BitPair(bits.byte.tensor, bits.byte.indices, number) if misalignment == 0 else None
 
 
-def bit_pairs_in(load: Load) -> list[BitPair]:
+def bit_pairs_in(load: Element) -> list[BitPair]:
     return list(dict.fromkeys(pair for index in load.indices for pair in index.bit_pairs))
 
 
-def byte_of(pair: BitPair) -> Load:
-    return Load("uint8", pair.tensor, pair.indices, None)
+def byte_of(pair: BitPair) -> Element:
+    return Element("uint8", pair.tensor, pair.indices, None)
 
 
 def _bits(value: Value) -> _Bits | None:
     match value:
-        case Load(dtype="uint8", carrier=None):
+        case Element(dtype="uint8", carrier=None):
             return _Bits(value, ZERO, _BYTE)
         case Apply(operator=tirx.Cast, operands=(x,)) if value.dtype in _INTEGER_DTYPES - {"int8"}:
             return _bits(x)

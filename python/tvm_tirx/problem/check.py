@@ -8,7 +8,7 @@ from .memory import Write
 from .product import factorise
 from .space import Space, affine
 from .tensor import overlaps
-from .value import IF_THEN_ELSE, Apply, Load, Sum, Unknown, Value, nodes
+from .value import IF_THEN_ELSE, Apply, Element, Sum, Unknown, Value, nodes
 
 
 def check_writes(writes: Sequence[Write], needs_a_sum: bool) -> None:
@@ -36,7 +36,7 @@ def check_independence(space: Space) -> None:
         if len(strides) + bool(in_one_block) < len(space.loops) or overlaps(strides):
             raise Unsupported(f"the strides of {target.tensor} do not keep its elements apart")
     for node in (node for _, value in space.outputs for node in nodes(value)):
-        if not (isinstance(node, Load) and node.tensor in targets):
+        if not (isinstance(node, Element) and node.tensor in targets):
             continue
         if space.is_by_block(targets[node.tensor]):
             raise Unsupported(f"{node.tensor} has an element for each block, and is also read")
@@ -51,11 +51,11 @@ def check_operands(space: Space) -> None:
     factors = [x for p in products for x in (*p.operands, *p.block_scales, p.decoded) if x]
     starts = space.accesses()[len(space.outputs) :]
     for load in (*starts, *(node for factor in factors for node in nodes(factor))):
-        if isinstance(load, Load) and load.tensor.buffer in written:
+        if isinstance(load, Element) and load.tensor.buffer in written:
             raise Unsupported(f"{load.tensor} is both an output and an operand of a contraction")
 
 
-def _differ(load: Load, target: Load) -> bool:
+def _differ(load: Element, target: Element) -> bool:
     difference = load.tensor.address(load.indices) - target.tensor.address(target.indices)
     return difference.without_remainders() != 0
 
@@ -63,12 +63,12 @@ def _differ(load: Load, target: Load) -> bool:
 def _check_loads(value: Value) -> None:
     unconditional = set(nodes(value, _always_evaluated))
     for node in nodes(value):
-        if isinstance(node, Load):
+        if isinstance(node, Element):
             for load in (node, *map(byte_of, bit_pairs_in(node))):
                 _check_load(load, is_conditional=node not in unconditional)
 
 
-def _check_load(load: Load, is_conditional: bool) -> None:
+def _check_load(load: Element, is_conditional: bool) -> None:
     if not load.tensor.is_parameter:
         raise Unsupported(f"the temporary {load.tensor} is read before it is written")
     # The kernel may load it whether or not the condition holds.

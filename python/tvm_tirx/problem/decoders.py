@@ -6,10 +6,10 @@ from tvm.ir import Var
 
 from ..errors import Unsupported
 from .divisions import simplified
-from .dot import Codes, Dot
+from .dot import Codes, DotProduct
 from .index import Index, Loop
 from .scales import BlockScale, scale_of
-from .value import Load, Scalar, Value, map_indices, nodes, replaced
+from .value import Element, Scalar, Value, map_indices, nodes, replaced
 
 _LEAST_GROUP = 16
 
@@ -26,14 +26,14 @@ class Decoder:
     value: Value
 
 
-def decoder_of(dot: Dot, m: Loop, n: Loop) -> Decoder:
+def decoder_of(dot: DotProduct, m: Loop, n: Loop) -> Decoder:
     codes = dot.codes
     assert codes is not None
     side, rows, others = ("a", m, n) if dot.a is codes.stored else ("b", n, m)
     weights = f"the values computed from {codes.load.tensor}"
     if others in codes.value.loops:
         raise Unsupported(f"{weights} vary with the rows of the other operand")
-    loads = [x for x in nodes(codes.value) if isinstance(x, Load) and x is not codes.load]
+    loads = [x for x in nodes(codes.value) if isinstance(x, Element) and x is not codes.load]
     names = {load: Var(f"group{i or ''}", load.dtype) for i, load in enumerate(loads)}
     groups = {var: scale_of([map_indices(x, simplified)], rows, dot.k) for x, var in names.items()}
     if any(scale.block % _LEAST_GROUP for scale in groups.values()):

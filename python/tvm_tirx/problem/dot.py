@@ -11,7 +11,7 @@ from .product import Product, factorise, packing_of
 from .space import affine, contiguous_pair, fusion, moved
 from .sparsity import Positions, undo_gather
 from .tensor import overlaps
-from .value import Load, Sum, Value, substitute
+from .value import Element, Sum, Value, substitute
 from .windows import WindowMatrix
 
 
@@ -20,25 +20,25 @@ class Codes:
     """An operand is `value`, computed from `load`. That is `stored`, at one of its `elements`."""
 
     value: Value
-    load: Load
+    load: Element
     packing: int
-    stored: Load
+    stored: Element
     elements: Loop
 
 
 @dataclass(frozen=True, eq=False)
-class Dot:
+class DotProduct:
     """The sum over `k` of `a * b` and the block scales. One may have `positions` or `codes`."""
 
-    a: Load
-    b: Load
+    a: Element
+    b: Element
     k: Loop
     block_scales: tuple[Value, ...] = ()
     positions: Positions | None = None
     codes: Codes | None = None
 
 
-def dot_of(total: Sum) -> Dot:
+def dot_of(total: Sum) -> DotProduct:
     product = _with_one_loop(factorise(total))
     (a, b), (k,) = product.operands, product.over
     if product.block_scales and _has_windows(product):
@@ -47,25 +47,25 @@ def dot_of(total: Sum) -> Dot:
         codes = _codes(product.decoded, b, k)
         if _has_windows(product):
             raise Unsupported("a convolution has weights that are computed from integers")
-        return Dot(a, codes.stored, k, product.block_scales, codes=codes)
+        return DotProduct(a, codes.stored, k, product.block_scales, codes=codes)
     if not bit_pairs_in(a) and not bit_pairs_in(b):
-        return Dot(a, b, k, product.block_scales)
+        return DotProduct(a, b, k, product.block_scales)
     if product.block_scales:
         raise Unsupported("a 2:4 sparse product has scales that vary along the sum")
     sparse, gathered = (b, a) if bit_pairs_in(a) else (a, b)
     dense, dense_k, positions = undo_gather(sparse, gathered, k)
     _check_no_windows([dense])
     operands = (sparse, dense) if a is sparse else (dense, sparse)
-    return Dot(*operands, dense_k, positions=positions)
+    return DotProduct(*operands, dense_k, positions=positions)
 
 
-def _codes(value: Value, load: Load, k: Loop) -> Codes:
+def _codes(value: Value, load: Element, k: Loop) -> Codes:
     packing = int(packing_of(load, (k,)))
     if packing not in (1, 2, 4, 8):
         raise Unsupported(f"each element of {load.tensor} holds {packing} steps of the sum")
     elements = Loop(k.name, ceildiv(k.extent, packing))
     indices = (simplified(x.substitute({k: Index.of(elements) * packing})) for x in load.indices)
-    stored = Load(load.dtype, load.tensor, tuple(indices), None)
+    stored = Element(load.dtype, load.tensor, tuple(indices), None)
     _check_no_windows([stored])
     return Codes(value, load, packing, stored, elements)
 
@@ -97,7 +97,7 @@ def _has_windows(product: Product) -> bool:
     return any(isinstance(operand.tensor, WindowMatrix) for operand in product.operands)
 
 
-def _check_no_windows(operands: Sequence[Load]) -> None:
+def _check_no_windows(operands: Sequence[Element]) -> None:
     for operand in operands:
         if overlaps(affine(operand)[1]):
             raise Unsupported(

@@ -10,34 +10,34 @@ from tvm.ir import Expr, Var
 
 from ..errors import Unsupported
 from .decoders import Decoder
-from .dot import Dot
+from .dot import DotProduct
 from .graph import (
     Access,
-    Axis,
     Blocks,
     Contraction,
+    EpilogueStep,
     Output,
     Problem,
+    ProblemAxis,
     Prologue,
     Read,
     Scale,
     Sparsity,
-    Step,
     Windows,
 )
 from .index import Atom, BitPair, Division, Index, Loop, Symbol
 from .maxima import steps_to_maxima
 from .product import factorise, outside_products
 from .roles import Roles
-from .row_kernels import Stream
+from .row_kernels import RowKernel
 from .scales import BlockScale
 from .space import Space, Strides, affine
-from .tensor import Tensor
+from .tensor import SymbolicTensor
 from .value import (
     Apply,
     BlockMaximum,
+    Element,
     Integer,
-    Load,
     Maximum,
     Scalar,
     Sum,
@@ -69,12 +69,12 @@ def emit(func: tirx.PrimFunc, space: Space, roles: Roles) -> Problem:
     return Problem(func, *axes, tuple(emitter.contractions.values()), outputs, steps, blocks)
 
 
-def emit_stream(func: tirx.PrimFunc, stream: Stream) -> Problem:
+def emit_row_kernel(func: tirx.PrimFunc, row_kernel: RowKernel) -> Problem:
     emitter = _Emitter()
-    axes = emitter.space(stream.batch, stream.m, stream.n)
-    reads = tuple(map(emitter.read, stream.reads))
-    steps = tuple(map(emitter.step, stream.reductions))
-    outputs = (Output(emitter.access(to), emitter.value(x)) for to, x in stream.space.outputs)
+    axes = emitter.space(row_kernel.batch, row_kernel.m, row_kernel.n)
+    reads = tuple(map(emitter.read, row_kernel.reads))
+    steps = tuple(map(emitter.step, row_kernel.reductions))
+    outputs = (Output(emitter.access(to), emitter.value(x)) for to, x in row_kernel.space.outputs)
     return Problem(func, *axes, (), tuple(outputs), steps, reads=reads)
 
 
@@ -97,10 +97,10 @@ def _with_results(root: Value, results: dict[Sum, Value]) -> Value:
 
 
 class _Emitter:
-    """Equal K extents share an `Axis`, equal operands an `Access`, equal sums a `Contraction`."""
+    """Equal K extents share an axis, equal operands an `Access`, equal sums a `Contraction`."""
 
     def __init__(self) -> None:
-        self.axes: dict[Loop, Axis] = {}
+        self.axes: dict[Loop, ProblemAxis] = {}
         self.summed: dict[str, dict[Index, Loop]] = defaultdict(dict)
         self.scales: dict[object, Scale] = {}
         self.sparsities: dict[object, Sparsity] = {}
@@ -108,19 +108,25 @@ class _Emitter:
         self.contractions: dict[object, Contraction] = {}
         self.named: dict[Value, Var] = {}  # From here on, expressions use these variables.
 
-    def space(self, batch: Iterable[Loop], m: Loop, n: Loop) -> tuple[tuple[Axis, ...], Axis, Axis]:
+    def space(
+        self, batch: Iterable[Loop], m: Loop, n: Loop
+    ) -> tuple[tuple[ProblemAxis, ...], ProblemAxis, ProblemAxis]:
         outer = tuple(self.axis(loop, f"b{i}") for i, loop in enumerate(batch))
         return outer, self.axis(m, "i"), self.axis(n, "j")
 
-    def axis(self, loop: Loop, name: str) -> Axis:
+    def axis(self, loop: Loop, name: str) -> ProblemAxis:
         extent = self.index(loop.extent)
         if not loop.extent.is_nonnegative:
             extent = tirx.max(extent, tirx.const(0, "int64"))
-        self.axes[loop] = Axis(Var(name, "int64"), extent)
+        self.axes[loop] = ProblemAxis(Var(name, "int64"), extent)
         return self.axes[loop]
 
     def result(
-        self, dot: Dot, scales: Iterable[BlockScale | None], decoder: Decoder | None, dtype: str
+        self,
+        dot: DotProduct,
+        scales: Iterable[BlockScale | None],
+        decoder: Decoder | None,
+        dtype: str,
     ) -> Value:
         k = self._summed_axis(dot.k, "r")
         sparsity, prologue = self._sparsity(dot), self._prologue(decoder) if decoder else None
@@ -133,24 +139,24 @@ class _Emitter:
             self.contractions[key] = Contraction(a, b, k, result, *formats)
         return Scalar(dtype, self.contractions[key].result)
 
-    def access(self, load: Load) -> Access:
+    def access(self, load: Element) -> Access:
         if not isinstance(load.tensor, WindowMatrix):
             return self._strided(load.tensor, *affine(load))
         pixel = load.indices[0].affine()
         assert pixel is not None  # since the address is
         return self._strided(load.tensor, *pixel)
 
-    def read(self, load: Load) -> Read:
+    def read(self, load: Element) -> Read:
         value = self.value(load)
         self.named[load] = Var(f"read{len(self.named)}", load.dtype)
         return Read(self.named[load], value, self.access(load))
 
-    def step(self, node: Value) -> Step:
+    def step(self, node: Value) -> EpilogueStep:
         combine = _COMBINES.get(type(node), "")
         value = self.value(node.children[0] if combine else node)
         namesakes = sum(var.name.startswith(combine or "step") for var in self.named.values())
         self.named[node] = Var(f"{combine or 'step'}{namesakes or ''}", node.dtype)
-        return Step(self.named[node], value, combine)
+        return EpilogueStep(self.named[node], value, combine)
 
     def value(self, root: Value) -> Expr:
         """The expression, with a `Let` for each computation that is used more than once."""
@@ -161,7 +167,7 @@ class _Emitter:
         bindings: list[tuple[Var, Expr]] = []
         for node in graph:
             exprs[node] = self._node(node, [exprs[child] for child in node.children])
-            if uses[node] > 1 and isinstance(node, Apply | Load):
+            if uses[node] > 1 and isinstance(node, Apply | Element):
                 bindings.append((Var(f"v{len(bindings)}", node.dtype), exprs[node]))
                 exprs[node] = bindings[-1][0]
         body = exprs[root]
@@ -176,14 +182,14 @@ class _Emitter:
         ]
         return functools.reduce(operator.add, terms, tirx.const(0, "int64"))
 
-    def _summed_axis(self, loop: Loop, name: str) -> Axis:
+    def _summed_axis(self, loop: Loop, name: str) -> ProblemAxis:
         known = self.summed[name]
         if loop.extent not in known:
             self.axis(loop, f"{name}{len(known) or ''}")
         self.axes[loop] = self.axes[known.setdefault(loop.extent, loop)]
         return self.axes[loop]
 
-    def _strided(self, tensor: Tensor, offset: Index, by_loop: Strides) -> Access:
+    def _strided(self, tensor: SymbolicTensor, offset: Index, by_loop: Strides) -> Access:
         strides = {self.axes[loop]: stride for loop, stride in by_loop.items()}
         key = (tensor, offset, frozenset(strides.items()))
         if key not in self.accesses:
@@ -206,7 +212,7 @@ class _Emitter:
             key, Scale(self.value(scale.value), index, scale.block, tiled)
         )
 
-    def _sparsity(self, dot: Dot) -> Sparsity | None:
+    def _sparsity(self, dot: DotProduct) -> Sparsity | None:
         if dot.positions is None:
             return None
         side = "a" if dot.a is dot.positions.sparse else "b"
@@ -239,7 +245,7 @@ class _Emitter:
                 return node.expr
             case Integer():
                 return self.index(node.index).astype(node.dtype)
-            case Load():
+            case Element():
                 return tirx.BufferLoad(node.tensor.buffer, list(map(self.index, node.indices)))
             case Apply(operator=tirx.Cast):
                 return tirx.Cast(node.dtype, *operands)

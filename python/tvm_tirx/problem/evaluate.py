@@ -12,14 +12,14 @@ from ..ir.scalars import is_hashing
 from .bits import as_bit_pair
 from .index import Index, Symbol
 from .memory import Memory
-from .tensor import Indices, Tensor, compact_strides
+from .tensor import Indices, SymbolicTensor, compact_strides
 from .value import (
     FALSE,
     IF_THEN_ELSE,
     TRUE,
     Apply,
+    Element,
     Integer,
-    Load,
     Operator,
     Scalar,
     Value,
@@ -39,8 +39,8 @@ class Evaluator:
 
     def __init__(self, func: tirx.PrimFunc) -> None:
         self.variables = _symbols(func)
-        self.tensors: dict[tirx.Buffer, Tensor] = {}
-        self.views: dict[tirx.Buffer, Tensor] = {}
+        self.tensors: dict[tirx.Buffer, SymbolicTensor] = {}
+        self.views: dict[tirx.Buffer, SymbolicTensor] = {}
         for buffer in filter(tirx.is_buffer_var, func.params):
             self.tensors[buffer] = replace(self._describe(buffer, Memory()), is_parameter=True)
 
@@ -58,7 +58,9 @@ class Evaluator:
             raise Unsupported(f"{view} is not a view of a contiguous buffer of the same dtype")
         self.tensors[buffer], self.views[buffer] = base, view
 
-    def element(self, buffer: Expr, indices: list[Expr], memory: Memory) -> tuple[Tensor, Indices]:
+    def element(
+        self, buffer: Expr, indices: list[Expr], memory: Memory
+    ) -> tuple[SymbolicTensor, Indices]:
         """The tensor and the indices that an access means, seen through any view."""
         if buffer not in self.tensors:
             raise Unsupported("an access is to something other than a declared buffer")
@@ -108,11 +110,11 @@ class Evaluator:
             return apply(dtype, operator, operands)
         return _integer(dtype, operator, operands) or apply(dtype, operator, operands)
 
-    def _subscript(self, expr: Expr, memory: Memory, tensor: Tensor) -> Index:
+    def _subscript(self, expr: Expr, memory: Memory, tensor: SymbolicTensor) -> Index:
         value = rewrite(self.value(expr, memory), _with_bit_pairs)
         return _as_index(value, f"an index of {tensor}")
 
-    def _describe(self, buffer: tirx.Buffer, memory: Memory) -> Tensor:
+    def _describe(self, buffer: tirx.Buffer, memory: Memory) -> SymbolicTensor:
         def fixed(expr: Expr) -> Index:
             return self.index(expr, memory, f"a size or stride of `{buffer.name}`")
 
@@ -123,13 +125,15 @@ class Evaluator:
         strides = tuple(map(fixed, buffer.strides)) or compact_strides(shape)
         if len(strides) != len(shape) or any(size.loops for size in shape):
             raise Unsupported(f"`{buffer.name}` does not have a fixed size and stride on each axis")
-        return Tensor(buffer, str(buffer.dtype), shape, strides, fixed(buffer.elem_offset), False)
+        return SymbolicTensor(
+            buffer, str(buffer.dtype), shape, strides, fixed(buffer.elem_offset), False
+        )
 
 
 def _as_index(value: Value, what: str) -> Index:
     if isinstance(value, Integer):
         return value.index
-    if any(isinstance(node, Load) for node in nodes(value)):
+    if any(isinstance(node, Element) for node in nodes(value)):
         raise Unsupported(f"{what} depends on data")
     raise Unsupported(f"{what} is not plain int32 or int64 arithmetic, or overflows its type")
 

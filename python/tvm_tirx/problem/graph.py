@@ -11,7 +11,7 @@ from tvm.tirx import Add, Buffer, PrimFunc, Sub
 
 
 @dataclass(frozen=True, eq=False)
-class Axis:
+class ProblemAxis:
     """An int64 index that runs from zero to an int64 extent, static or symbolic."""
 
     var: Var
@@ -71,7 +71,7 @@ class Access:
 
     buffer: Buffer
     offset: Expr
-    strides: Mapping[Axis, Expr]
+    strides: Mapping[ProblemAxis, Expr]
     windows: Windows | None = None
 
     def __str__(self) -> str:
@@ -112,9 +112,9 @@ class Sparsity:
     """
 
     side: str
-    kept: Axis
+    kept: ProblemAxis
     positions: Access
-    position_bytes: Axis
+    position_bytes: ProblemAxis
 
     def __str__(self) -> str:
         return f"{self.kept}, at the positions in {self.positions} for {self.position_bytes}"
@@ -129,7 +129,7 @@ class Prologue:
     """
 
     side: str
-    stored: Axis
+    stored: ProblemAxis
     packing: int
     element: Var
     place: Var
@@ -147,7 +147,7 @@ class Contraction:
 
     a: Access
     b: Access
-    k: Axis
+    k: ProblemAxis
     result: Var
     a_scale: Scale | None = None
     b_scale: Scale | None = None
@@ -185,7 +185,7 @@ class Contraction:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class EpilogueStep:
     """`result = value` at each point, or its `sum` or `max` over the point's block or row."""
 
     result: Var
@@ -201,7 +201,7 @@ class Step:
 class Blocks:
     """N in aligned runs of `size`, which `axis` counts."""
 
-    axis: Axis
+    axis: ProblemAxis
     size: int
 
 
@@ -238,16 +238,16 @@ class Output:
 class Problem:
     """Contractions over one batch x M x N space, and outputs made from them element by element.
 
-    One with no contraction is a stream. Its `reads` are the inputs that are worth a tile.
+    One with no contraction is a row kernel. Its `reads` are the inputs that are worth a tile.
     """
 
     func: PrimFunc
-    batch: tuple[Axis, ...]
-    m: Axis
-    n: Axis
+    batch: tuple[ProblemAxis, ...]
+    m: ProblemAxis
+    n: ProblemAxis
     contractions: tuple[Contraction, ...]
     outputs: tuple[Output, ...]
-    steps: tuple[Step, ...] = ()
+    steps: tuple[EpilogueStep, ...] = ()
     blocks: Blocks | None = None
     reads: tuple[Read, ...] = ()
 

@@ -21,7 +21,7 @@ from ..errors import Unsupported
 from .interned import Interned
 
 if TYPE_CHECKING:
-    from .tensor import Tensor
+    from .tensor import SymbolicTensor
 
 MAX_INDEX_WEIGHT = 200
 
@@ -62,7 +62,7 @@ class Division(Atom, metaclass=Interned):
 class BitPair(Atom, metaclass=Interned):
     """Bits `2 * number` and `2 * number + 1` of the byte that the call finds in an element."""
 
-    tensor: Tensor
+    tensor: SymbolicTensor
     indices: tuple[Index, ...]
     number: Index
 

@@ -13,7 +13,7 @@ from ..errors import Unsupported
 from .divisions import simplified
 from .index import Index, Loop
 from .memory import Write
-from .space import Blocks, Space, pairings, space_of
+from .space import BlockRuns, Space, pairings, space_of
 from .value import (
     WIDE_FLOATS,
     Apply,
@@ -41,7 +41,7 @@ def space_with_maxima(writes: Sequence[Write]) -> Space:
     space, others = space_of(whole), [space_of([w]) for w in writes if w not in whole]
     for axis in reversed(space.loops):
         count, rest = divmod(axis.extent, Index.of(size))
-        blocks = Blocks(axis, Loop(axis.name, count), size)
+        blocks = BlockRuns(axis, Loop(axis.name, count), size)
         if rest == 0 and (joined := _joined(space, others, blocks)):
             return joined
     raise Unsupported(
@@ -72,7 +72,7 @@ def _is_by_block(write: Write) -> bool:
     return Maximum in kinds and Sum not in kinds
 
 
-def _joined(space: Space, others: list[Space], blocks: Blocks) -> Space | None:
+def _joined(space: Space, others: list[Space], blocks: BlockRuns) -> Space | None:
     joined = _lifted(space, blocks)
     for other in others:
         if joined is None:
@@ -83,7 +83,7 @@ def _joined(space: Space, others: list[Space], blocks: Blocks) -> Space | None:
     return joined
 
 
-def _on(other: Space, space: Space, blocks: Blocks) -> Iterator[Space]:
+def _on(other: Space, space: Space, blocks: BlockRuns) -> Iterator[Space]:
     """Each way to lay an output with one element a block over the space."""
     partners = [blocks.index if loop is blocks.axis else loop for loop in space.loops]
     for pairing in pairings(other.loops, [loop for loop in partners if loop.extent != 1]):
@@ -93,7 +93,7 @@ def _on(other: Space, space: Space, blocks: Blocks) -> Iterator[Space]:
             yield lifted
 
 
-def _lifted(space: Space, blocks: Blocks) -> Space | None:
+def _lifted(space: Space, blocks: BlockRuns) -> Space | None:
     """Each term at the point itself is a guess, which holds if its block gives back the source."""
     axis, first = blocks.axis, blocks.number * blocks.size
 

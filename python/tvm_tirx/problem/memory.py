@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from ..errors import Unsupported
 from .guards import excesses_beyond, excesses_of, is_negative
 from .index import ZERO, Index, Loop
-from .tensor import Digits, Indices, Tensor
-from .value import Load, Value, substitute
+from .tensor import Digits, Indices, SymbolicTensor
+from .value import Element, Value, substitute
 
 # Indices that are negative, by the conditions under which a read is made.
 Facts = tuple[Index, ...]
@@ -18,7 +18,7 @@ Facts = tuple[Index, ...]
 class Write:
     """`tensor[indices] = value` for all values of the `finished` loops at once."""
 
-    tensor: Tensor
+    tensor: SymbolicTensor
     indices: Indices
     digits: list[Digits]
     value: Value
@@ -58,14 +58,14 @@ class Memory:
 
     outer: Memory | None = None
     loop: Loop | None = None
-    carried: frozenset[Tensor] = frozenset()
-    writes: dict[Tensor, Write] = field(default_factory=dict)
+    carried: frozenset[SymbolicTensor] = frozenset()
+    writes: dict[SymbolicTensor, Write] = field(default_factory=dict)
     negative: Facts = ()
 
     def assuming(self, condition: Value, holds: bool) -> Memory:
         return Memory(self, negative=tuple(excesses_of(condition, holds) or ()))
 
-    def read(self, tensor: Tensor, indices: Indices, negative: Facts = ()) -> Value:
+    def read(self, tensor: SymbolicTensor, indices: Indices, negative: Facts = ()) -> Value:
         negative += self.negative
         if write := self.writes.get(tensor):
             iteration = write.locate(indices, negative)
@@ -73,7 +73,7 @@ class Memory:
                 raise Unsupported(f"{tensor} is read beyond the part of it that was just written")
             return substitute(write.value, iteration)
         if self.outer is None or tensor in self.carried:
-            return Load(tensor.dtype, tensor, indices, self.loop)
+            return Element(tensor.dtype, tensor, indices, self.loop)
         return self.outer.read(tensor, indices, negative)
 
     def write(self, write: Write) -> None:

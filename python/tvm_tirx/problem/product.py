@@ -9,7 +9,7 @@ from ..errors import Unsupported
 from .bits import bit_pairs_in
 from .divisions import granularity, simplified
 from .index import ONE, Loop
-from .value import SUM_DTYPES, WIDE_FLOATS, Apply, Load, Maximum, Sum, Value, is_choice, nodes
+from .value import SUM_DTYPES, WIDE_FLOATS, Apply, Element, Maximum, Sum, Value, is_choice, nodes
 
 MAX_FACTORS = 16
 MAX_INTEGER_BLOCK = 2**15
@@ -31,7 +31,7 @@ class Product:
     """
 
     over: Loops
-    operands: tuple[Load, Load]
+    operands: tuple[Element, Element]
     scales: tuple[Value, ...]
     block_scales: tuple[Value, ...]
     decoded: Value | None = None
@@ -46,7 +46,7 @@ def factorise(total: Sum) -> Product:
     varying = [factor for factor in factors if factor not in scales]
     decoded = [factor for factor in varying if codes in nodes(factor)]
     others = [factor for factor in varying if factor not in decoded]
-    operands = [x for x in others if isinstance(x, Load) and _follows_each_step(x, over)]
+    operands = [x for x in others if isinstance(x, Element) and _follows_each_step(x, over)]
     block_scales = [factor for factor in others if factor not in operands]
     for factor in block_scales:
         _check_block_scale(factor, over, total.dtype)
@@ -59,20 +59,20 @@ def factorise(total: Sum) -> Product:
     return Product(over, (operands[0], operands[1]), tuple(scales), tuple(block_scales), *decoded)
 
 
-def packing_of(load: Load, loops: Loops) -> float:
+def packing_of(load: Element, loops: Loops) -> float:
     """How many steps of a sum over the loops read each element."""
     steps = (math.gcd(*(granularity(simplified(x), loop) for x in load.indices)) for loop in loops)
     repeats = (step or loop.extent.constant for step, loop in zip(steps, loops, strict=True))
     return math.prod(count or math.inf for count in repeats)
 
 
-def _codes_in(total: Sum) -> Load | None:
+def _codes_in(total: Sum) -> Element | None:
     """The integers from which one operand is computed, where the other is of 16-bit floats."""
     graph = nodes(total)
     over = tuple(loop for node in graph if isinstance(node, Sum) for loop in node.over)
-    loads = (x for x in graph if isinstance(x, Load) and not x.loops.isdisjoint(over))
+    loads = (x for x in graph if isinstance(x, Element) and not x.loops.isdisjoint(over))
     match sorted((x for x in loads if packing_of(x, over) <= MAX_PACKING), key=lambda x: x.dtype):
-        case [Load(dtype="float16" | "bfloat16") as dense, codes] if codes.dtype in _CODE_DTYPES:
+        case [Element(dtype="float16" | "bfloat16") as dense, codes] if codes.dtype in _CODE_DTYPES:
             is_plain = not any(map(bit_pairs_in, (dense, codes))) and total.dtype == "float32"
             return codes if is_plain else None
     return None
@@ -89,7 +89,7 @@ def is_short(loops: Loops) -> bool:
     return steps is not None and steps <= MAX_INTEGER_BLOCK
 
 
-def _flatten(total: Sum, codes: Load | None, outer: Loops = ()) -> tuple[Loops, list[Value]]:
+def _flatten(total: Sum, codes: Element | None, outer: Loops = ()) -> tuple[Loops, list[Value]]:
     """The loops and factors of a sum, with those of a sum over one block that it has as factor."""
     over = (*outer, *total.over)
     factors = _factors(total.term, over, total.dtype, codes)
@@ -108,14 +108,14 @@ def _flatten(total: Sum, codes: Load | None, outer: Loops = ()) -> tuple[Loops, 
     return over, [*within, *factors]
 
 
-def _factors(term: Value, over: Loops, sum_dtype: str, codes: Load | None) -> list[Value]:
+def _factors(term: Value, over: Loops, sum_dtype: str, codes: Element | None) -> list[Value]:
     """A term taken apart at its multiplications and exact casts, as far as it varies.
 
     A weight that the source computes from `codes` in 16 bits stays whole, with its roundings.
     """
 
     def is_weight(x: Value) -> bool:
-        loads = (node for node in nodes(x) if isinstance(node, Load))
+        loads = (node for node in nodes(x) if isinstance(node, Element))
         return [load for load in loads if packing_of(load, over) <= MAX_PACKING] == [codes]
 
     factors: list[Value] = []
@@ -158,7 +158,7 @@ def _check_integer_block(block: Sum, factors: list[Value], is_scaled: bool) -> N
 
 def _follows_each_step(factor: Value, loops: Loops) -> bool:
     """Whether a factor is a load that moves with every loop, and not only with a quotient of it."""
-    if not isinstance(factor, Load):
+    if not isinstance(factor, Element):
         return False
     atoms = {atom for index in factor.indices for atom in simplified(index).atoms}
     return atoms.issuperset(loops) or bool(bit_pairs_in(factor))
@@ -166,7 +166,7 @@ def _follows_each_step(factor: Value, loops: Loops) -> bool:
 
 def _check_operand_dtypes(factors: list[Value], over: Loops, sum_dtype: str) -> None:
     for load in factors:
-        if isinstance(load, Load) and _follows_each_step(load, over):
+        if isinstance(load, Element) and _follows_each_step(load, over):
             is_byte = load.dtype in ("int8", "uint8")
             if not (is_byte if sum_dtype == "int32" else "float" in load.dtype):
                 raise Unsupported(

@@ -8,12 +8,12 @@ from tvm.tirx import PrimFunc
 
 from ..errors import Unsupported
 from .check import check_independence, check_operands, check_writes
-from .emit import emit, emit_stream
+from .emit import emit, emit_row_kernel
 from .execute import execute
 from .graph import Problem
 from .maxima import space_with_maxima
 from .roles import assign_roles
-from .row_kernels import stream_of
+from .row_kernels import row_kernel_of
 from .tails import without_tail_guards
 from .windows import with_windows
 
@@ -32,18 +32,18 @@ def recognise(func: PrimFunc) -> Problem:
 
 
 def recognise_any(func: PrimFunc) -> Problem:
-    """As `recognise`, but a stream will do too."""
+    """As `recognise`, but a row kernel will do too."""
     try:
         return recognise(func)
     except Unsupported as no_product:
         try:
             with _bounded_depth():
                 check_writes(writes := execute(func), needs_a_sum=False)
-                stream = stream_of(writes)
-                check_independence(stream.space)
-                return emit_stream(func, stream)
-        except Unsupported as no_stream:
-            reasons = dict.fromkeys(map(str, (no_product, no_stream)))
+                row_kernel = row_kernel_of(writes)
+                check_independence(row_kernel.space)
+                return emit_row_kernel(func, row_kernel)
+        except Unsupported as no_row_kernel:
+            reasons = dict.fromkeys(map(str, (no_product, no_row_kernel)))
             raise Unsupported(", and ".join(reasons)) from None
 
 

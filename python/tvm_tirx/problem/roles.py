@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from ..errors import Unsupported
 from .decoders import Decoder, decoder_of
-from .dot import Dot, dot_of
+from .dot import DotProduct, dot_of
 from .index import ONE, Loop
 from .scales import BlockScale, block_scales
 from .space import Space, affine
 from .tensor import magnitude
-from .value import Load, Sum
+from .value import Element, Sum
 from .windows import WindowMatrix
 
 
@@ -19,7 +19,7 @@ class Roles:
     batch: tuple[Loop, ...]
     m: Loop
     n: Loop
-    dots: dict[Sum, Dot]
+    dots: dict[Sum, DotProduct]
     scales: dict[Sum, tuple[BlockScale | None, BlockScale | None]]
     decoders: dict[Sum, Decoder]
 
@@ -49,13 +49,13 @@ def assign_roles(space: Space) -> Roles:
     return Roles(batch, m, n, dots, scales, decoders)
 
 
-def _check_positions(dot: Dot, m: Loop, n: Loop) -> None:
+def _check_positions(dot: DotProduct, m: Loop, n: Loop) -> None:
     if dot.positions and _has(dot.positions.load, n if dot.a is dot.positions.sparse else m):
         tensor = dot.positions.load.tensor
         raise Unsupported(f"the positions in {tensor} vary with the rows of the dense operand")
 
 
-def _check_pixels(operand: Load, rows: Loop) -> None:
+def _check_pixels(operand: Element, rows: Loop) -> None:
     matrix = operand.tensor
     if isinstance(matrix, WindowMatrix) and affine(operand)[1].get(rows) not in (
         None,
@@ -64,7 +64,7 @@ def _check_pixels(operand: Load, rows: Loop) -> None:
         raise Unsupported(f"the output's pixels do not lie in the order of those of {matrix}")
 
 
-def _has(operand: Load, loop: Loop) -> bool:
+def _has(operand: Element, loop: Loop) -> bool:
     return loop in affine(operand)[1]
 
 

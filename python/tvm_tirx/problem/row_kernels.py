@@ -8,22 +8,22 @@ from .index import ONE, Index, Loop
 from .memory import Write
 from .space import Space, Strides, affine, contiguous_pair, fuse, own_space, pairings
 from .tensor import magnitude
-from .value import Load, Maximum, Sum, Value, nodes, rewrite, substitute
+from .value import Element, Maximum, Sum, Value, nodes, rewrite, substitute
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class RowKernel:
     """The `reductions` run over `n` itself, and the `reads` are affine and move with it."""
 
     space: Space
     batch: tuple[Loop, ...]
     m: Loop
     n: Loop
-    reads: list[Load]
+    reads: list[Element]
     reductions: list[Value]
 
 
-def stream_of(writes: Sequence[Write]) -> Stream:
+def row_kernel_of(writes: Sequence[Write]) -> RowKernel:
     if not writes:
         raise Unsupported("the function writes nothing")
     space = own_space(writes[0])
@@ -40,9 +40,9 @@ def stream_of(writes: Sequence[Write]) -> Stream:
     others = [loop for loop in space.loops if loop is not n]
     turned = [x for x in others if any(s.get(x) == 1 and n in s for s in _walks(space))]
     m = (turned or others or [_unit()])[-1]
-    reads = [x for x in _graph(space) if isinstance(x, Load) and n in (_strides(x) or ())]
+    reads = [x for x in _graph(space) if isinstance(x, Element) and n in (_strides(x) or ())]
     reductions: list[Value] = [x for x in _graph(space) if isinstance(x, Sum | Maximum)]
-    return Stream(space, tuple(x for x in others if x is not m), m, n, reads, reductions)
+    return RowKernel(space, tuple(x for x in others if x is not m), m, n, reads, reductions)
 
 
 def _joined(space: Space, other: Space) -> Space:
@@ -73,13 +73,16 @@ def _graph(space: Space) -> list[Value]:
     return list(dict.fromkeys(node for _, value in space.outputs for node in nodes(value)))
 
 
-def _strides(load: Load) -> Strides | None:
+def _strides(load: Element) -> Strides | None:
     form = load.tensor.address(load.indices).affine()
     return form[1] if form else None
 
 
 def _walks(space: Space) -> list[Strides]:
-    loads = [*(to for to, _ in space.outputs), *(x for x in _graph(space) if isinstance(x, Load))]
+    loads = [
+        *(to for to, _ in space.outputs),
+        *(x for x in _graph(space) if isinstance(x, Element)),
+    ]
     return [strides for strides in map(_strides, loads) if strides]
 
 

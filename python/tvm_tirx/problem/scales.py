@@ -9,14 +9,14 @@ from tvm import tirx
 
 from ..errors import Unsupported
 from .divisions import ceildiv, granularity, simplified
-from .dot import Dot
+from .dot import DotProduct
 from .index import ZERO, Index, Loop
 from .space import Strides
-from .tensor import Tensor
-from .value import Apply, Load, Value, cast, indices_in, map_indices, nodes
+from .tensor import SymbolicTensor
+from .value import Apply, Element, Value, cast, indices_in, map_indices, nodes
 
 # The offset and batch strides at which a tensor's matrices of 128 x 4 tiles start.
-Tiles = tuple[Tensor, Index, Strides]
+Tiles = tuple[SymbolicTensor, Index, Strides]
 
 _ALL_OF_K = 2**30
 
@@ -31,7 +31,7 @@ class BlockScale:
     tiles: Tiles | None
 
 
-def block_scales(dot: Dot, m: Loop, n: Loop) -> tuple[BlockScale | None, BlockScale | None]:
+def block_scales(dot: DotProduct, m: Loop, n: Loop) -> tuple[BlockScale | None, BlockScale | None]:
     """The scales of `a` and of `b`."""
     sides: dict[Loop, list[Value]] = {m: [], n: []}
     factors = [map_indices(factor, simplified) for factor in dot.block_scales]
@@ -47,7 +47,7 @@ def block_scales(dot: Dot, m: Loop, n: Loop) -> tuple[BlockScale | None, BlockSc
 
 def scale_of(factors: Sequence[Value], row: Loop, k: Loop) -> BlockScale:
     value = factors[0]
-    if len(factors) > 1 or not isinstance(value, Load):
+    if len(factors) > 1 or not isinstance(value, Element):
         widened = (cast(factor, "float32") for factor in factors)
         value = functools.reduce(lambda x, y: Apply("float32", tirx.Mul, (x, y)), widened)
     block = math.gcd(*(granularity(index, k) for index in indices_in(value))) or _ALL_OF_K
@@ -61,7 +61,7 @@ def scale_of(factors: Sequence[Value], row: Loop, k: Loop) -> BlockScale:
 
 
 def _tiles(value: Value, row: Loop, index: Loop) -> Tiles | None:
-    if not isinstance(value, Load):
+    if not isinstance(value, Element):
         return None
     within = _tiled_offset(ZERO if row.extent == 1 else Index.of(row), index)
     start = simplified(value.tensor.address(value.indices) - within)
@@ -70,7 +70,7 @@ def _tiles(value: Value, row: Loop, index: Loop) -> Tiles | None:
     return (value.tensor, *form) if form and not _ends_before(value.tensor, start + size) else None
 
 
-def _ends_before(tensor: Tensor, end: Index) -> bool:
+def _ends_before(tensor: SymbolicTensor, end: Index) -> bool:
     """Whether the padding of the last tile is provably missing: a kernel copies whole tiles."""
     last = tensor.address(tuple(size - 1 for size in tensor.shape))
     furthest = end.bound(upper=True)
@@ -86,5 +86,5 @@ def _tiled_offset(row: Index, index: Loop) -> Index:
 
 
 def _name(scale: Value) -> str:
-    tensors = dict.fromkeys(str(node.tensor) for node in nodes(scale) if isinstance(node, Load))
+    tensors = dict.fromkeys(str(node.tensor) for node in nodes(scale) if isinstance(node, Element))
     return f"the scale from {' and '.join(tensors)}" if tensors else "a scale"

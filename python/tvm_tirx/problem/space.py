@@ -11,8 +11,8 @@ from .bits import bit_pairs_in, byte_of
 from .index import ZERO, Division, Index, Loop, Substitution
 from .memory import Write
 from .product import factorise, outside_products
-from .tensor import Tensor
-from .value import Load, Maximum, Sum, Value, nodes, substitute
+from .tensor import SymbolicTensor
+from .value import Element, Maximum, Sum, Value, nodes, substitute
 
 MAX_AXES = 8
 MAX_ALIGNMENTS = 24
@@ -21,7 +21,7 @@ Strides = Mapping[Loop, Index]
 
 
 @dataclass(frozen=True, eq=False)
-class Blocks:
+class BlockRuns:
     """Aligned runs of `size` points along `axis`, which `index` counts."""
 
     axis: Loop
@@ -42,10 +42,10 @@ class Space:
     """
 
     loops: tuple[Loop, ...]
-    outputs: tuple[tuple[Load, Value], ...]
-    blocks: Blocks | None = None
+    outputs: tuple[tuple[Element, Value], ...]
+    blocks: BlockRuns | None = None
 
-    def is_by_block(self, target: Load) -> bool:
+    def is_by_block(self, target: Element) -> bool:
         return self.blocks is not None and self.blocks.axis not in target.loops
 
     def sums(self) -> list[Sum]:
@@ -59,7 +59,7 @@ class Space:
         graph = dict.fromkeys(x for _, value in self.outputs for x in nodes(value, children))
         return [node for node in graph if isinstance(node, Sum)]
 
-    def accesses(self) -> list[Load]:
+    def accesses(self) -> list[Element]:
         """The targets, and where the operands start: all that must be affine in these loops."""
         operands = [start for total in self.sums() for start in _operand_starts(total)]
         return [*(target for target, _ in self.outputs), *operands]
@@ -85,16 +85,16 @@ def space_of(writes: Sequence[Write]) -> Space:
     return space
 
 
-def affine(load: Load) -> tuple[Index, Strides]:
+def affine(load: Element) -> tuple[Index, Strides]:
     form = load.tensor.address(load.indices).affine()
     if form is None:
         raise Unsupported(f"the address of {load.tensor} is not affine in the loops")
     return form
 
 
-def moved(load: Load, values: Substitution) -> Load:
+def moved(load: Element, values: Substitution) -> Element:
     indices = tuple(index.substitute(values) for index in load.indices)
-    return Load(load.dtype, load.tensor, indices, None)
+    return Element(load.dtype, load.tensor, indices, None)
 
 
 def contiguous_pair(loops: Sequence[Loop], accesses: list[Strides]) -> tuple[Loop, Loop] | None:
@@ -123,7 +123,7 @@ def _outside_maxima(node: Value) -> tuple[Value, ...]:
     return () if isinstance(node, Maximum) else outside_products(node)
 
 
-def _operand_starts(total: Sum) -> list[Load]:
+def _operand_starts(total: Sum) -> list[Element]:
     """The first elements that a sum reads of its operands and of a sparse one's positions."""
     product = factorise(total)
     pairs = [pair for operand in product.operands for pair in bit_pairs_in(operand)]
@@ -138,7 +138,7 @@ def fuse(space: Space, outer: Loop, inner: Loop) -> Space:
 
 def own_space(write: Write) -> Space:
     """A write over one loop for each dimension, however the source tiled it."""
-    target = Load(write.tensor.dtype, write.tensor, write.indices, None)
+    target = Element(write.tensor.dtype, write.tensor, write.indices, None)
     space = Space(tuple(loop for d in write.digits for loop, _ in d), ((target, write.value),))
     while True:
         forms = (index.affine() for index in space.outputs[0][0].indices)
@@ -151,7 +151,7 @@ def own_space(write: Write) -> Space:
     return space
 
 
-def _join(space: Space, other: Space, tensor: Tensor) -> Space:
+def _join(space: Space, other: Space, tensor: SymbolicTensor) -> Space:
     """Any pairing of equal extents is right; the best one repeats the fewest sums."""
     ways = pairings(other.loops, space.loops)
     joined = [Space(space.loops, space.outputs + other.change(p, []).outputs) for p in ways]

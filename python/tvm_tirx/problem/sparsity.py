@@ -7,7 +7,7 @@ from .bits import bit_pairs_in, byte_of
 from .divisions import ceildiv, simplified
 from .index import ZERO, BitPair, Index, Loop
 from .space import moved
-from .value import Load
+from .value import Element
 
 _TWO, _FOUR = Index.of(2), Index.of(4)
 
@@ -16,13 +16,13 @@ _TWO, _FOUR = Index.of(2), Index.of(4)
 class Positions:
     """`sparse` runs along `kept`, and `load` along `byte`, which places four of its values."""
 
-    sparse: Load
+    sparse: Element
     kept: Loop
-    load: Load
+    load: Element
     byte: Loop
 
 
-def undo_gather(sparse: Load, gathered: Load, kept: Loop) -> tuple[Load, Loop, Positions]:
+def undo_gather(sparse: Element, gathered: Element, kept: Loop) -> tuple[Element, Loop, Positions]:
     """The gathered operand as a dense one along a loop twice as long, and the positions in it.
 
     Each new access is a guess, which holds only if putting the 2:4 formula into it gives back the
@@ -43,7 +43,7 @@ def undo_gather(sparse: Load, gathered: Load, kept: Loop) -> tuple[Load, Loop, P
     return dense, k, _positions(sparse, pair, kept)
 
 
-def _positions(sparse: Load, pair: BitPair, kept: Loop) -> Positions:
+def _positions(sparse: Element, pair: BitPair, kept: Loop) -> Positions:
     byte = Loop(kept.name, ceildiv(kept.extent, 4))
     load = moved(byte_of(pair), {kept: Index.of(byte) * 4})
     quotient, remainder = divmod(Index.of(kept), _FOUR)
@@ -53,8 +53,8 @@ def _positions(sparse: Load, pair: BitPair, kept: Loop) -> Positions:
             f"the position of value `r` is not at bit `r % 4 * 2` of byte `r // 4` of {pair.tensor}"
         )
     indices = tuple(map(simplified, load.indices))
-    return Positions(sparse, kept, Load(load.dtype, load.tensor, indices, None), byte)
+    return Positions(sparse, kept, Element(load.dtype, load.tensor, indices, None), byte)
 
 
-def _same_address(a: Load, b: Load) -> bool:
+def _same_address(a: Element, b: Element) -> bool:
     return simplified(a.tensor.address(a.indices) - b.tensor.address(b.indices)) == 0

@@ -17,8 +17,8 @@ from .value import (
     SUM_DTYPES,
     WIDE_FLOATS,
     Apply,
+    Element,
     Integer,
-    Load,
     Maximum,
     Scalar,
     Sum,
@@ -43,7 +43,7 @@ def summarise(loop: Loop, body: Memory, before: Memory) -> list[Write]:
     """The writes of the whole loop, in terms of the memory before it."""
 
     def resolve(node: Value) -> Value:
-        if not isinstance(node, Load) or node.carrier is not loop:
+        if not isinstance(node, Element) or node.carrier is not loop:
             return node
         write = body.writes.get(node.tensor)
         # No other iteration writes what this one writes, so that still has its earlier value.
@@ -64,7 +64,7 @@ def summarise(loop: Loop, body: Memory, before: Memory) -> list[Write]:
 def _accumulate(write: Write, loop: Loop, before: Memory) -> Value:
     """The last value of an element that every iteration writes."""
     tensor = write.tensor
-    previous = Load(tensor.dtype, tensor, write.indices, loop)
+    previous = Element(tensor.dtype, tensor, write.indices, loop)
     if greatest := _greatest(write.value, previous, loop, before):
         return greatest
     addends = _addends(_factor_out_choice(_guard_addends(write.value), loop))
@@ -191,7 +191,7 @@ def _at_start(value: Value, loop: Loop, before: Memory) -> Value:
     """A value in the first iteration, when the loop has changed nothing yet."""
 
     def resolve(node: Value) -> Value:
-        if isinstance(node, Load) and node.carrier is loop:
+        if isinstance(node, Element) and node.carrier is loop:
             return before.read(node.tensor, node.indices)
         return node
 

@@ -13,7 +13,7 @@ Digits = list[tuple[Loop, Index]]
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class SymbolicTensor:
     """A parameter or a temporary. It shares its memory with no other tensor."""
 
     buffer: Buffer
@@ -54,7 +54,7 @@ def compact_strides(shape: Sequence[Index]) -> Indices:
     return tuple(reversed(strides))
 
 
-def digits_of_store(tensor: Tensor, indices: Indices) -> list[Digits]:
+def digits_of_store(tensor: SymbolicTensor, indices: Indices) -> list[Digits]:
     """Each dimension's loops and strides, outermost first.
 
     They form a mixed-radix number, which proves that distinct iterations write distinct elements.
@@ -66,7 +66,7 @@ def digits_of_store(tensor: Tensor, indices: Indices) -> list[Digits]:
     return dimensions
 
 
-def _digits(tensor: Tensor, index: Index) -> Digits:
+def _digits(tensor: SymbolicTensor, index: Index) -> Digits:
     if index.bit_pairs:
         raise Unsupported(f"{tensor} is written at an index that depends on data")
     affine = index.affine()

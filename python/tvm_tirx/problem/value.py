@@ -13,7 +13,7 @@ from tvm.ir import Expr
 from ..errors import Unsupported
 from .index import Index, Loop, Substitution
 from .interned import Interned
-from .tensor import Indices, Tensor
+from .tensor import Indices, SymbolicTensor
 
 MAX_NODES = 256
 IF_THEN_ELSE = "prim.if_then_else"
@@ -59,10 +59,10 @@ class Integer(Value):
 
 
 @dataclass(frozen=True, eq=False)
-class Load(Value):
+class Element(Value):
     """An element as this iteration of `carrier` found it or, without one, as the call did."""
 
-    tensor: Tensor
+    tensor: SymbolicTensor
     indices: Indices
     carrier: Loop | None
 
@@ -213,8 +213,8 @@ def map_indices(root: Value, change: Callable[[Index], Index]) -> Value:
     def rule(node: Value) -> Value:
         if isinstance(node, Integer):
             return Integer(node.dtype, change(node.index))
-        if isinstance(node, Load):
-            return Load(node.dtype, node.tensor, tuple(map(change, node.indices)), node.carrier)
+        if isinstance(node, Element):
+            return Element(node.dtype, node.tensor, tuple(map(change, node.indices)), node.carrier)
         return node
 
     return rewrite(root, rule)
@@ -222,7 +222,7 @@ def map_indices(root: Value, change: Callable[[Index], Index]) -> Value:
 
 def indices_in(root: Value) -> list[Index]:
     graph = nodes(root)
-    loaded = [index for node in graph if isinstance(node, Load) for index in node.indices]
+    loaded = [index for node in graph if isinstance(node, Element) for index in node.indices]
     return loaded + [node.index for node in graph if isinstance(node, Integer)]
 
 

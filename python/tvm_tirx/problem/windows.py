@@ -15,14 +15,14 @@ from .guards import excesses_beyond, without_guards
 from .index import ONE, ZERO, Division, Index, Loop
 from .interned import Interned
 from .space import Strides
-from .tensor import Indices, Tensor, compact_strides, magnitude, overlaps
-from .value import Load, Sum, Unknown, Value, nodes, replaced
+from .tensor import Indices, SymbolicTensor, compact_strides, magnitude, overlaps
+from .value import Element, Sum, Unknown, Value, nodes, replaced
 
 Loops = tuple[Loop, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class WindowMatrix(Tensor, metaclass=Interned):
+class WindowMatrix(SymbolicTensor, metaclass=Interned):
     """The windows of images, which lie in `buffer` as the last three fields say."""
 
     slides: tuple[Slide, ...]
@@ -59,7 +59,7 @@ def with_windows(root: Value) -> Value:
 def _windowed(total: Sum) -> Sum:
     bare, factors, guards = without_guards(total)
     graph = nodes(bare.term)
-    loads = [node for node in graph if isinstance(node, Load)]
+    loads = [node for node in graph if isinstance(node, Element)]
     if any(isinstance(node, Sum | Unknown) for node in graph) or any(map(bit_pairs_in, loads)):
         return total
     operands = [load for load in loads if load.loops.issuperset(bare.over)]
@@ -76,7 +76,7 @@ def _windowed(total: Sum) -> Sum:
     return Sum(bare.dtype, bare.over, replaced(bare.term, {load: matrix}))
 
 
-def _slides(load: Load, over: Loops, guards: set[Index], operands: Sequence[Load]) -> bool:
+def _slides(load: Element, over: Loops, guards: set[Index], operands: Sequence[Element]) -> bool:
     """Whether a load is better taken as windows than as a strided matrix, which it may not be."""
     forms = [form[1] for index in load.indices if (form := index.affine())]
     sliding = [form for form in forms if set(form) - set(over) and set(form) & set(over)]
@@ -94,12 +94,12 @@ def _slides(load: Load, over: Loops, guards: set[Index], operands: Sequence[Load
     return sum(bool(steps) and 1 not in steps for steps in places) > 1 and not shared
 
 
-def _is_one_run(load: Load, over: Loops) -> bool:
+def _is_one_run(load: Element, over: Loops) -> bool:
     form = load.tensor.address(load.indices).affine()
     return form is not None and _count({loop: form[1].get(loop, ZERO) for loop in over}) is not None
 
 
-def _check_form(load: Load, over: Loops, factors: list[Value], guards: set[Index]) -> None:
+def _check_form(load: Element, over: Loops, factors: list[Value], guards: set[Index]) -> None:
     if len(load.indices) < 2 or not load.indices[-1].loops <= set(over):
         raise _refusal(
             load,
@@ -112,7 +112,7 @@ def _check_form(load: Load, over: Loops, factors: list[Value], guards: set[Index
         raise _refusal(load, "it is summed under a condition other than being inside the image")
 
 
-def _edges(load: Load) -> list[Index]:
+def _edges(load: Element) -> list[Index]:
     """Two excesses for each axis, which are negative where the load is inside it."""
     axes = zip(load.indices, load.tensor.shape, strict=True)
     return [excess for index, size in axes for excess in excesses_beyond(index, size)]
@@ -123,7 +123,7 @@ def _is_passed(edge: Index) -> bool:
     return furthest is not None and furthest.is_nonnegative
 
 
-def _from_matrix(load: Load, over: Loops, guards: set[Index]) -> Load:
+def _from_matrix(load: Element, over: Loops, guards: set[Index]) -> Element:
     tensor = load.tensor
     *walks, channels = (_walk(load, axis, over) for axis in range(len(load.indices)))
     if channels.tap.step != 1:
@@ -141,10 +141,10 @@ def _from_matrix(load: Load, over: Loops, guards: set[Index]) -> Load:
         tuple(walk.stride for walk in every),
         tensor.offset + images.start * images.stride + channels.start * channels.stride,
     )
-    return Load(load.dtype, matrix, (pixel, k), None)
+    return Element(load.dtype, matrix, (pixel, k), None)
 
 
-def _walk(load: Load, axis: int, over: Loops) -> _Walk:
+def _walk(load: Element, axis: int, over: Loops) -> _Walk:
     if form := load.indices[axis].affine():
         start, strides = form
         place = _count({loop: step for loop, step in strides.items() if loop not in over})
@@ -173,7 +173,7 @@ def _number(digits: Iterable[_Count]) -> tuple[Index, Index]:
     return number, extent
 
 
-def _slide(load: Load, walk: _Walk) -> Slide:
+def _slide(load: Element, walk: _Walk) -> Slide:
     fixed = (walk.start, walk.place.step, walk.tap.extent, walk.tap.step)
     numbers = [index.constant for index in fixed if index.constant is not None]
     if len(numbers) < len(fixed) or min(numbers[1:]) < 1:
@@ -199,5 +199,5 @@ def _upper_corner(length: Index, places: Index, step: int) -> int | None:
     return next(fits, None)
 
 
-def _refusal(load: Load, reason: str) -> Unsupported:
+def _refusal(load: Element, reason: str) -> Unsupported:
     return Unsupported(f"{load.tensor} is read in windows, as in a convolution, but {reason}")

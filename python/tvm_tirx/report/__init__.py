@@ -31,7 +31,7 @@ class Report:
 
     @property
     def plan(self) -> Plan | None:
-        """The plan for large, aligned tensors; None on the stock path."""
+        """The plan for large, aligned tensors; None on the fallback."""
         return self._entry.main_plan
 
     @property

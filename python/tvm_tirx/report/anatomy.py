@@ -22,7 +22,7 @@ from ..transform.channels import Channel, channels_of
 from ..transform.kernel import Kernel
 from ..transform.layouts import SharedLayout
 from ..transform.plan_memory import TENSOR_MEMORY_COLUMNS
-from ..transform.specialise_warps.roles import Role, warps_by_role
+from ..transform.specialise_warps.roles import WarpRole, warps_by_role
 
 _RIVALS = 3
 
@@ -73,21 +73,21 @@ class Anatomy:
     def _reasons(self) -> Iterator[str]:
         problem, arch = self.problem, self.kernel.arch
         if problem is None or not problem.contractions:
-            yield "The tiles are the program's, or a stream's, and the rest follows by rule."
+            yield "The tiles are the program's, or a row kernel's, and the rest follows by rule."
             return
         work, fixed = describe_problem(problem, arch).work, requested_fields(problem.func)
         given = f" with the given {', '.join(fixed)}" if fixed else ""
         yield f"Of the legal plans{given}, the cost model expects it to take least time:"
         for plan in ranked_plans(work, fixed, 1 + _RIVALS):
-            turned = (work.swapped if plan.swap else work).routed(fixed)
+            turned = (work.swapped if plan.swap else work).with_copy_kinds(fixed)
             yield f"{estimate_us(plan, turned, machine_of(arch)):8.1f} us  {plan}"
 
     def _roles(self) -> Iterator[str]:
         warps, consumers = warps_by_role(self.kernel), self.kernel.plan.consumers
         helpers = -(-sum(warps.values()) // WARPGROUP_WARPS) - consumers
-        registers = divide_registers(self.kernel.arch, consumers, helpers, Role.COPIER in warps)
+        registers = divide_registers(self.kernel.arch, consumers, helpers, WarpRole.COPIER in warps)
         for role, count in warps.items():
-            each = registers.consumer if role is Role.CONSUMER else registers.helper
+            each = registers.consumer if role is WarpRole.CONSUMER else registers.helper
             yield f"{role}: {count} warp{'s' * (count > 1)}, up to {each} registers a thread"
 
     def _channels(self) -> Iterator[str]:

@@ -72,13 +72,13 @@ def _loops(state: State, plan: Plan) -> Iterator[Call]:
 
 
 def _loads(problem: Problem, tensor: Tensor, plan: Plan, side: str) -> list[Step]:
-    route = plan.route(side)
-    if route.copy == "none":
+    copy_kind = plan.copy_kind(side)
+    if copy_kind.copy == "none":
         return [Step(tensor.name, "cache_after", ("plain",))]
     steps = [Step(tensor.name, "cache_after", ("tma", vars(plan)[f"eviction_{side}"]))]
     cache = _last_tensor(problem, steps)
     steps += [Step(cache, "set_stages", (plan.stages,))]
-    return steps + [Step(cache, "cache_after", (route.read,))] * (route.read != "none")
+    return steps + [Step(cache, "cache_after", (copy_kind.read,))] * (copy_kind.read != "none")
 
 
 def _last_tensor(problem: Problem, steps: list[Step]) -> str:

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from ..backend.cuda.warps import has_tensor_memory
-from .loops import GRID, WITHIN_TILE, Loop, Role
+from .loops import GRID, WITHIN_TILE, LoopRole, ScheduledLoop
 from .state import State
 from .steps import Refusal
 from .tensors import Tensor
@@ -25,21 +25,21 @@ def fields_of(state: State, rows: str, arch: str, given: Fields) -> Fields:
     return fields
 
 
-def loose_ends(state: State) -> Iterator[tuple[Loop, str]]:
+def loose_ends(state: State) -> Iterator[tuple[ScheduledLoop, str]]:
     """The loops that mean nothing yet, though a later step may give them a meaning."""
     nest = state.nest
     if not any(tensor.partial for tensor in state.graph.tensors.values()):
-        yield from ((loop, "they need rfactor") for loop in nest.having(Role.PARTS))
+        yield from ((loop, "they need rfactor") for loop in nest.having(LoopRole.PARTS))
     for loop in _bands(state)[1:]:
         yield loop, "there is one band, so any other group of tiles must be bound to a cluster"
     for root in "mn":
-        groups = nest.having(Role.GROUP, root)
+        groups = nest.having(LoopRole.GROUP, root)
         for loop in (x for x in groups[1:] if x in _bands(state)):
             yield loop, "a band must lie outside the cluster"
 
 
-def _bands(state: State) -> list[Loop]:
-    groups = state.nest.having(Role.GROUP)
+def _bands(state: State) -> list[ScheduledLoop]:
+    groups = state.nest.having(LoopRole.GROUP)
     bands = (loop for loop in groups if state.nest.bindings.get(loop) in (None, "block"))
     return sorted(bands, key=state.made_by.__getitem__)
 
@@ -53,34 +53,36 @@ class _Reader:
         """An axis that has been split has no cluster, and K no parts, beyond those of its loops."""
         nest = self.nest
         for root, axis in self.axis.items():
-            if not nest.having(Role.TILES, root):
+            if not nest.having(LoopRole.TILES, root):
                 continue
-            (tile,) = {x.parent if x.role is not Role.TILE else x for x in self._inside(root)}
+            (tile,) = {x.parent if x.role is not LoopRole.TILE else x for x in self._inside(root)}
             yield f"tile_{axis}", tile.extent
-            groups = [x for x in nest.having(Role.GROUP, root) if x not in _bands(self.state)]
+            groups = [x for x in nest.having(LoopRole.GROUP, root) if x not in _bands(self.state)]
             yield f"cluster_{axis}", prod(loop.extent for loop in groups)
             pairs = [loop for loop in groups if nest.bindings[loop] == "mma"]
             if pairs and (axis != "m" or pairs != groups[-1:] or pairs[0].extent != 2):
                 raise Refusal("only the innermost 2 tiles along the MMA's rows can share one MMA")
             yield from [("cta_group", 1 + len(pairs))] if axis == "m" else []
-        for loop in nest.having(Role.CONSUMERS):
+        for loop in nest.having(LoopRole.CONSUMERS):
             if loop.root != self.rows:
                 raise Refusal("consumers divide the MMA's rows, which are one axis of the tile")
             yield from (("consumers", loop.extent), ("ping_pong", False))
-        yield from (("ping_pong", True) for _ in nest.having(Role.TURN))
-        yield from (("tile_k", loop.extent) for loop in nest.having(Role.DEPTH))
-        parts = [loop.extent for loop in nest.having(Role.PARTS)]
-        if nest.is_stream:
+        yield from (("ping_pong", True) for _ in nest.having(LoopRole.TURN))
+        yield from (("tile_k", loop.extent) for loop in nest.having(LoopRole.DEPTH))
+        parts = [loop.extent for loop in nest.having(LoopRole.PARTS)]
+        if nest.is_row_kernel:
             yield from (("fold", extent) for extent in parts)
-        elif nest.having(Role.STEPS):
+        elif nest.having(LoopRole.STEPS):
             yield "split_k", prod(parts)
 
     def order(self) -> Iterator[Claim]:
         nest, bands = self.nest, _bands(self.state)
         yield from ((f"start_{self.axis[root]}", start) for root, start in nest.starts.items())
-        if any(kind == "block" and x.role is not Role.PARTS for x, kind in nest.bindings.items()):
+        if any(
+            kind == "block" and x.role is not LoopRole.PARTS for x, kind in nest.bindings.items()
+        ):
             yield "scheduler", "one_shot"
-        elif nest.having(Role.WORK):
+        elif nest.having(LoopRole.WORK):
             yield "scheduler", "persistent"
         across = [
             a.root for a, b in nest.order if self._runs_over_tiles(a) and self._runs_over_tiles(b)
@@ -136,21 +138,21 @@ class _Reader:
     def _inside(self, root: str) -> list[Any]:
         return [x for x in self.nest.loops if x.root == root and x.role in WITHIN_TILE]
 
-    def _runs_over_tiles(self, loop: Loop) -> bool:
-        return loop.role in (Role.TILES, Role.WHOLE) and loop.root != self.nest.reduced
+    def _runs_over_tiles(self, loop: ScheduledLoop) -> bool:
+        return loop.role in (LoopRole.TILES, LoopRole.WHOLE) and loop.root != self.nest.reduced
 
-    def _depth(self, loop: Loop, other: Loop, lead: str) -> tuple[float, ...]:
+    def _depth(self, loop: ScheduledLoop, other: ScheduledLoop, lead: str) -> tuple[float, ...]:
         """Where the kernel runs a loop, relative to `other`. Equal ones run at once."""
-        if loop.role is Role.BATCH:
+        if loop.role is LoopRole.BATCH:
             return 0, list(self.nest.roots).index(loop.root)
         if self._runs_over_tiles(loop):
             return 1, loop.root != lead
         if loop in _bands(self.state):
             return (2,)
-        if loop.role in (*GRID, Role.TURN, Role.PARTS):
+        if loop.role in (*GRID, LoopRole.TURN, LoopRole.PARTS):
             return (3,)
         if loop.role not in WITHIN_TILE:
             return (4,)
-        if Role.DEPTH in (loop.role, other.role):
+        if LoopRole.DEPTH in (loop.role, other.role):
             return (5,)
-        return 5, loop.root != self.rows, loop.role is Role.ROWS
+        return 5, loop.root != self.rows, loop.role is LoopRole.ROWS

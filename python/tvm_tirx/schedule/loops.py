@@ -13,7 +13,7 @@ from .steps import Refusal, count
 type Extent = int | ir.Expr
 
 
-class Role(StrEnum):
+class LoopRole(StrEnum):
     BATCH = "a batch axis"
     WHOLE = "an axis that is not split yet"
     TILES = "a loop over tiles"
@@ -28,23 +28,23 @@ class Role(StrEnum):
     DEPTH = "one step's axis"
 
 
-GRID = Role.BATCH, Role.TILES, Role.GROUP, Role.WORK
-WITHIN_TILE = Role.TILE, Role.CONSUMERS, Role.ROWS, Role.DEPTH
+GRID = LoopRole.BATCH, LoopRole.TILES, LoopRole.GROUP, LoopRole.WORK
+WITHIN_TILE = LoopRole.TILE, LoopRole.CONSUMERS, LoopRole.ROWS, LoopRole.DEPTH
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class ScheduledLoop:
     """Splitting `m` gives `mo` and `mi`. A merged loop has `members`, and no root of its own."""
 
     name: str
     root: str
-    role: Role
+    role: LoopRole
     extent: Extent
-    parent: "Loop | None" = None
-    members: tuple["Loop", ...] = ()
+    parent: "ScheduledLoop | None" = None
+    members: tuple["ScheduledLoop", ...] = ()
 
     @property
-    def leaves(self) -> tuple["Loop", ...]:
+    def leaves(self) -> tuple["ScheduledLoop", ...]:
         return self.members or (self,)
 
 
@@ -52,12 +52,12 @@ class Loop:
 class Nest:
     """`order` has pairs of loops, the first of which must run outside the second."""
 
-    roots: dict[str, Loop]
+    roots: dict[str, ScheduledLoop]
     reduced: str
-    is_stream: bool
-    loops: list[Loop]
-    bindings: dict[Loop, str] = field(default_factory=dict)
-    order: list[tuple[Loop, Loop]] = field(default_factory=list)
+    is_row_kernel: bool
+    loops: list[ScheduledLoop]
+    bindings: dict[ScheduledLoop, str] = field(default_factory=dict)
+    order: list[tuple[ScheduledLoop, ScheduledLoop]] = field(default_factory=list)
     starts: dict[str, int] = field(default_factory=dict)  # where each root's tiles begin
 
     @classmethod
@@ -67,38 +67,42 @@ class Nest:
         if depths := [c.k.extent for c in problem.contractions]:
             extents["k"] = max(depths, key=lambda k: getattr(k, "value", float("inf")))
         roots = {
-            name: Loop(name, name, Role.BATCH if name[0] == "b" else Role.WHOLE, plain(extent))
+            name: ScheduledLoop(
+                name, name, LoopRole.BATCH if name[0] == "b" else LoopRole.WHOLE, plain(extent)
+            )
             for name, extent in extents.items()
         }
         reduced = "k" if depths else "n" if problem.steps else ""
         return cls(roots, reduced, not depths, list(roots.values()))
 
-    def having(self, role: Role, root: str = "") -> list[Loop]:
+    def having(self, role: LoopRole, root: str = "") -> list[ScheduledLoop]:
         """Merged loops count as their members too. Those of one root come outermost first."""
         found = {leaf: None for loop in self.loops for leaf in (loop, *loop.members)}
         wanted = (x for x in found if x.role is role and root in ("", x.root))
         return sorted(wanted, key=lambda loop: loop.name, reverse=True)
 
-    def split(self, loop: Loop, factor: int, inner: bool) -> None:
+    def split(self, loop: ScheduledLoop, factor: int, inner: bool) -> None:
         if loop in self.bindings:
             raise Refusal(f"{loop.name} is bound to {self.bindings[loop]}; split it before that")
         rest = divided(loop.extent, count("the factor", factor))
         sizes = (rest, factor) if inner else (factor, rest)
         roles = self._roles(loop, inner)
-        is_sized = roles[1] is not Role.STEPS
+        is_sized = roles[1] is not LoopRole.STEPS
         if is_sized and not isinstance(sizes[1], int):
             raise Refusal(f"{loop.name} has a symbolic extent, so only its inner part can be fixed")
-        if loop.role in (Role.TILE, Role.GROUP) and loop.extent % factor:
+        if loop.role in (LoopRole.TILE, LoopRole.GROUP) and loop.extent % factor:
             raise Refusal(f"{factor} does not divide the {loop.extent} of {loop.name}")
         if is_sized and not inner and divided(loop.extent, sizes[1]) != factor:
             raise Refusal(f"{loop.extent} cannot be cut into {factor} parts of one size and a rest")
-        if roles[1] is Role.TURN and sizes[1] != 2:
+        if roles[1] is LoopRole.TURN and sizes[1] != 2:
             raise Refusal(f"merged tiles split only by 2, among consumers, and not by {sizes[1]}")
-        outer = Loop(f"{loop.name}o", loop.root, roles[0], sizes[0], loop, loop.members)
-        self._replace([loop], [outer, Loop(f"{loop.name}i", loop.root, roles[1], sizes[1], loop)])
+        outer = ScheduledLoop(f"{loop.name}o", loop.root, roles[0], sizes[0], loop, loop.members)
+        self._replace(
+            [loop], [outer, ScheduledLoop(f"{loop.name}i", loop.root, roles[1], sizes[1], loop)]
+        )
         self.order = [(outer if a is loop else a, outer if b is loop else b) for a, b in self.order]
 
-    def merge(self, outer: Loop, inner: Loop) -> None:
+    def merge(self, outer: ScheduledLoop, inner: ScheduledLoop) -> None:
         if outer is inner:
             raise Refusal(f"{outer.name} cannot merge with itself")
         for loop in (x for x in (outer, inner) if x in self.bindings):
@@ -114,10 +118,12 @@ class Nest:
             )
         name, members = f"{outer.name}*{inner.name}", (*outer.leaves, *inner.leaves)
         extent = plain(tirx.convert(outer.extent * inner.extent))
-        self._replace([outer, inner], [Loop(name, "", Role.WORK, extent, members=members)])
+        self._replace(
+            [outer, inner], [ScheduledLoop(name, "", LoopRole.WORK, extent, members=members)]
+        )
         self.order += product(outer.leaves, inner.leaves)
 
-    def reorder(self, loops: list[Loop]) -> None:
+    def reorder(self, loops: list[ScheduledLoop]) -> None:
         """The loops take one another's places. What was said before of their order is void."""
         if len(set(loops)) < max(len(loops), 2):
             raise Refusal("it needs two or more different loops")
@@ -126,31 +132,32 @@ class Nest:
         pairs = [pair for a, b in combinations(loops, 2) for pair in product(a.leaves, b.leaves)]
         self.order = [(a, b) for a, b in self.order if (b, a) not in pairs] + pairs
 
-    def _roles(self, loop: Loop, inner: bool) -> tuple[Role, Role]:
-        if loop.root == self.reduced and loop.role in (Role.WHOLE, Role.STEPS):
-            if inner and not self.having(Role.DEPTH):
-                return Role.STEPS, Role.DEPTH
-            if self.having(Role.PARTS):
+    def _roles(self, loop: ScheduledLoop, inner: bool) -> tuple[LoopRole, LoopRole]:
+        if loop.root == self.reduced and loop.role in (LoopRole.WHOLE, LoopRole.STEPS):
+            if inner and not self.having(LoopRole.DEPTH):
+                return LoopRole.STEPS, LoopRole.DEPTH
+            if self.having(LoopRole.PARTS):
                 raise Refusal(
-                    f"{loop.root} already has parts, and they are {self.having(Role.PARTS)[0].name}"
+                    f"{loop.root} already has parts, and they are "
+                    f"{self.having(LoopRole.PARTS)[0].name}"
                 )
             if inner and not isinstance(loop.extent, int):
                 raise Refusal("the number of parts must be fixed, so it needs inner=False")
-            return Role.PARTS, Role.STEPS
+            return LoopRole.PARTS, LoopRole.STEPS
         match loop.role:
-            case Role.WHOLE:
-                return Role.TILES, Role.TILE
-            case Role.TILES | Role.GROUP:
-                return loop.role, Role.GROUP
-            case Role.TILE if self.is_stream and loop.root == "n":
-                return Role.STEPS, Role.DEPTH
-            case Role.TILE:
-                return Role.CONSUMERS, Role.ROWS
-            case Role.WORK if not self.having(Role.TURN):
-                return Role.WORK, Role.TURN
+            case LoopRole.WHOLE:
+                return LoopRole.TILES, LoopRole.TILE
+            case LoopRole.TILES | LoopRole.GROUP:
+                return loop.role, LoopRole.GROUP
+            case LoopRole.TILE if self.is_row_kernel and loop.root == "n":
+                return LoopRole.STEPS, LoopRole.DEPTH
+            case LoopRole.TILE:
+                return LoopRole.CONSUMERS, LoopRole.ROWS
+            case LoopRole.WORK if not self.having(LoopRole.TURN):
+                return LoopRole.WORK, LoopRole.TURN
         raise Refusal(f"{loop.name} is {loop.role}, which the kernel does not divide further")
 
-    def _replace(self, old: list[Loop], new: list[Loop]) -> None:
+    def _replace(self, old: list[ScheduledLoop], new: list[ScheduledLoop]) -> None:
         kept = (new if loop is old[0] else [] if loop in old else [loop] for loop in self.loops)
         self.loops = [loop for group in kept for loop in group]
 

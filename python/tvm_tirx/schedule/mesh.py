@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..ir import Code, collect, constant, local, proves, seq, substitute, variables
-from ..problem import Access, Axis, Contraction, Problem
+from ..problem import Access, Contraction, Problem, ProblemAxis
 from ..tile_ir import tensors
 from .steps import Refusal
 
@@ -76,8 +76,8 @@ def _is_linear(value: ir.Expr, problem: Problem) -> bool:
     return value in sums
 
 
-def _loops(problem: Problem, extents: dict[Axis, ir.Expr]) -> tirx.Stmt:
-    def over(axis: Axis, *body: Code) -> tirx.Stmt:
+def _loops(problem: Problem, extents: dict[ProblemAxis, ir.Expr]) -> tirx.Stmt:
+    def over(axis: ProblemAxis, *body: Code) -> tirx.Stmt:
         extent = extents.get(axis, axis.extent)
         return tirx.For(axis.var, constant(0, "int64"), extent, tirx.ForKind.SERIAL, seq(body))
 

@@ -9,7 +9,7 @@ from ..plan import PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE, Plan, requested_fields
 from ..planner.cost import estimate_us
 from ..planner.describe import describe_problem
 from ..planner.machines import machine_of
-from ..planner.row_kernels import plan_for_stream
+from ..planner.row_kernels import plan_for_row_kernel
 from ..planner.search import ranked_plans
 from ..problem import Problem, recognise_any
 from .fields import Fields, fields_of, loose_ends
@@ -59,7 +59,7 @@ def _planned(state: State, archs: Sequence[str]) -> tuple[Fields, Plan]:
     refusals: list[Exception] = []
     for arch in archs:
         found = []
-        for rows in "m" if state.nest.is_stream else "mn":
+        for rows in "m" if state.nest.is_row_kernel else "mn":
             try:
                 found.append(_oriented(state, rows, arch))
             except (Refusal, ScheduleError, Unsupported) as reason:
@@ -75,13 +75,13 @@ def _oriented(state: State, rows: str, arch: str) -> tuple[float, Fields, Plan]:
     if given.get("swap", rows == "n") != (rows == "n"):
         raise Refusal(f"the function's plan has swap={given['swap']}")
     fields = fields_of(state, rows, arch, given)
-    if state.nest.is_stream:
-        cost, plan = 0.0, plan_for_stream(problem, fields, arch)[0]
+    if state.nest.is_row_kernel:
+        cost, plan = 0.0, plan_for_row_kernel(problem, fields, arch)[0]
     else:
         fields |= {"swap": rows == "n"}
         work = describe_problem(problem, arch).work
         plan = ranked_plans(work, fields, 1)[0]
-        turned = (work.swapped if plan.swap else work).routed(fields)
+        turned = (work.swapped if plan.swap else work).with_copy_kinds(fields)
         cost = estimate_us(plan, turned, machine_of(arch))
     for tensor in state.graph.tensors.values():
         if tensor.is_stored and tensor.kind == "tma" and not plan.store_stages:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..errors import Unsupported
 from ..problem import Problem, recognise
-from .loops import GRID, WITHIN_TILE, Loop, Nest, Role
+from .loops import GRID, WITHIN_TILE, LoopRole, Nest, ScheduledLoop
 from .mesh import Placement, shard
 from .steps import MAX_STEPS, Refusal, Step, count, one_of, refused
 from .tensors import Graph, Tensor
@@ -18,12 +18,12 @@ _PRIMITIVES = (
 )
 _HINTS = None, "normal", "first", "last"
 _BINDABLE = {
-    "block": (*GRID, Role.WHOLE, Role.PARTS),
-    "cluster": (Role.GROUP, Role.PARTS),
-    "thread": (Role.CONSUMERS, Role.TURN, Role.PARTS),
-    "mma": (*WITHIN_TILE, Role.GROUP),
-    "bulk": (*WITHIN_TILE, Role.WHOLE),
-    "vector": (*WITHIN_TILE, Role.WHOLE),
+    "block": (*GRID, LoopRole.WHOLE, LoopRole.PARTS),
+    "cluster": (LoopRole.GROUP, LoopRole.PARTS),
+    "thread": (LoopRole.CONSUMERS, LoopRole.TURN, LoopRole.PARTS),
+    "mma": (*WITHIN_TILE, LoopRole.GROUP),
+    "bulk": (*WITHIN_TILE, LoopRole.WHOLE),
+    "vector": (*WITHIN_TILE, LoopRole.WHOLE),
 }
 
 
@@ -32,7 +32,7 @@ class State:
         self._start(problem)
         self.devices = 0  # in the mesh, if there is one
         self.placements: list[Placement] = []
-        self.made_by: dict[Loop, int] = {}  # the number of a step
+        self.made_by: dict[ScheduledLoop, int] = {}  # the number of a step
         for number, step in enumerate(steps):
             try:
                 if number == MAX_STEPS:
@@ -43,14 +43,14 @@ class State:
                 raise refused(number, step, reason) from None
             self.made_by = dict.fromkeys(self.nest.loops, number) | self.made_by
 
-    def loops_of(self, tensor: Tensor) -> list[Loop]:
-        def has(loop: Loop) -> bool:
+    def loops_of(self, tensor: Tensor) -> list[ScheduledLoop]:
+        def has(loop: ScheduledLoop) -> bool:
             if loop.root == tensor.reduces and tensor.partial:
-                return loop.role is Role.PARTS
+                return loop.role is LoopRole.PARTS
             return loop.root in (*tensor.axes, tensor.reduces)
 
-        def roots(loop: Loop) -> tuple[Loop, ...]:
-            return loop.parent.leaves if loop.parent and loop.role is Role.TURN else loop.leaves
+        def roots(loop: ScheduledLoop) -> tuple[ScheduledLoop, ...]:
+            return loop.parent.leaves if loop.parent and loop.role is LoopRole.TURN else loop.leaves
 
         return [loop for loop in self.nest.loops if any(map(has, roots(loop)))]
 
@@ -60,14 +60,14 @@ class State:
         return tensor.kind != "plain" or tensor.memory == "shared" or self.is_for_the_mma(tensor)
 
     def is_for_the_mma(self, tensor: Tensor) -> bool:
-        return tensor.reduces == "k" or (bool(tensor.sides) and not self.nest.is_stream)
+        return tensor.reduces == "k" or (bool(tensor.sides) and not self.nest.is_row_kernel)
 
     def split(self, tensor: Tensor, loop: str, factor: int, inner: bool = True) -> None:
         self.nest.split(self._loop(tensor, loop), factor, one_of("inner", inner, (True, False)))
 
     def merge(self, tensor: Tensor, outer: str, inner: str) -> None:
         loops = self._loop(tensor, outer), self._loop(tensor, inner)
-        if any(t.partial for t in self.graph.tensors.values()) and loops[0].role is Role.PARTS:
+        if any(t.partial for t in self.graph.tensors.values()) and loops[0].role is LoopRole.PARTS:
             raise Refusal(f"{outer} has been through rfactor")
         self.nest.merge(*loops)
 
@@ -82,11 +82,11 @@ class State:
             raise Refusal(f"{name} is {loop.role}, which cannot be bound to {kind}")
         if kind in ("bulk", "vector"):
             return self._copy_by(tensor, loop, kind)
-        if loop.role is Role.WHOLE and loop.root == nest.reduced:
+        if loop.role is LoopRole.WHOLE and loop.root == nest.reduced:
             raise Refusal(f"{name} is reduced; split off its parts, and rfactor them")
-        if loop.role is Role.PARTS and (kind == "thread") != nest.is_stream:
+        if loop.role is LoopRole.PARTS and (kind == "thread") != nest.is_row_kernel:
             raise Refusal("the parts of K go to a cluster's blocks, and those of a row to threads")
-        if kind == "mma" and nest.is_stream:
+        if kind == "mma" and nest.is_row_kernel:
             raise Refusal("the function has no contraction")
         if nest.bindings.setdefault(loop, kind) != kind:
             raise Refusal(f"{name} is already bound to {nest.bindings[loop]}")
@@ -96,7 +96,7 @@ class State:
         loop = self._loop(tensor, name)
         if not tensor.reduces or tensor.partial or tensor.is_partial:
             raise Refusal(f"{tensor.name} is not a reduction, or has been through rfactor")
-        if loop.role is not Role.PARTS:
+        if loop.role is not LoopRole.PARTS:
             raise Refusal(
                 f"{name} is {loop.role}; split off parts with inner=False, and name those"
             )
@@ -181,7 +181,7 @@ class State:
     def swizzle1d(self, tensor: Tensor, name: str, start: int | None = None) -> None:
         """`start` is where a rank's own part of the axis begins, in its own schedule."""
         loop = self._loop(tensor, name)
-        if loop.role not in (Role.WHOLE, Role.TILES) or loop.root == self.nest.reduced:
+        if loop.role not in (LoopRole.WHOLE, LoopRole.TILES) or loop.root == self.nest.reduced:
             raise Refusal(f"{name} is no loop over the tiles of m or n")
         if start is None and not (
             self.devices and isinstance(self.nest.roots[loop.root].extent, int)
@@ -193,7 +193,7 @@ class State:
         self.problem, self.nest = problem, Nest.of(problem)
         self.graph = Graph(problem, self.nest)
 
-    def _shard(self, loop: Loop) -> None:
+    def _shard(self, loop: ScheduledLoop) -> None:
         if not self.devices or self._number != 1:
             raise Refusal("an axis goes to devices in the step just after set_device_mesh")
         func, self.placements = shard(self.problem, loop.root, self.devices)
@@ -211,7 +211,7 @@ class State:
             raise Refusal(error) from None
         primitive(tensor, *step.arguments)
 
-    def _loop(self, tensor: Tensor, name: str) -> Loop:
+    def _loop(self, tensor: Tensor, name: str) -> ScheduledLoop:
         loops = {loop.name: loop for loop in self.loops_of(tensor)}
         return loops[one_of(f"a loop of {tensor.name}", name, list(loops))]
 
@@ -226,7 +226,7 @@ class State:
             return [tensor.memory or "local"]
         return ["local", "shared"] if tensor.sides else ["local"]
 
-    def _copy_by(self, tensor: Tensor, loop: Loop, kind: str) -> None:
+    def _copy_by(self, tensor: Tensor, loop: ScheduledLoop, kind: str) -> None:
         if not (
             tensor.copied and tensor.copied.is_parameter and (tensor.sides or tensor.is_stored)
         ):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tvm import ir, tirx
 
 from ..ir import collect
-from ..problem import Axis, Problem
+from ..problem import Problem, ProblemAxis
 from ..problem.graph import as_text
 from ..tiling.row_kernels import Folded
 from ..tiling.views import Views
@@ -112,7 +112,7 @@ class Graph:
         tensor = Tensor(result.name, str(result.ty), shape, axes, reduces=reduces)
         return self._made.setdefault(result, self.add(tensor))
 
-    def _read_as_tiles(self, buffer: tirx.Buffer, axes: Iterable[Axis], side: str) -> None:
+    def _read_as_tiles(self, buffer: tirx.Buffer, axes: Iterable[ProblemAxis], side: str) -> None:
         tensor = self._made[buffer]
         tensor.axes = tensor.axes or self._named(axes)
         tensor.sides = tuple(dict.fromkeys((*tensor.sides, side)))
@@ -125,5 +125,5 @@ class Graph:
             source = self._made[load.source]
             source.axes = source.axes or tuple(dict.fromkeys(filter(None, roots)))
 
-    def _named(self, axes: Iterable[Axis]) -> tuple[str, ...]:
+    def _named(self, axes: Iterable[ProblemAxis]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self._roots.get(axis.var, "k") for axis in axes))

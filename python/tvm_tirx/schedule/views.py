@@ -16,7 +16,7 @@ from ..problem import recognise_any
 from ..problem.graph import as_text
 from ..target import TargetLike, architecture
 from .automatic import steps_of
-from .loops import WITHIN_TILE, Extent, Role, divided
+from .loops import WITHIN_TILE, Extent, LoopRole, divided
 from .mesh import Placement
 from .resolve import check, resolve
 from .state import State
@@ -206,7 +206,7 @@ class TensorView:
         if not (tensor.partial or tensor.is_partial):
             return roots
         kept = [axis for axis in roots if not axis.is_reduction]
-        (parts,) = nest.having(Role.PARTS)
+        (parts,) = nest.having(LoopRole.PARTS)
         rest = Axis(self, tensor.reduces, divided(roots[-1].extent, parts.extent), True)
         return [
             *kept,
@@ -223,9 +223,9 @@ class TensorView:
                 loop.name,
                 loop.extent,
                 loop.root == tensor.reduces != ""
-                and not (tensor.is_partial and loop.role is Role.PARTS),
+                and not (tensor.is_partial and loop.role is LoopRole.PARTS),
                 tensor.marks.get(loop.root)
-                if loop.root in tensor.marks and loop.role in (*WITHIN_TILE, Role.WHOLE)
+                if loop.root in tensor.marks and loop.role in (*WITHIN_TILE, LoopRole.WHOLE)
                 else bindings.get(loop),
             )
             for loop in self._state.loops_of(tensor)

@@ -55,8 +55,8 @@ def _simulate(
     kernel = for_one_launch(lowered, sizes, sm_count)
     if collect(kernel.body, tirx.ScopeIdDefStmt):  # else the output is empty
         kernel, arrays = flatten_tensors(with_simulated_maths(with_decoded_fp8(kernel)), inputs)
-        stand_ins = {name: aligned(x) for name, x in arrays.items() if x.ctypes.data % 16}
-        kernel, copies = bind_scratch(kernel, arrays | stand_ins)
+        aligned_copies = {name: aligned(x) for name, x in arrays.items() if x.ctypes.data % 16}
+        kernel, copies = bind_scratch(kernel, arrays | aligned_copies)
         kernel, maps = bind_maps(kernel, copies)
         kernel = lower_descriptors(kernel, simulated=True, arch=arch)
         with assertions_raised(kernel.with_attr("tirx.cuda_arch", arch)) as kernel:

@@ -13,7 +13,7 @@ type Domain = dict[ir.Var, ir.Range]
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
+class TileAccess:
     """The elements at `indices`, as the variables of one work item range over `domain`."""
 
     tensor: tirx.Buffer
@@ -29,7 +29,7 @@ class Access:
         return found.min_value, found.max_value
 
 
-def accesses(block: tirx.Stmt, domain: Domain | None = None) -> Iterator[Access]:
+def accesses(block: tirx.Stmt, domain: Domain | None = None) -> Iterator[TileAccess]:
     """Every read and store of a tensor. To take an address is neither."""
     domain = domain or {}
     for stmt in statements(block):
@@ -39,13 +39,13 @@ def accesses(block: tirx.Stmt, domain: Domain | None = None) -> Iterator[Access]
             inner = domain | dict(zip(own, map(ir.Range, shape(op.tile)), strict=True))
             yield from _element_reads(stmt, inner)
             if not isinstance(op, Elementwise):
-                yield Access(op.tensor, indices_of(op, *own), inner, isinstance(op, Store))
+                yield TileAccess(op.tensor, indices_of(op, *own), inner, isinstance(op, Store))
         else:
             yield from _statement_accesses(stmt, domain)
 
 
-def _statement_accesses(stmt: tirx.Stmt, domain: Domain) -> list[Access]:
-    found: list[Access] = []
+def _statement_accesses(stmt: tirx.Stmt, domain: Domain) -> list[TileAccess]:
+    found: list[TileAccess] = []
     inner = domain
     if isinstance(stmt, tirx.For) and stmt.kind != tirx.ForKind.PARALLEL:
         inner = domain | {stmt.loop_var: ir.Range.from_min_extent(stmt.min, stmt.extent)}
@@ -53,12 +53,12 @@ def _statement_accesses(stmt: tirx.Stmt, domain: Domain) -> list[Access]:
     return [*_element_reads(head, domain), *found]
 
 
-def _element_reads(stmt: tirx.Stmt, domain: Domain) -> Iterator[Access]:
+def _element_reads(stmt: tirx.Stmt, domain: Domain) -> Iterator[TileAccess]:
     calls = collect(stmt, ir.Call)
     pointed = [c.args[0] for c in calls if getattr(c.op, "name", "") == "tirx.address_of"]
     for load in collect(stmt, ir.TensorLoad):
         if load.source.scope() == "global" and not any(map(load.same_as, pointed)):
-            yield Access(load.source, list(load.indices), domain)
+            yield TileAccess(load.source, list(load.indices), domain)
 
 
 def _new_place() -> tuple[ir.Var, ir.Var]:
@@ -77,7 +77,7 @@ class WorkItems:
             self.analyzer.bind(index, extent)
         self.varying = {s.loop_var for s in loops if not self._holds(s.extent <= 1)}
 
-    def may_race(self, read: Access, stores: Sequence[Access]) -> bool:
+    def may_race(self, read: TileAccess, stores: Sequence[TileAccess]) -> bool:
         """`stores` are all those to the tensor read. Where data decides, the author must know."""
         axes = range(len(read.indices))
         known = [axis for axis in axes if all(self._is_known(a, axis) for a in (read, *stores))]
@@ -92,20 +92,20 @@ class WorkItems:
         placed = [variables([s.bounds(axis) for axis in divided]) for s in stores]
         return not all(self.varying <= used for used in placed)
 
-    def _divides(self, store: Access, axis: int) -> bool:
+    def _divides(self, store: TileAccess, axis: int) -> bool:
         """Whether work items may store to different places along the axis."""
         return not self._is_known(store, axis) or bool(variables(store.bounds(axis)) & self.varying)
 
-    def _is_known(self, access: Access, axis: int) -> bool:
+    def _is_known(self, access: TileAccess, axis: int) -> bool:
         bounds = access.bounds(axis)
         return variables(bounds) <= self.fixed and not collect(bounds, ir.TensorLoad)
 
-    def _is_own(self, read: Access, stores: Sequence[Access], axis: int) -> bool:
+    def _is_own(self, read: TileAccess, stores: Sequence[TileAccess], axis: int) -> bool:
         (first, last), stored = read.bounds(axis), [store.bounds(axis) for store in stores]
         after_a_start = any(self._holds(start <= first) for start, _ in stored)
         return after_a_start and any(self._holds(last <= end) for _, end in stored)
 
-    def _is_apart(self, read: Access, stores: Sequence[Access], axis: int) -> bool:
+    def _is_apart(self, read: TileAccess, stores: Sequence[TileAccess], axis: int) -> bool:
         first, last = read.bounds(axis, self.grid)
         stored = (store.bounds(axis, self.grid) for store in stores)
         return all(self._holds(last < start) or self._holds(end < first) for start, end in stored)

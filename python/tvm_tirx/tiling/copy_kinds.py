@@ -1,4 +1,4 @@
-"""The copies that take an input along its route."""
+"""The copies that take an input to where it is used."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,19 +25,19 @@ type Element = Callable[[ir.Expr, ir.Expr], ir.Expr]
 
 
 def copied_in(load: Load, plan: Plan, side: str, by_tma: bool = True) -> tuple[Code, tirx.Buffer]:
-    """Code that makes the load into shared memory, and its tile, which the route may transpose."""
-    route, tile = plan.route(side), load.tile
-    if by_tma and route.copy == "tma":
+    """Code that makes the load into shared memory, and its tile, which the copy may transpose."""
+    copy_kind, tile = plan.copy_kind(side), load.tile
+    if by_tma and copy_kind.copy == "tma":
         box, eviction = (
-            replace(load.box, swizzle_bytes=route.swizzle),
+            replace(load.box, swizzle_bytes=copy_kind.swizzle),
             vars(plan)[f"eviction_{side}"],
         )
         return (tirx.AllocBuffer(tile), replace(load, box=box, eviction=eviction)), tile
-    order = -1 if route.transpose else 1
+    order = -1 if copy_kind.transpose else 1
     rows, columns = shape(tile)[::order]
     tile = tile_like(tile, (rows, columns), scope="shared")
     fill = elementwise(tile, lambda *place: loaded_value(load, *place[::order]))
-    return (tirx.AllocBuffer(tile, {VECTORS: 1} if route.copy == "vector" else {}), fill), tile
+    return (tirx.AllocBuffer(tile, {VECTORS: 1} if copy_kind.copy == "vector" else {}), fill), tile
 
 
 def read_in(tile: tirx.Buffer, element: Element, kind: str) -> Code:

@@ -14,7 +14,7 @@ from ..problem import Scale, Sparsity
 from ..tile_ir.ops import SCALE_ROWS, Require, elementwise, new_tile
 from ..tile_ir.tensors import tile_count
 from .grid import Tiling
-from .method import Method
+from .method import MmaScheme
 from .side_inputs import (
     Window,
     has_negative_scale,
@@ -24,7 +24,7 @@ from .side_inputs import (
     scales_load_by_tma,
     tiled_words,
 )
-from .views import View
+from .views import MatrixView
 
 _COLUMNS = 16  # of the tile that is checked at once, so that a thread has many loads in flight
 _NEGATIVE_SCALE = (
@@ -37,7 +37,7 @@ _DISORDERED = (
 )
 
 
-def check_scales(scale: Scale, method: Method, window: Window, tiling: Tiling) -> Code:
+def check_scales(scale: Scale, method: MmaScheme, window: Window, tiling: Tiling) -> Code:
     """For e4m3. What pads the operand's rows may hold anything."""
     if not scales_load_by_tma(scale, method, window.k):
         declaration, bits = scale_bits(scale, method, window)
@@ -57,7 +57,7 @@ def check_scales(scale: Scale, method: Method, window: Window, tiling: Tiling) -
     return view.declaration, scan.code(word, _has_no_sign, _NEGATIVE_SCALE)
 
 
-def check_positions(sparsity: Sparsity, values: View, window: Window, tiling: Tiling) -> Code:
+def check_positions(sparsity: Sparsity, values: MatrixView, window: Window, tiling: Tiling) -> Code:
     """A group of two zeros may have any, which also covers those beyond the matrix."""
     positions = positions_view(sparsity, tuple(window.batch), window.rows)
 

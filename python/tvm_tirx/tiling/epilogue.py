@@ -16,7 +16,7 @@ from .activations import with_quick_sigmoids
 from .grid import Tiling
 from .method import E8M0
 from .side_inputs import as_bytes
-from .views import View, Views
+from .views import MatrixView, Views
 
 type Results = Mapping[Contraction, tirx.Buffer]
 
@@ -58,7 +58,7 @@ class _Writer:
         self.code.extend([tirx.AllocBuffer(tile), reduce])
         return tile
 
-    def store(self, output: Output, view: View) -> Store:
+    def store(self, output: Output, view: MatrixView) -> Store:
         tiling, blocks = self.tiling, self.problem.blocks
         value, tensor, starts = unrounded(output.value), view.tensor, tiling.starts
         if blocks and str(tensor.dtype) == E8M0:

@@ -30,7 +30,7 @@ E8M0, E4M3 = "float8_e8m0fnu", "float8_e4m3fn"
 
 
 @dataclass(frozen=True)
-class Method:
+class MmaScheme:
     """With the defaults, the MMA sums all of K by itself.
 
     Attributes:
@@ -65,7 +65,7 @@ def shared_bits(dtype: str, other: str, scaled: bool) -> int:
     return 4 if scaled and dtype == other == FP4 else max(8, tvm_ffi.dtype(dtype).bits)
 
 
-def method_for(problem: Problem, arch: str) -> Method:
+def method_for(problem: Problem, arch: str) -> MmaScheme:
     methods = {_method(c, arch) for c in problem.contractions}
     dtypes = {_dtypes(c) for c in problem.contractions}
     method = methods.pop()
@@ -86,11 +86,11 @@ def _dtypes(contraction: Contraction) -> tuple[str, str]:
     return (b, b) if contraction.prologue.side == "a" else (a, a)
 
 
-def _method(contraction: Contraction, arch: str) -> Method:
+def _method(contraction: Contraction, arch: str) -> MmaScheme:
     a, b = _dtypes(contraction)
     bits = max(tvm_ffi.dtype(a).bits, tvm_ffi.dtype(b).bits)
     scales = [scale for scale in (contraction.a_scale, contraction.b_scale) if scale]
-    plain = Method("int32" if "int" in a else "float32")
+    plain = MmaScheme("int32" if "int" in a else "float32")
     if contraction.prologue:
         weight_of(contraction.prologue, a)
         plain = replace(plain, decoded_side=contraction.prologue.side)
@@ -113,19 +113,19 @@ def _method(contraction: Contraction, arch: str) -> Method:
     return replace(plain, promotion_depth=depth)
 
 
-def _microscaled(scales: list[Scale], a: str, b: str) -> Method | None:
+def _microscaled(scales: list[Scale], a: str, b: str) -> MmaScheme | None:
     if not all(isinstance(scale.value, ir.TensorLoad) for scale in scales):
         return None
     dtypes = {str(scale.value.ty) for scale in scales}
     return microscaled(dtypes, gcd(*(scale.block for scale in scales)), a, b)
 
 
-def microscaled(dtypes: set[str], block: int, a: str, b: str) -> Method | None:
+def microscaled(dtypes: set[str], block: int, a: str, b: str) -> MmaScheme | None:
     """How Blackwell's MMA applies scales of `dtypes` to every `block` values, if it can."""
     if dtypes == {E8M0} and block % 32 == 0:
-        return Method(scale_dtype=E8M0, scale_block=32)
+        return MmaScheme(scale_dtype=E8M0, scale_block=32)
     if dtypes in ({E8M0}, {E4M3}) and block % 16 == 0 and a == b == FP4:
-        return Method(scale_dtype=min(dtypes), scale_block=16)
+        return MmaScheme(scale_dtype=min(dtypes), scale_block=16)
     return None
 
 
@@ -155,7 +155,7 @@ class Matrix:
 
 @cache
 def mma_verdict(
-    arch: str, method: Method, a: Matrix, b: Matrix, columns: int, ctas: int
+    arch: str, method: MmaScheme, a: Matrix, b: Matrix, columns: int, ctas: int
 ) -> tuple[int, str | None]:
     """The depth of this MMA, and why the hardware refuses it if it does."""
     dtypes, majors = (method.sum_dtype, a.dtype, b.dtype), (a.transposed, b.transposed)

@@ -9,16 +9,16 @@ from operator import mul
 from tvm import ir, sym, tirx
 
 from ..ir import Code, constant, divide, proves, serial, substitute, variables
-from ..problem import Axis, Contraction, Scale
+from ..problem import Contraction, ProblemAxis, Scale
 from ..tile_ir.ops import Dot, elementwise, new_tile
 from ..tile_ir.tensors import tile_count
 from .copy_kinds import copied_in, elements_of_a, packed_like, read_in
 from .data_checks import check_positions, check_scales
 from .grid import Tiling
-from .method import E4M3, Method
-from .prologues import Decoder
+from .method import E4M3, MmaScheme
+from .prologues import WeightDecoder
 from .side_inputs import Window, positions_tile, scale_tile
-from .views import View, Views
+from .views import MatrixView, Views
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,13 +31,13 @@ class KLoop:
 
     tiling: Tiling
     views: Views
-    method: Method
+    method: MmaScheme
     results: Mapping[Contraction, tirx.Buffer]
     tensor_memory: bool
     by_tma: bool
 
     @property
-    def k(self) -> Axis:
+    def k(self) -> ProblemAxis:
         return next(iter(self.results)).k
 
     @property
@@ -93,7 +93,7 @@ class KLoop:
 
     def _step(self, step: ir.Expr) -> Iterator[Code]:
         tiling, plan = self.tiling, self.tiling.plan
-        tiles: dict[tuple[View, int], tuple[tirx.Buffer, bool]] = {}
+        tiles: dict[tuple[MatrixView, int], tuple[tirx.Buffer, bool]] = {}
         in_registers: dict[tirx.Buffer, tirx.Buffer] = {}
         dots: list[Code] = []
         updates: list[Code] = []
@@ -129,7 +129,7 @@ class KLoop:
         yield self._fetch_row_scales(step + 1), dots, updates
 
     def _operand(
-        self, contraction: Contraction, view: View, window: Window, tap: ir.Expr, side: str
+        self, contraction: Contraction, view: MatrixView, window: Window, tap: ir.Expr, side: str
     ) -> tuple[Code, tuple[tirx.Buffer, bool]]:
         """Code that fills its tile, the tile, and whether K runs down it."""
         plan, packing = self.tiling.plan, 1
@@ -147,14 +147,14 @@ class KLoop:
             # The MMA would cut float32 short, where TMA can round it.
             load = replace(load, box=replace(load.box, round_to_tf32=True))
         code, tile = copied_in(load, plan, side, self.by_tma)
-        return code, (tile, (view.axes[-1] is window.rows) != plan.route(side).transpose)
+        return code, (tile, (view.axes[-1] is window.rows) != plan.copy_kind(side).transpose)
 
     @cached_property
-    def _decoders(self) -> dict[tuple[Contraction, int], Decoder]:
+    def _decoders(self) -> dict[tuple[Contraction, int], WeightDecoder]:
         plan = self.tiling.plan
         ragged = not proves(self.k.extent % (plan.tile_k * plan.split_k) == 0)
         return {
-            (c, part): Decoder(
+            (c, part): WeightDecoder(
                 c.prologue, self._windows(constant(0), part)[0], ragged, self.tensor_memory
             )
             for c, part in product(self.results, self.parts)
@@ -237,7 +237,7 @@ class KLoop:
         return early, elementwise(total, updated)
 
 
-def rows_sharing(scale: Scale, rows: Axis) -> int:
+def rows_sharing(scale: Scale, rows: ProblemAxis) -> int:
     """How many aligned rows are sure to have the same scale: a power of two, up to 256."""
     group, within = tirx.Var("group", "int64"), tirx.Var("within", "int64")
     for size in (256, 128, 64, 32, 16, 8):

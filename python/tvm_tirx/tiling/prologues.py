@@ -20,7 +20,7 @@ _PIECE_DEPTH = 128
 
 
 @dataclass(frozen=True, eq=False)
-class Decoder:
+class WeightDecoder:
     """Writes a prologue into a K loop whose `first` window is given. `ragged` ones overhang K."""
 
     prologue: Prologue

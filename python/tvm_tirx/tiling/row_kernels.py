@@ -1,4 +1,4 @@
-"""Write a stream as a tile program, under a plan.
+"""Write a row kernel as a tile program, under a plan.
 
 A tile of whole rows stays in shared memory. Each reduction, and then the outputs, go along it in
 steps, so that few values are in registers at once.
@@ -13,40 +13,40 @@ from tvm import ir, tirx
 from ..errors import Unsupported
 from ..ir import Code, constant, proves, seq, serial, substitute, variables
 from ..plan import PLAN_ATTRIBUTE, Plan
-from ..problem import Access, Axis, Problem, Read
-from ..problem.graph import Step
+from ..problem import Access, Problem, ProblemAxis, Read
+from ..problem.graph import EpilogueStep
 from ..tile_ir.ops import Reduce, elementwise, new_tile, tile_like
 from ..tile_ir.tensors import tile_count
 from .copy_kinds import Element, copied_in, read_in
 from .epilogue import unrounded
 from .grid import Tiling
-from .views import View, view_of
+from .views import MatrixView, view_of
 
 
 @dataclass(frozen=True, eq=False)
 class Folded:
-    """A stream's matrices, with each row cut into `fold` shorter ones."""
+    """A row kernel's matrices, with each row cut into `fold` shorter ones."""
 
     problem: Problem
     fold: int
 
     @cached_property
-    def rows(self) -> Axis:
+    def rows(self) -> ProblemAxis:
         return replace(self.problem.m, extent=self.problem.m.extent * self.fold)
 
     @cached_property
-    def columns(self) -> Axis:
+    def columns(self) -> ProblemAxis:
         return replace(self.problem.n, extent=self.problem.n.extent // self.fold)
 
     @cached_property
-    def pieces(self) -> Axis:
+    def pieces(self) -> ProblemAxis:
         """The rows of an input that is the same for all of M."""
         return replace(self.problem.m, extent=constant(self.fold, "int64"))
 
     def side(self, read: Read) -> str:
         return "a" if self.problem.m in read.access.strides else "b"
 
-    def view(self, access: Access, is_output: bool = False) -> View:
+    def view(self, access: Access, is_output: bool = False) -> MatrixView:
         m, n = self.problem.m, self.problem.n
         down, along = access.strides.get(m), access.strides.get(n, constant(1, "int64"))
         if self.fold > 1 and down is not None and not proves(down == along * n.extent):
@@ -56,14 +56,14 @@ class Folded:
         steps = {**access.strides, rows: pitch, self.columns: along}
         return view_of(replace(access, strides=steps), self.problem.batch, rows, self.columns)
 
-    def size(self, view: View, plan: Plan) -> tuple[int, int]:
+    def size(self, view: MatrixView, plan: Plan) -> tuple[int, int]:
         """Of the tile that holds an input."""
         width = -(-plan.tile_n // self.fold // plan.tile_k) * plan.tile_k
         extents = {self.rows: plan.tile_m * self.fold, self.pieces: self.fold, self.columns: width}
         return extents[view.axes[-2]], extents[view.axes[-1]]
 
 
-def stream_program(problem: Problem, plan: Plan) -> tirx.PrimFunc:
+def row_kernel_program(problem: Problem, plan: Plan) -> tirx.PrimFunc:
     folded = Folded(problem, plan.fold)
     batch = {axis: tirx.Var("batch", "int32") for axis in problem.batch}
     m, n = tirx.Var("m", "int32"), tirx.Var("n", "int32")
@@ -86,23 +86,23 @@ def stream_program(problem: Problem, plan: Plan) -> tirx.PrimFunc:
 class _Writer:
     folded: Folded
     tiling: Tiling
-    views: list[View] = field(default_factory=list)
+    views: list[MatrixView] = field(default_factory=list)
     staged: dict[Read, Element] = field(default_factory=dict)
     reduced: dict[ir.Var, tirx.Buffer] = field(default_factory=dict)
 
     def stage(self, read: Read) -> Code:
         folded, plan, side = self.folded, self.tiling.plan, self.folded.side(read)
-        if plan.route(side).copy == "none":
+        if plan.copy_kind(side).copy == "none":
             return None
         self.views.append(view := folded.view(read.access))
         tile = new_tile(f"{view.name}_tile", *folded.size(view, plan), view.tensor.dtype, "shared")
         starts = self.tiling.starts | {folded.pieces: constant(0)}
         code, tile = copied_in(view.load(tile, starts, constant(0), constant(0)), plan, side)
-        order = 1 if (view.axes[-1] is folded.columns) != plan.route(side).transpose else -1
+        order = 1 if (view.axes[-1] is folded.columns) != plan.copy_kind(side).transpose else -1
         self.staged[read] = lambda i, j: tile[(i if side == "a" else i % plan.fold, j)[::order]]
         return code
 
-    def reduce(self, step: Step) -> Iterator[Code]:
+    def reduce(self, step: EpilogueStep) -> Iterator[Code]:
         dtype = "int32" if "int" in str(step.result.ty) else "float32"
         combine = tirx.Add if step.combine == "sum" else tirx.Max
         nothing = tirx.const(0 if step.combine == "sum" else -float("inf"), dtype)
@@ -163,7 +163,7 @@ class _Writer:
         fetch = []
         for read in (read for read in self.staged if read.result in variables(formulas)):
             held[read.result] = tile = self._new_tile(read.result.name, read.result.ty.dtype)
-            kind = tiling.plan.route(self.folded.side(read)).read
+            kind = tiling.plan.copy_kind(self.folded.side(read)).read
             fetch.append(read_in(tile, partial(self._staged_element, read, first), kind))
 
         def value(formula: ir.Expr, i: ir.Expr, j: ir.Expr) -> ir.Expr:

@@ -13,11 +13,11 @@ import numpy as np
 from tvm import ir, tirx
 
 from ..ir import Code, constant, proves, substitute
-from ..problem import Axis, Scale, Sparsity
+from ..problem import ProblemAxis, Scale, Sparsity
 from ..tile_ir import tensors
 from ..tile_ir.ops import SCALE_ROWS, SCALE_WORDS, Load, elementwise, new_tile
-from .method import E4M3, Method
-from .views import View, view_of
+from .method import E4M3, MmaScheme
+from .views import MatrixView, view_of
 
 type ScaleBits = Callable[[ir.Expr, ir.Expr], ir.Expr]  # as uint32, by row and step of K
 
@@ -29,11 +29,11 @@ _EACH_GROUP = 0x11111111  # the lowest bit of each code in a word of positions
 class Window:
     """The part of one operand that a step of the K loop takes."""
 
-    batch: Mapping[Axis, ir.Expr]
-    rows: Axis
+    batch: Mapping[ProblemAxis, ir.Expr]
+    rows: ProblemAxis
     first_row: ir.Expr
     row_count: int
-    k: Axis
+    k: ProblemAxis
     first_k: ir.Expr
     depth: int
 
@@ -47,7 +47,7 @@ class Window:
         return substitute(scale.value, {var: constant(at, "int64") for var, at in place.items()})
 
     def indices(
-        self, view: View, row: ir.Expr | int, along: Axis, index: ir.Expr
+        self, view: MatrixView, row: ir.Expr | int, along: ProblemAxis, index: ir.Expr
     ) -> tuple[ir.Expr, ...]:
         """In a view of the operand's rows, of one of the window's and `index` on the other axis."""
         at = {**self.batch, self.rows: self.first_row + row, along: index}
@@ -64,7 +64,7 @@ class Window:
         return self.first_row + row < self.rows.extent
 
 
-def scales_load_by_tma(scale: Scale | None, method: Method, k: Axis) -> bool:
+def scales_load_by_tma(scale: Scale | None, method: MmaScheme, k: ProblemAxis) -> bool:
     """Padding along K must not be loaded: the program never reads it, so it may hold a NaN."""
     return (
         scale is not None
@@ -77,7 +77,7 @@ def scales_load_by_tma(scale: Scale | None, method: Method, k: Axis) -> bool:
     )
 
 
-def scale_tile(scale: Scale | None, method: Method, window: Window) -> tuple[tirx.Buffer, Code]:
+def scale_tile(scale: Scale | None, method: MmaScheme, window: Window) -> tuple[tirx.Buffer, Code]:
     if scale is None:
         return scale_words(method, window.row_count, window.depth, lambda *_: unit_scale(method))
     if scales_load_by_tma(scale, method, window.k):
@@ -92,7 +92,7 @@ def scale_tile(scale: Scale | None, method: Method, window: Window) -> tuple[tir
     return tile, [declaration, fill]
 
 
-def scale_bits(scale: Scale, method: Method, window: Window) -> tuple[Code, ScaleBits]:
+def scale_bits(scale: Scale, method: MmaScheme, window: Window) -> tuple[Code, ScaleBits]:
     """A declaration, and the scales that it lets threads read. Beyond the operand they are 1."""
     stored = as_bytes(scale.value.source, scale.value.source.data)
 
@@ -112,7 +112,9 @@ def has_negative_scale(word: ir.Expr) -> ir.Expr:
     return (word & (is_nonzero ^ is_nan) & each * 0x80) != 0
 
 
-def scale_words(method: Method, rows: int, depth: int, byte: ScaleBits) -> tuple[tirx.Buffer, Code]:
+def scale_words(
+    method: MmaScheme, rows: int, depth: int, byte: ScaleBits
+) -> tuple[tirx.Buffer, Code]:
     """A tile of scales that threads assemble."""
 
     def word(block: ir.Expr, column: ir.Expr) -> ir.Expr:
@@ -130,21 +132,23 @@ def row_of_word(block: ir.Expr, column: ir.Expr) -> ir.Expr:
     return block * SCALE_ROWS + column % 4 * 32 + column % SCALE_WORDS // 4
 
 
-def unit_scale(method: Method) -> ir.Expr:
+def unit_scale(method: MmaScheme) -> ir.Expr:
     return constant(np.ones((), getattr(ml_dtypes, method.scale_dtype)).tobytes()[0], "uint32")
 
 
-def _new_scale_tile(method: Method, rows: int, depth: int) -> tirx.Buffer:
+def _new_scale_tile(method: MmaScheme, rows: int, depth: int) -> tirx.Buffer:
     """A row of the tile is 128 rows of scales: 128 words for each four scales along K."""
     groups = depth // (SCALES_A_WORD * method.scale_block)
     return new_tile("scales", rows // SCALE_ROWS, groups * SCALE_WORDS, "uint32")
 
 
-def positions_view(sparsity: Sparsity, batch: tuple[Axis, ...], rows: Axis) -> View:
+def positions_view(
+    sparsity: Sparsity, batch: tuple[ProblemAxis, ...], rows: ProblemAxis
+) -> MatrixView:
     return view_of(sparsity.positions, batch, rows, sparsity.position_bytes)
 
 
-def positions_load_by_tma(view: View, sparsity: Sparsity, tensor_memory: bool) -> bool:
+def positions_load_by_tma(view: MatrixView, sparsity: Sparsity, tensor_memory: bool) -> bool:
     addressable = all(map(proves, tensors.tma_conditions(view.tensor, written=False).values()))
     return addressable and view.axes[-1] is sparsity.position_bytes and not tensor_memory
 
@@ -183,7 +187,7 @@ def _with_legal_codes(word: ir.Expr) -> ir.Expr:
     return tirx.Let(codes, word, codes & increasing | each * 4 & ~increasing)
 
 
-def tiled_words(scale: Scale, method: Method, window: Window) -> View:
+def tiled_words(scale: Scale, method: MmaScheme, window: Window) -> MatrixView:
     assert scale.tiled is not None
     access = scale.tiled
     batch = tuple(axis for axis in window.batch if axis in access.strides)
@@ -196,7 +200,7 @@ def tiled_words(scale: Scale, method: Method, window: Window) -> View:
         elem_offset=access.offset // 4,
         layout=None,
     )
-    return View(tirx.DeclBuffer(tensor, data=access.buffer.data), batch)
+    return MatrixView(tirx.DeclBuffer(tensor, data=access.buffer.data), batch)
 
 
 def as_bytes(tensor: tirx.Buffer, data: ir.Expr) -> tirx.DeclBuffer:

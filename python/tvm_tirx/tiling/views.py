@@ -8,7 +8,7 @@ from tvm import ir, tirx
 
 from ..errors import Unsupported
 from ..ir import constant
-from ..problem import Access, Axis, Contraction, Problem
+from ..problem import Access, Contraction, Problem, ProblemAxis
 from ..tile_ir.copies import digits
 from ..tile_ir.ops import Box, Load
 from ..tile_ir.tensors import TMA_MAX_RANK, strides
@@ -17,7 +17,7 @@ _ALIGNED_STRIDE = 128  # in elements of any format
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class MatrixView:
     """A parameter redeclared with one dimension for each of `axes`, the contiguous one last.
 
     Attributes:
@@ -26,9 +26,9 @@ class View:
     """
 
     declaration: tirx.DeclBuffer
-    axes: tuple[Axis, ...]
+    axes: tuple[ProblemAxis, ...]
     pixels: Access | None = None
-    tap: Axis | None = None
+    tap: ProblemAxis | None = None
 
     @property
     def tensor(self) -> tirx.Buffer:
@@ -39,7 +39,11 @@ class View:
         return str(self.tensor.name)
 
     def load(
-        self, tile: tirx.Buffer, starts: Mapping[Axis, ir.Expr], tap: ir.Expr, first_k: ir.Expr
+        self,
+        tile: tirx.Buffer,
+        starts: Mapping[ProblemAxis, ir.Expr],
+        tap: ir.Expr,
+        first_k: ir.Expr,
     ) -> Load:
         """`starts` has all axes but the summed ones."""
         if not (self.pixels and self.pixels.windows):
@@ -62,9 +66,9 @@ class Views:
 
     def __init__(self, problem: Problem) -> None:
         batch, m, n = problem.batch, problem.m, problem.n
-        distinct: dict[tuple[object, ...], View] = {}
+        distinct: dict[tuple[object, ...], MatrixView] = {}
 
-        def operand(c: Contraction, side: str, rows: Axis) -> View:
+        def operand(c: Contraction, side: str, rows: ProblemAxis) -> MatrixView:
             view = _operand_view(c, side, batch, rows)
             roles = tuple(axis if axis in (*batch, rows) else None for axis in view.axes)
             key = getattr(c, side).buffer, roles, tvm_ffi.StructuralKey(view.tensor.ty), view.pixels
@@ -80,7 +84,9 @@ class Views:
         self.all = self.inputs + self.outputs
 
 
-def _operand_view(c: Contraction, side: str, batch: Sequence[Axis], rows: Axis) -> View:
+def _operand_view(
+    c: Contraction, side: str, batch: Sequence[ProblemAxis], rows: ProblemAxis
+) -> MatrixView:
     access: Access = getattr(c, side)
     if c.sparsity and c.sparsity.side == side:
         return view_of(access, batch, rows, c.sparsity.kept)
@@ -88,13 +94,15 @@ def _operand_view(c: Contraction, side: str, batch: Sequence[Axis], rows: Axis) 
         return view_of(access, batch, rows, c.prologue.stored)
     if not c.windows:
         return view_of(access, batch, rows, c.k)
-    channels = Axis(tirx.Var("channel", "int64"), c.channels)
+    channels = ProblemAxis(tirx.Var("channel", "int64"), c.channels)
     if access.windows:
         return _images(access, rows, channels)
     return _weights(access, batch, rows, c.k, c.taps, channels)
 
 
-def view_of(access: Access, batch: Sequence[Axis], rows: Axis, columns: Axis) -> View:
+def view_of(
+    access: Access, batch: Sequence[ProblemAxis], rows: ProblemAxis, columns: ProblemAxis
+) -> MatrixView:
     """View `access` as matrices over `rows` and `columns`, transposed if that is how they lie."""
     buffer = access.buffer
     if _contiguity(access, rows) > _contiguity(access, columns):
@@ -112,10 +120,10 @@ def view_of(access: Access, batch: Sequence[Axis], rows: Axis, columns: Axis) ->
         else access.strides.get(axis, constant(0, "int64"))
         for axis in axes
     ]
-    return View(_declared(buffer, [axis.extent for axis in axes], steps, access.offset), axes)
+    return MatrixView(_declared(buffer, [axis.extent for axis in axes], steps, access.offset), axes)
 
 
-def _images(access: Access, rows: Axis, channels: Axis) -> View:
+def _images(access: Access, rows: ProblemAxis, channels: ProblemAxis) -> MatrixView:
     windows = access.windows
     assert windows is not None
     if (spatial := len(windows.slides)) > TMA_MAX_RANK - 2:
@@ -127,14 +135,19 @@ def _images(access: Access, rows: Axis, channels: Axis) -> View:
         for size, step in zip(windows.shape[:-1], windows.strides, strict=False)
     ]
     images = _declared(access.buffer, windows.shape, [*steps, windows.strides[-1]], windows.offset)
-    return View(images, (rows, channels), pixels=access)
+    return MatrixView(images, (rows, channels), pixels=access)
 
 
 def _weights(
-    access: Access, batch: Sequence[Axis], rows: Axis, k: Axis, taps: int, channels: Axis
-) -> View:
+    access: Access,
+    batch: Sequence[ProblemAxis],
+    rows: ProblemAxis,
+    k: ProblemAxis,
+    taps: int,
+    channels: ProblemAxis,
+) -> MatrixView:
     """A matrix for each tap, so that a tile ends in zeros where the channels do."""
-    tap, step = Axis(tirx.Var("tap", "int64"), constant(taps, "int64")), access.strides[k]
+    tap, step = ProblemAxis(tirx.Var("tap", "int64"), constant(taps, "int64")), access.strides[k]
     steps = {**access.strides, tap: step * channels.extent, channels: step}
     view = view_of(replace(access, strides=steps), (*batch, tap), rows, channels)
     return replace(view, tap=tap)
@@ -149,7 +162,7 @@ def _declared(
     return tirx.DeclBuffer(tensor, data=buffer.data)
 
 
-def _contiguity(access: Access, axis: Axis) -> int:
+def _contiguity(access: Access, axis: ProblemAxis) -> int:
     """How likely `axis` is to have a stride of 1 at run time."""
     stride = access.strides.get(axis)
     if stride is None:

@@ -9,7 +9,7 @@ from tvm import ir, tirx
 from ..ir import Code, Operation, as_operation, constant, local, ptx
 from .kernel import Kernel
 
-STAGING = "staging"  # each warp's slabs on their way to a TMA store
+STAGING = "staging"  # each warp's subtiles on their way to a TMA store
 INBOX = "inbox"  # partial sums from the other splits of K
 TURN = "turn"  # which ping-pong consumer may start on its tile
 WORK = "work"  # cluster launch control's answers

@@ -31,7 +31,7 @@ from ..tile_ir.program import Program, map_ops, mapped_tensors
 from ..tile_ir.scalars import dependents, runs_in_step
 from ..tile_ir.tensors import all_of
 from .kernel import Kernel, defined_id, plan_of, scope_id
-from .multicast import team_along
+from .multicast import multicast_group
 
 
 class Pinned(Operation):
@@ -131,7 +131,7 @@ def _share_within_cluster(
 
     def sharing_axis(load: Load) -> str:
         for axis, loop in (("m", m), ("n", n)):
-            size = team_along(plan, axis).size
+            size = multicast_group(plan, axis).size
             if size > 1 and row_parts(load, size) and not gathered_by_threads(load, arch, mapped):
                 varying = dependents(body, loop.loop_var) | mapped
                 if varying.isdisjoint(variables(load.statement())):

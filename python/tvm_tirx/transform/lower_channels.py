@@ -36,7 +36,7 @@ from ..tile_ir.ops import SLOTS, Meet, is_tile
 from . import channels as ops
 from .channels import Channel
 from .kernel import Kernel
-from .multicast import Team, team_along
+from .multicast import MulticastGroup, multicast_group
 from .plan_memory import BARRIER_BYTES
 
 _PAIR_LEADER_MASK = 0xFEFFFFFF  # bit 24 of a cluster address is the low bit of its CTA's rank
@@ -162,7 +162,7 @@ class _Ring:
 
     def __init__(self, kernel: Kernel, channel: Channel) -> None:
         self.kernel, self.plan, self.channel = kernel, kernel.plan, channel
-        self.teams = [team_along(kernel.plan, axis) for axis in channel.multicast]
+        self.multicasts = [multicast_group(kernel.plan, axis) for axis in channel.multicast]
         self.filling = _Cursor(local(f"{channel.name}_fill", "int32", 2), channel)
         self.draining = _Cursor(local(f"{channel.name}_drain", "int32", 2), channel)
 
@@ -204,7 +204,7 @@ class _Ring:
             return channel.drain_warps * plan.cluster_size
         if channel.filler == "tcgen05":
             return channel.drain_warps * plan.cta_group
-        return channel.drain_warps * (1 + sum(team.size - 1 for team in self.teams))
+        return channel.drain_warps * (1 + sum(multicast.size - 1 for multicast in self.multicasts))
 
     def acquire(self) -> Iterator[Code]:
         yield self.filling.advance()
@@ -283,9 +283,9 @@ class _Ring:
             yield self._between_proxies(), T.cuda.warp_sync()
         # Whoever multicasts into this CTA must hear that the slot is free.
         if channel.drainer == "tcgen05":
-            yield self._commit(empty, self.teams)
+            yield self._commit(empty, self.multicasts)
         elif channel.multicast:
-            yield self._arrive_at_teams(empty)
+            yield self._arrive_at_peers(empty)
         elif channel.filler == "tcgen05":
             yield ptx("tcgen05.fence::before_thread_sync"), T.cuda.warp_sync()
             yield elected(self._arrive_at_leader(empty))
@@ -297,24 +297,26 @@ class _Ring:
     def _arrive_at_leader(self, barrier: ir.Expr) -> Code:
         return _arrive(barrier, self.kernel.pair_leader if self.plan.cta_group > 1 else None)
 
-    def _arrive_at_teams(self, barrier: ir.Expr) -> Code:
-        """A lane for each member. This CTA is in both teams, and counts in the first."""
+    def _arrive_at_peers(self, barrier: ir.Expr) -> Code:
+        """A lane for each member. This CTA is in both groups, and counts in the first."""
         rank, lane = self.kernel.rank, self.kernel.lane
-        first, *others = self.teams
+        first, *others = self.multicasts
         target, count = first.member(rank, lane), first.size
-        for team in others:
-            place = (team.place(rank) + 1 + lane % (team.size - 1)) % team.size
-            target = tirx.Select(lane < count, target, team.member(rank, place))
-            count += team.size - 1
+        for multicast in others:
+            place = (multicast.place(rank) + 1 + lane % (multicast.size - 1)) % multicast.size
+            target = tirx.Select(lane < count, target, multicast.member(rank, place))
+            count += multicast.size - 1
         return when(lane < count, _arrive(barrier, target))
 
-    def _commit(self, barrier: ir.Expr, teams: list[Team]) -> Code:
-        """Arrive, once the MMAs issued so far have finished, in each CTA of the pair and teams."""
+    def _commit(self, barrier: ir.Expr, multicasts: list[MulticastGroup]) -> Code:
+        """Arrive, once the MMAs issued so far have finished, in the pair and both groups."""
         ctas, rank = self.plan.cta_group, self.kernel.rank
         commit = f"tcgen05.commit.cta_group::{ctas}.mbarrier::arrive::one.shared::cluster"
-        if ctas == 1 and not teams:
+        if ctas == 1 and not multicasts:
             return elected(ptx(f"{commit}.b64", barrier))
-        leaders = reduce(or_, (team.mask(rank) for team in teams), constant(1) << rank)
+        leaders = reduce(
+            or_, (multicast.mask(rank) for multicast in multicasts), constant(1) << rank
+        )
         ranks = constant(leaders * (2**ctas - 1), "uint16")
         return elected(ptx(f"{commit}.multicast::cluster.b64", barrier, ranks))
 

@@ -12,7 +12,7 @@ _COPY_ALIGNMENT_BYTES = 128
 
 
 @dataclass(frozen=True)
-class Team:
+class MulticastGroup:
     """`size` CTAs, `spacing` ranks apart."""
 
     size: int
@@ -27,19 +27,19 @@ class Team:
         return rank // self.spacing % self.size
 
     def member(self, rank: ir.Expr, place: ir.Expr | int) -> ir.Expr:
-        """The rank at `place` in the team of `rank`."""
+        """The rank at `place` in the multicast group of `rank`."""
         reach = self.size * self.spacing
         return rank // reach * reach + rank % self.spacing + place * self.spacing
 
     def mask(self, rank: ir.Expr) -> ir.Expr:
-        """A bit for each member of the team of `rank`."""
+        """A bit for each member of the multicast group of `rank`."""
         return constant(sum(1 << (i * self.spacing) for i in range(self.size))) << self.member(
             rank, 0
         )
 
 
-def team_along(plan: Plan, axis: str) -> Team:
+def multicast_group(plan: Plan, axis: str) -> MulticastGroup:
     """Ranks run along M, in pairs if `cta_group` is 2, and then along N. No axis is a CTA alone."""
     if axis == "m":
-        return Team(plan.cluster_m // plan.cta_group, plan.cta_group)
-    return Team(plan.cluster_n, plan.cluster_m) if axis == "n" else Team(1, 1)
+        return MulticastGroup(plan.cluster_m // plan.cta_group, plan.cta_group)
+    return MulticastGroup(plan.cluster_n, plan.cluster_m) if axis == "n" else MulticastGroup(1, 1)

@@ -119,7 +119,7 @@ def _slot(kernel: Kernel, ring: tirx.AllocBuffer) -> tuple[int, int]:
         rows, columns = shape(ring.buffer)
         return rows // mma_rows(kernel.arch) * columns * ring.buffer.dtype.bits // 32, 8
     layout = SharedLayout.of(ring)
-    # Staging holds slabs of several layouts in turn.
+    # Staging holds subtiles of several layouts in turn.
     staging = ring.annotations["channel"] == STAGING
     return layout.slot_bytes, _WIDEST_SWIZZLE_PERIOD if staging else layout.alignment_bytes
 

@@ -26,7 +26,7 @@ from ..tile_ir.ops import (
 )
 from ..tile_ir.program import Uses, map_statements, mapped_tensors
 from ..tile_ir.tensors import FP4
-from ..tiling.method import E4M3, E8M0, Matrix, Method, microscaled, mma_verdict, shared_bits
+from ..tiling.method import E4M3, E8M0, Matrix, MmaScheme, microscaled, mma_verdict, shared_bits
 from ..tiling.side_inputs import SCALES_A_WORD, has_negative_scale, scale_words, unit_scale
 from .narrow_tiles import decode_narrow_tiles
 
@@ -158,11 +158,11 @@ def _decoded_tiles(program: _Program, arch: str) -> set[tirx.Buffer]:
     return decoded
 
 
-def _shared_bits(dot: ScaledDot, method: Method) -> int:
+def _shared_bits(dot: ScaledDot, method: MmaScheme) -> int:
     return shared_bits(str(dot.a.dtype), str(dot.b.dtype), scaled=bool(method.scale_dtype))
 
 
-def _native_method(dot: ScaledDot, program: _Program, arch: str) -> Method | None:
+def _native_method(dot: ScaledDot, program: _Program, arch: str) -> MmaScheme | None:
     """Hopper's fp8 MMA is never used, as it keeps only about 14 bits of a sum."""
     a, b = operands = _operands(dot)
     method = _method_for_formats(a, b, dot.block) if has_tensor_memory(arch) else None
@@ -188,11 +188,11 @@ def _native_method(dot: ScaledDot, program: _Program, arch: str) -> Method | Non
     return method
 
 
-def _method_for_formats(a: _Operand, b: _Operand, block: int) -> Method | None:
+def _method_for_formats(a: _Operand, b: _Operand, block: int) -> MmaScheme | None:
     if max(a.tile.dtype.bits, b.tile.dtype.bits) > 8:
         return None
     scale_dtypes = {a.scale_dtype, b.scale_dtype} - {""}
-    return microscaled(scale_dtypes, block, a.dtype, b.dtype) if scale_dtypes else Method()
+    return microscaled(scale_dtypes, block, a.dtype, b.dtype) if scale_dtypes else MmaScheme()
 
 
 def _loads_by_tma(side: _Operand, bits: int, program: _Program) -> bool:
@@ -213,7 +213,7 @@ def _loads_by_tma(side: _Operand, bits: int, program: _Program) -> bool:
 
 def _native(
     dot: ScaledDot,
-    method: Method,
+    method: MmaScheme,
     program: _Program,
     fills: dict[tirx.Buffer, list[tuple[tirx.Buffer, Code]]],
 ) -> Iterator[Code]:
@@ -237,7 +237,7 @@ def _native(
 
 
 def _mma_scales(
-    side: _Operand, load: Load | None, block: int, method: Method
+    side: _Operand, load: Load | None, block: int, method: MmaScheme
 ) -> tuple[tirx.Buffer, Code]:
     """With a `load`, they come straight from its tensor, so that no consumer need wait for them."""
 

@@ -18,7 +18,7 @@ from ..target import TargetLike, resolve_target
 type Kernel = Callable[..., None]
 
 _TIMEOUT_SECONDS = 300
-_STOCK_PIPELINE = "tvm_tirx.stock"
+_FALLBACK_PIPELINE = "tvm_tirx.fallback"
 
 
 class CompilePool:
@@ -43,10 +43,10 @@ class CompilePool:
         future.add_done_callback(self._pending.discard)
         return future
 
-    def build(self, func: tirx.PrimFunc, target: TargetLike, stock: bool = False) -> Future[str]:
-        """Starts a build, through the stock path if asked. Give the result to `load`."""
+    def build(self, func: tirx.PrimFunc, target: TargetLike, fallback: bool = False) -> Future[str]:
+        """Starts a build, through the fallback if asked. Give the result to `load`."""
         path = os.path.join(self._folder.name, f"{uuid.uuid4().hex}.so")
-        return self.submit(_export, func, str(resolve_target(target)), stock, path)
+        return self.submit(_export, func, str(resolve_target(target)), fallback, path)
 
     @staticmethod
     def load(build: Future[str]) -> Kernel:
@@ -69,14 +69,14 @@ class CompilePool:
         self.close()
 
 
-def build_library(func: tirx.PrimFunc, target: TargetLike, stock: bool) -> tvm.runtime.Module:
+def build_library(func: tirx.PrimFunc, target: TargetLike, fallback: bool) -> tvm.runtime.Module:
     """Builds the function, under the name "main", in this process."""
-    name = _STOCK_PIPELINE if stock else NAME
+    name = _FALLBACK_PIPELINE if fallback else NAME
     return tirx.build(func.with_attr("global_symbol", "main"), target, pipeline=name)
 
 
-def _export(func: tirx.PrimFunc, target: str, stock: bool, path: str) -> str:
-    build_library(func, target, stock).export_library(path)
+def _export(func: tirx.PrimFunc, target: str, fallback: bool, path: str) -> str:
+    build_library(func, target, fallback).export_library(path)
     return path
 
 
@@ -84,9 +84,9 @@ def _use_import_path(path: list[str]) -> None:
     sys.path[:] = path
 
 
-def _stock_pipeline() -> tuple[Any, Any, Any]:
+def _fallback_pipeline() -> tuple[Any, Any, Any]:
     _, finalize_host, finalize_device = tirx.get_tir_pipeline(NAME)
-    return pipeline.lower_on_stock_path, finalize_host, finalize_device
+    return pipeline.lower_by_fallback, finalize_host, finalize_device
 
 
-tirx.register_tir_pipeline(_STOCK_PIPELINE, _stock_pipeline)
+tirx.register_tir_pipeline(_FALLBACK_PIPELINE, _fallback_pipeline)

@@ -64,7 +64,7 @@ def _target(tensor: Tensor) -> str:
 
 @functools.cache
 def _kernel(program: Callable[[str], tirx.PrimFunc], dtype: str, target: str) -> Kernel:
-    return build_library(program(dtype), resolve_target(target), stock=True)["main"]
+    return build_library(program(dtype), resolve_target(target), fallback=True)["main"]
 
 
 def _random_program(dtype: str) -> tirx.PrimFunc:

@@ -96,10 +96,10 @@ def build_and_check(
     device: tvm.runtime.Device,
     progress: bool,
 ) -> tuple[Checker, list[Trial]]:
-    """Checks each plan against the stock path as soon as it is built. Nothing is timed yet."""
+    """Checks each plan against the fallback as soon as it is built. Nothing is timed yet."""
     from tqdm.auto import tqdm
 
-    reference = pool.build(func, target, stock=True)
+    reference = pool.build(func, target, fallback=True)
     builds = {pool.build(func.with_attr(PLAN_ATTRIBUTE, plan), target): plan for plan in plans}
     with tqdm(desc="Tuning", total=len(builds), unit="plan", disable=not progress) as bar:
         checker = Checker(func, device)

@@ -9,10 +9,10 @@ WARP_THREADS = 32
 WARPGROUP_WARPS = 4
 GATHERING_WARPS = 2
 STRIP_ROWS = 16  # a warp holds a tile in strips of this many rows
-SLAB_ROW_BYTES = 128  # and stores each strip in slabs this wide
-SLAB_BYTES = STRIP_ROWS * SLAB_ROW_BYTES
+SUBTILE_ROW_BYTES = 128  # and stores each strip in subtiles this wide
+SUBTILE_BYTES = STRIP_ROWS * SUBTILE_ROW_BYTES
 STAGED_DTYPES = {"float16", "bfloat16", "float32", "int32", "float8_e4m3fn", "float8_e5m2"}
-BLOCK_SIZES = (8, 16, 32, 64, 128)  # of a reduction within a slab
+BLOCK_SIZES = (8, 16, 32, 64, 128)  # of a reduction within a subtile
 
 
 @cache

@@ -10,7 +10,7 @@ from itertools import product, takewhile
 from tvm import ir, sym, tirx
 
 from ...ir import Code, collect, statements, substitute, variables
-from ...tile_ir.hazards import Access, accesses
+from ...tile_ir.hazards import TileAccess, accesses
 from ...tile_ir.ops import Meet, Store, TileOp, as_tile_op
 from ...tile_ir.program import Program, map_ops, mapped_tensors
 from ...tile_ir.scalars import reads_mutable_scalar
@@ -21,7 +21,7 @@ type Path = tuple[tuple[tirx.Stmt, int], ...]  # the loops and branches around, 
 @dataclass(frozen=True, eq=False)
 class _Site:
     store: Store
-    access: Access
+    access: TileAccess
     path: Path
 
 

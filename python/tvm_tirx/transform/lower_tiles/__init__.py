@@ -32,7 +32,7 @@ from ..channels import Release, Wait
 from ..distribute import Pinned
 from ..kernel import Kernel
 from ..layouts import FragmentLayout
-from ..specialise_warps.roles import Role, role_of
+from ..specialise_warps.roles import WarpRole, role_of
 from .blackwell import Blackwell
 from .elements import reduce_rows
 from .fragments import FragmentOp, Run
@@ -61,7 +61,7 @@ def lower_tiles(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _read_by_vectors(kernel: Kernel) -> Iterator[tirx.Buffer]:
     for op in kernel.ops:
-        if isinstance(op, Load) and role_of(op, kernel) == Role.GATHERER:
+        if isinstance(op, Load) and role_of(op, kernel) == WarpRole.GATHERER:
             yield op.tensor
         elif isinstance(op, Elementwise) and VECTORS in kernel.notes(op.tile):
             yield op.value.source
@@ -97,13 +97,13 @@ def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterat
             yield tirx.AllocBuffer(cores.registers[stmt.buffer])
         elif (isinstance(op, Reduce) and op.block) or (
             isinstance(op, Elementwise | Store | SumSplits)
-            and role_of(op, cores.kernel) == Role.CONSUMER
+            and role_of(op, cores.kernel) == WarpRole.CONSUMER
         ):
             if run and shape(op.tile) != shape(run[0].tile):
                 yield end_run()
             run.append(op)
         elif run and isinstance(as_operation(stmt), Release):
-            after_run.append(stmt)  # the run's last slab still reads the slot
+            after_run.append(stmt)  # the run's last subtile still reads the slot
         elif run and isinstance(run[-1], SumSplits) and isinstance(as_operation(stmt), Wait):
             yield stmt  # before the run, since splits exchange all their sums in one
         else:
@@ -115,7 +115,7 @@ def _lower_statement(
     stmt: tirx.Stmt, op: TileOp | None, cores: TensorCores, memory: GlobalMemory
 ) -> Code:
     match op:
-        case Load() if role_of(op, cores.kernel) == Role.GATHERER:
+        case Load() if role_of(op, cores.kernel) == WarpRole.GATHERER:
             return gather_by_threads(cores.kernel, memory, op)
         case Load():
             return load_by_tma(cores.kernel, op)

@@ -15,7 +15,7 @@ from ..channels import held_offset
 from ..layouts import FragmentLayout, SharedLayout
 from .memory import GlobalMemory, from_lane, pack_pair, read_shared, write_shared
 from .mma import TensorCores
-from .slab import Slab, slabs_of
+from .subtile import Subtile, subtiles_of
 
 _COMBINERS = {"sum": tirx.Add, "max": tirx.Max, "min": tirx.Min}
 _INSTRUCTIONS: dict[type, str] = {Exp2: "ex2.approx.ftz.f32", Reciprocal: "rcp.approx.ftz.f32"}
@@ -27,7 +27,7 @@ class Elements:
     cores: TensorCores
     memory: GlobalMemory
 
-    def evaluate(self, expr: ir.Expr, slab: Slab, value: ir.Expr) -> tuple[Code, ir.Expr]:
+    def evaluate(self, expr: ir.Expr, subtile: Subtile, value: ir.Expr) -> tuple[Code, ir.Expr]:
         """Code to run first, and `expr` for one of the thread's values."""
         first: list[Code] = []
         loaded: dict[tvm_ffi.StructuralKey, ir.Expr] = {}
@@ -37,7 +37,7 @@ class Elements:
             if not is_tile(tile):
                 return load
             if tile.scope() != "shared":
-                held = slab.row_register if shape(tile)[1] == 1 else slab.register
+                held = subtile.row_register if shape(tile)[1] == 1 else subtile.register
                 return self.cores.registers[tile][held(value)]
             if (key := tvm_ffi.StructuralKey(load)) not in loaded:
                 code, loaded[key] = read_shared(self.address_of(load), tile.dtype)
@@ -91,16 +91,16 @@ def with_instructions(expr: ir.Expr) -> tuple[Code, ir.Expr]:
     return code, expr
 
 
-def compute_slab(op: Elementwise, elements: Elements, slab: Slab) -> Iterator[Code]:
+def compute_subtile(op: Elementwise, elements: Elements, subtile: Subtile) -> Iterator[Code]:
     cores, packed = elements.cores, op.tile.scope() == "packed"
     # A pair is rounded by one instruction.
     rounded = packed and isinstance(op.value, tirx.Cast)
     formula = op.value.value if rounded else op.value
-    unpacked = local("unpacked", formula.ty.dtype, slab.values)
+    unpacked = local("unpacked", formula.ty.dtype, subtile.values)
 
     def compute(value: ir.Expr, row: ir.Expr, column: ir.Expr) -> Code:
-        first, result = elements.evaluate(substitute(formula, op.at(row, column)), slab, value)
-        inside = slab.layout.holds(row, column)
+        first, result = elements.evaluate(substitute(formula, op.at(row, column)), subtile, value)
+        inside = subtile.layout.holds(row, column)
         if op.tile.scope() == "shared":
             return first, when(
                 inside, write_shared(elements.address(op.tile, row, column, True), result)
@@ -109,16 +109,16 @@ def compute_slab(op: Elementwise, elements: Elements, slab: Slab) -> Iterator[Co
             result = tirx.if_then_else(inside, result, tirx.const(0, result.ty.dtype))
         if packed:
             return first, tirx.BufferStore(unpacked, result, [value])
-        return first, tirx.BufferStore(cores.registers[op.tile], result, [slab.register(value)])
+        return first, tirx.BufferStore(cores.registers[op.tile], result, [subtile.register(value)])
 
     def pack(pair: ir.Expr) -> Code:
-        word = cores.registers[op.tile][slab.register(0) // 2 + pair]
+        word = cores.registers[op.tile][subtile.register(0) // 2 + pair]
         return pack_pair(word, unpacked[2 * pair], unpacked[2 * pair + 1], op.tile.dtype)
 
-    yield tirx.AllocBuffer(unpacked) if packed else None, slab.for_each_value(compute)
+    yield tirx.AllocBuffer(unpacked) if packed else None, subtile.for_each_value(compute)
     if packed:
-        yield unrolled(slab.values // 2, pack, "pair")
-        yield cores.write(op.tile, slab.strip, slab.column, slab.width)
+        yield unrolled(subtile.values // 2, pack, "pair")
+        yield cores.write(op.tile, subtile.strip, subtile.column, subtile.width)
 
 
 def reduce_rows(op: Reduce, cores: TensorCores) -> Code:
@@ -127,17 +127,17 @@ def reduce_rows(op: Reduce, cores: TensorCores) -> Code:
     source, result = cores.registers[op.source], cores.registers[op.tile]
     combine, dtype = _COMBINERS[op.combine], op.tile.dtype
 
-    def gather(slab: Slab) -> Iterator[Code]:
+    def gather(subtile: Subtile) -> Iterator[Code]:
         def take(value: ir.Expr) -> Code:
-            at, column = slab.row_register(value), slab.place(cores.kernel.lane, value)[1]
+            at, column = subtile.row_register(value), subtile.place(cores.kernel.lane, value)[1]
             taken = tirx.BufferStore(
-                result, combine(result[at], source[slab.register(value)]), [at]
+                result, combine(result[at], source[subtile.register(value)]), [at]
             )
             return when(layout.holds(constant(0), column), taken)
 
         if op.source.scope() == "tmem":
-            yield cores.read(op.source, slab.strip, slab.column, slab.width)
-        yield unrolled(slab.values, take)
+            yield cores.read(op.source, subtile.strip, subtile.column, subtile.width)
+        yield unrolled(subtile.values, take)
 
     def share(at: ir.Expr) -> Iterator[Code]:
         across = [1, 2] if layout.columns > 1 else []
@@ -153,13 +153,13 @@ def reduce_rows(op: Reduce, cores: TensorCores) -> Code:
     rows = layout.strips * 2
     return (
         unrolled(rows, lambda at: tirx.BufferStore(result, _identity(op.combine, dtype), [at])),
-        unrolled(layout.strips, lambda strip: slabs_of(layout, strip, 16, gather), "strip"),
+        unrolled(layout.strips, lambda strip: subtiles_of(layout, strip, 16, gather), "strip"),
         unrolled(rows, share),
         unrolled(layout.strips, join_halves) if op.fold == STRIP_ROWS else None,
     )
 
 
-def reduce_blocks(op: Reduce, cores: TensorCores, block: Slab) -> Iterator[Code]:
+def reduce_blocks(op: Reduce, cores: TensorCores, block: Subtile) -> Iterator[Code]:
     source = cores.registers[op.source]
     combine, rows = _COMBINERS[op.combine], local("rows", op.tile.dtype, 2)
 
@@ -175,7 +175,7 @@ def reduce_blocks(op: Reduce, cores: TensorCores, block: Slab) -> Iterator[Code]
     yield _spread(rows, cores.registers[op.tile], block)
 
 
-def compute_block(op: Elementwise, elements: Elements, block: Slab) -> Iterator[Code]:
+def compute_block(op: Elementwise, elements: Elements, block: Subtile) -> Iterator[Code]:
     """A step whose value is the same all along each row of the block."""
     rows = local("rows", op.tile.dtype, 2)
     yield tirx.AllocBuffer(rows)
@@ -187,7 +187,7 @@ def compute_block(op: Elementwise, elements: Elements, block: Slab) -> Iterator[
     yield _spread(rows, elements.cores.registers[op.tile], block)
 
 
-def _spread(rows: tirx.Buffer, registers: tirx.Buffer, block: Slab) -> Code:
+def _spread(rows: tirx.Buffer, registers: tirx.Buffer, block: Subtile) -> Code:
     """Copies of each row's value, which cost no instruction."""
     return unrolled(
         block.values,

@@ -1,6 +1,6 @@
-"""Lower a run of operations on register tiles together, one slab at a time.
+"""Lower a run of operations on register tiles together, one subtile at a time.
 
-Only a slab's worth of each intermediate tile is then live, and stores start early.
+Only a subtile's worth of each intermediate tile is then live, and stores start early.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...backend.cuda.warps import SLAB_ROW_BYTES, STRIP_ROWS, WARP_THREADS
+from ...backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARP_THREADS
 from ...ir import Code, constant, local, ptx, unrolled, variables, when
 from ...tile_ir.ops import (
     MATRICES,
@@ -24,12 +24,12 @@ from ...tile_ir.ops import (
 )
 from ..channels import INBOX, Barrier, Receive, address_in, ring_named, slot_offset
 from ..layouts import FragmentLayout
-from .elements import Elements, compute_block, compute_slab, reduce_blocks
+from .elements import Elements, compute_block, compute_subtile, reduce_blocks
 from .memory import GlobalMemory, as_bits
 from .mma import TensorCores
 from .pairs import compute_pairs, goes_by_pairs, read_matrices
-from .slab import Slab, slabs_of
 from .stores import store_by_tma, store_directly
+from .subtile import Subtile, subtiles_of
 
 type FragmentOp = Elementwise | Reduce | Store | SumSplits
 
@@ -64,45 +64,45 @@ class Run:
     def lower(self) -> Code:
         strips = self.layout.strips
         if not self.summed:
-            return unrolled(strips, lambda strip: self._slabs(strip, self._compute), "strip")
+            return unrolled(strips, lambda strip: self._subtiles(strip, self._compute), "strip")
         # Every strip is sent before any is awaited, or two CTAs could wait for each other.
         return unrolled(strips, self._send, "strip"), unrolled(strips, self._finish, "strip")
 
-    def _slabs(self, strip: ir.Expr, body: Callable[[Slab], Code]) -> Code:
+    def _subtiles(self, strip: ir.Expr, body: Callable[[Subtile], Code]) -> Code:
         if self._blocks:
-            return slabs_of(self.layout, strip, 8, body)  # which hold whole blocks of any size
+            return subtiles_of(self.layout, strip, 8, body)  # which hold whole blocks of any size
         bits = [op.tensor.dtype.bits for op in self.ops if isinstance(op, Store)]
-        return slabs_of(self.layout, strip, max([16, *bits]), body)
+        return subtiles_of(self.layout, strip, max([16, *bits]), body)
 
-    def _fetch(self, tiles: list[tirx.Buffer], slab: Slab) -> Iterator[Code]:
+    def _fetch(self, tiles: list[tirx.Buffer], subtile: Subtile) -> Iterator[Code]:
         for tile in dict.fromkeys(tiles):
             if tile.scope() == "tmem":
-                yield self.cores.read(tile, slab.strip, slab.column, slab.width)
+                yield self.cores.read(tile, subtile.strip, subtile.column, subtile.width)
 
-    def _compute(self, slab: Slab) -> Iterator[Code]:
-        yield self._fetch([tile for op in self.ops for tile in read_tiles(op)], slab)
+    def _compute(self, subtile: Subtile) -> Iterator[Code]:
+        yield self._fetch([tile for op in self.ops for tile in read_tiles(op)], subtile)
         elements = Elements(self.cores, self.memory)
         for op in self.ops:
             if isinstance(op, Elementwise) and (size := self._blocks.get(op.tile)):
-                yield [compute_block(op, elements, block) for block in slab.parts(size)]
+                yield [compute_block(op, elements, block) for block in subtile.parts(size)]
             elif isinstance(op, Elementwise) and MATRICES in self.cores.kernel.notes(op.tile):
-                yield read_matrices(op, elements, slab)
+                yield read_matrices(op, elements, subtile)
             elif isinstance(op, Elementwise) and goes_by_pairs(op):
-                yield compute_pairs(op, elements, slab)
+                yield compute_pairs(op, elements, subtile)
             elif isinstance(op, Elementwise):
-                yield compute_slab(op, elements, slab)
+                yield compute_subtile(op, elements, subtile)
             elif isinstance(op, Reduce):
-                yield [reduce_blocks(op, self.cores, block) for block in slab.parts(op.block)]
+                yield [reduce_blocks(op, self.cores, block) for block in subtile.parts(op.block)]
             elif isinstance(op, SumSplits):
-                yield self._add_received(op.tile, slab)
+                yield self._add_received(op.tile, subtile)
             elif self.cores.kernel.plan.store_stages and op.mask is None:
-                for part in slab.parts(SLAB_ROW_BYTES * 8 // op.tensor.dtype.bits):
+                for part in subtile.parts(SUBTILE_ROW_BYTES * 8 // op.tensor.dtype.bits):
                     yield store_by_tma(op, self.cores.registers[op.tile], part)
             elif op.every > 1:
-                for run in slab.parts(op.every):
+                for run in subtile.parts(op.every):
                     yield store_directly(op, elements, run.parts(8)[0])
             else:
-                yield store_directly(op, elements, slab)
+                yield store_directly(op, elements, subtile)
 
     # Split K: the splits share out the strips, and each sums its own in the order of the ranks.
 
@@ -117,12 +117,12 @@ class Run:
         )
 
     def _inbox(
-        self, tile: tirx.Buffer, sender: ir.Expr | int, slab: Slab, vector: ir.Expr
+        self, tile: tirx.Buffer, sender: ir.Expr | int, subtile: Subtile, vector: ir.Expr
     ) -> ir.Expr:
         """An offset within a slot of the inbox: by tile, sender, vector and lane."""
         kernel = self.cores.kernel
         message = self.summed.index(tile) * (kernel.plan.split_k - 1) + sender
-        first = message * self.layout.strip_values + slab.column // 2 + vector * _VECTOR
+        first = message * self.layout.strip_values + subtile.column // 2 + vector * _VECTOR
         return (first * WARP_THREADS + kernel.lane * _VECTOR) * 4
 
     def _send(self, strip: ir.Expr) -> Code:
@@ -134,44 +134,47 @@ class Run:
         find_barrier, barrier = address_in(rank, Barrier(INBOX, slot).call())
         sender = tirx.Select(split > owner, tirx.max(split, 1) - 1, split)
 
-        def send(tile: tirx.Buffer, slab: Slab, vector: ir.Expr) -> Code:
+        def send(tile: tirx.Buffer, subtile: Subtile, vector: ir.Expr) -> Code:
             registers = self.cores.registers[tile]
             return ptx(
                 "st_async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32",
-                inbox + constant(self._inbox(tile, sender, slab, vector), "uint32"),
-                *(as_bits(registers[slab.register(vector * _VECTOR + i)]) for i in range(_VECTOR)),
+                inbox + constant(self._inbox(tile, sender, subtile, vector), "uint32"),
+                *(
+                    as_bits(registers[subtile.register(vector * _VECTOR + i)])
+                    for i in range(_VECTOR)
+                ),
                 barrier,
             )
 
-        def send_slab(slab: Slab) -> Iterator[Code]:
-            yield self._fetch(self.summed, slab)
+        def send_subtile(subtile: Subtile) -> Iterator[Code]:
+            yield self._fetch(self.summed, subtile)
             for tile in self.summed:
-                yield unrolled(slab.values // _VECTOR, partial(send, tile, slab))
+                yield unrolled(subtile.values // _VECTOR, partial(send, tile, subtile))
 
-        return when(owner != split, [find_inbox, find_barrier, self._slabs(strip, send_slab)])
+        return when(owner != split, [find_inbox, find_barrier, self._subtiles(strip, send_subtile)])
 
     def _finish(self, strip: ir.Expr) -> Code:
         split, owner, slot = self._place(strip)
         messages = len(self.summed) * (self.cores.kernel.plan.split_k - 1)
         receive = Receive(INBOX, slot, messages * STRIP_ROWS * self.layout.columns * 4)
-        return when(owner == split, [receive, self._slabs(strip, self._compute)])
+        return when(owner == split, [receive, self._subtiles(strip, self._compute)])
 
-    def _add_received(self, tile: tirx.Buffer, slab: Slab) -> Code:
+    def _add_received(self, tile: tirx.Buffer, subtile: Subtile) -> Code:
         kernel, registers = self.cores.kernel, self.cores.registers[tile]
-        start = slot_offset(kernel, ring_named(kernel, INBOX), self._place(slab.strip)[2])
+        start = slot_offset(kernel, ring_named(kernel, INBOX), self._place(subtile.strip)[2])
 
         def add(sender: ir.Expr, vector: ir.Expr) -> Iterator[Code]:
             received = local("received", tile.dtype, _VECTOR)
-            address = kernel.shared_address(start + self._inbox(tile, sender, slab, vector))
+            address = kernel.shared_address(start + self._inbox(tile, sender, subtile, vector))
             yield tirx.AllocBuffer(received)
             yield ptx("ld.shared.v4.b32", *(received[i] for i in range(_VECTOR)), address)
             for i in range(_VECTOR):
-                register = slab.register(vector * _VECTOR + i)
+                register = subtile.register(vector * _VECTOR + i)
                 yield tirx.BufferStore(registers, registers[register] + received[i], [register])
 
         return unrolled(
             kernel.plan.split_k - 1,
-            lambda sender: unrolled(slab.values // _VECTOR, partial(add, sender)),
+            lambda sender: unrolled(subtile.values // _VECTOR, partial(add, sender)),
             "sender",
         )
 

@@ -18,20 +18,20 @@ from ..layouts import SharedLayout
 from .memory import GlobalMemory, from_lane
 
 _COPY_BYTES = 16
-_TEAM = 8  # neighbouring lanes, which copy 128 bytes of one row together
-_TEAMS = GATHERING_WARPS * WARP_THREADS // _TEAM  # as many as a swizzle has rows
+_ROW_LANES = 8  # neighbouring lanes, which copy 128 bytes of one row together
+_ROWS_AT_ONCE = GATHERING_WARPS * WARP_THREADS // _ROW_LANES  # as many as a swizzle has rows
 
 
 def gather_by_threads(kernel: Kernel, memory: GlobalMemory, load: Load) -> Iterator[Code]:
-    """A team takes every eighth row. Each of its lanes keeps one's number, and tells the rest."""
+    """Eight lanes take every eighth row. Each keeps one's number, and tells the rest."""
     layout, tensor = SharedLayout.of(kernel.allocations[load.tile]), load.tensor
-    team, member = divide(kernel.warp % GATHERING_WARPS * WARP_THREADS + kernel.lane, _TEAM)
+    own_row, member = divide(kernel.warp % GATHERING_WARPS * WARP_THREADS + kernel.lane, _ROW_LANES)
     element_bytes, height = tensor.dtype.bits // 8, constant(tensor.shape[0], "uint32")
     width = _COPY_BYTES // element_bytes
     pitch_bytes = constant(tensors.strides(tensor)[0] * element_bytes, "uint64")
 
     def copy_rows(first: ir.Expr, kept: ir.Expr, piece: ir.Expr) -> Iterator[Code]:
-        within = (piece * _TEAM + member) * width
+        within = (piece * _ROW_LANES + member) * width
         column = constant(load.origin[1]) + within
         offset = tensors.element_offset(tensor, [0, column]) * element_bytes
         source = constant(Address(memory.data(tensor)).call() + offset, "uint64")
@@ -40,27 +40,27 @@ def gather_by_threads(kernel: Kernel, memory: GlobalMemory, load: Load) -> Itera
         pin, target = pinned("target", slot + layout.swizzled_offset(first, within))
 
         def copy(turn: ir.Expr) -> Code:
-            fetch, number = from_lane(kept, "idx", turn, _TEAM)
+            fetch, number = from_lane(kept, "idx", turn, _ROW_LANES)
             present = tirx.Select(number < height, _columns_from(column, tensor, width), 0)
             issue = ptx(
                 "cp.async.cg.shared.global",
                 kernel.shared_address(target)
-                + constant(turn * _TEAMS * layout.span_bytes, "uint32"),
+                + constant(turn * _ROWS_AT_ONCE * layout.span_bytes, "uint32"),
                 source + constant(number, "uint64") * pitch_bytes,
                 _COPY_BYTES,
                 constant(present * element_bytes, "uint32"),  # The rest is filled with zeros.
             )
-            whole = layout.rows % (_TEAM * _TEAMS) == 0
-            return fetch, when(whole or first + turn * _TEAMS < layout.rows, issue)
+            whole = layout.rows % (_ROW_LANES * _ROWS_AT_ONCE) == 0
+            return fetch, when(whole or first + turn * _ROWS_AT_ONCE < layout.rows, issue)
 
-        yield pin, unrolled(_TEAM, copy, "turn")
+        yield pin, unrolled(_ROW_LANES, copy, "turn")
 
-    for start in range(0, layout.rows, _TEAM * _TEAMS):
-        wanted = at_element(load.rows, start + team + member * _TEAMS, constant(0))
+    for start in range(0, layout.rows, _ROW_LANES * _ROWS_AT_ONCE):
+        wanted = at_element(load.rows, start + own_row + member * _ROWS_AT_ONCE, constant(0))
         number = tirx.min(constant(wanted, "int64").astype("uint64"), constant(height, "uint64"))
         kept = constant(Invariant(constant(number)).call(), "uint32")
-        pieces = layout.columns // width // _TEAM
-        yield unrolled(pieces, partial(copy_rows, start + team, kept), "piece")
+        pieces = layout.columns // width // _ROW_LANES
+        yield unrolled(pieces, partial(copy_rows, start + own_row, kept), "piece")
 
 
 def _columns_from(column: ir.Expr, matrix: tirx.Buffer, width: int) -> ir.Expr:

@@ -10,7 +10,7 @@ from ...tile_ir.ops import Elementwise, is_tile, shape, tiles_in
 from .elements import Elements
 from .memory import PAIR_TYPES, pack, pack_pair
 from .nibbles import nibbles_of
-from .slab import Slab
+from .subtile import Subtile
 
 _AND_XOR = 0x6A  # lop3's table for a & b ^ c
 _ARITHMETIC = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul"}
@@ -18,7 +18,7 @@ _ARITHMETIC = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul"}
 _COUNTERS = {"bfloat16": (0x4300, 2**7), "float16": (0x6400, 2**10)}
 
 
-def read_matrices(op: Elementwise, elements: Elements, slab: Slab) -> Iterator[Code]:
+def read_matrices(op: Elementwise, elements: Elements, subtile: Subtile) -> Iterator[Code]:
     """A copy, as 8 x 8 matrices, four at a time. Each lane addresses one of their rows."""
     cores, registers = elements.cores, elements.cores.registers[op.tile]
     matrix, line = cores.kernel.lane // 8, cores.kernel.lane % 8
@@ -27,13 +27,13 @@ def read_matrices(op: Elementwise, elements: Elements, slab: Slab) -> Iterator[C
     def read(number: ir.Expr) -> Iterator[Code]:
         # A strip of padding reads any other, since each address must stay aligned.
         row = (
-            slab.layout.first_row(slab.strip) % slab.layout.rows
+            subtile.layout.first_row(subtile.strip) % subtile.layout.rows
             + matrix % 2 * 8
             + (0 if turned else line)
         )
-        column = slab.column + number * 16 + matrix // 2 * 8 + (line if turned else 0)
+        column = subtile.column + number * 16 + matrix // 2 * 8 + (line if turned else 0)
         address = elements.address_of(substitute(op.value, op.at(row, column)))
-        words, first = local("words", "uint32", 4), slab.register(number * 8)
+        words, first = local("words", "uint32", 4), subtile.register(number * 8)
         name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16"
         yield tirx.AllocBuffer(words), ptx(name, *(words[i] for i in range(4)), address)
         if op.tile.scope() == "packed":
@@ -43,9 +43,9 @@ def read_matrices(op: Elementwise, elements: Elements, slab: Slab) -> Iterator[C
             half = (words[i // 2] >> constant(i % 2 * 16, "uint32")).astype("uint16")
             yield tirx.BufferStore(registers, tirx.reinterpret(op.tile.dtype, half), [first + i])
 
-    yield unrolled(slab.width // 16, read)
+    yield unrolled(subtile.width // 16, read)
     if op.tile.scope() == "packed":
-        yield cores.write(op.tile, slab.strip, slab.column, slab.width)
+        yield cores.write(op.tile, subtile.strip, subtile.column, subtile.width)
 
 
 def goes_by_pairs(op: Elementwise) -> bool:
@@ -56,22 +56,22 @@ def goes_by_pairs(op: Elementwise) -> bool:
     return op.tile.scope() == "packed" and len(held) < len(read) and by_rows
 
 
-def compute_pairs(op: Elementwise, elements: Elements, slab: Slab) -> Iterator[Code]:
+def compute_pairs(op: Elementwise, elements: Elements, subtile: Subtile) -> Iterator[Code]:
     cores, half = elements.cores, tirx.Var("half", "int32")
     # Where both values come from one stored element, their loads are then the same.
     both = ir.Tuple([substitute(op.value, {op.column: half * 2 + i}) for i in (0, 1)])
     both = tvm_ffi.structural_map(both, (ir.TensorLoad, _with_simple_indices))
 
     def compute(pair: ir.Expr) -> Iterator[Code]:
-        row, column = slab.place(cores.kernel.lane, pair * 2)
+        row, column = subtile.place(cores.kernel.lane, pair * 2)
         place = {op.row: row, half: column // 2}
-        first, values = elements.evaluate(substitute(both, place), slab, pair * 2)
+        first, values = elements.evaluate(substitute(both, place), subtile, pair * 2)
         code, word = _as_word(*values.fields)
         yield first, code
-        yield tirx.BufferStore(cores.registers[op.tile], word, [slab.register(0) // 2 + pair])
+        yield tirx.BufferStore(cores.registers[op.tile], word, [subtile.register(0) // 2 + pair])
 
-    yield unrolled(slab.values // 2, compute, "pair")
-    yield cores.write(op.tile, slab.strip, slab.column, slab.width)
+    yield unrolled(subtile.values // 2, compute, "pair")
+    yield cores.write(op.tile, subtile.strip, subtile.column, subtile.width)
 
 
 def _with_simple_indices(load: ir.TensorLoad) -> ir.Expr:

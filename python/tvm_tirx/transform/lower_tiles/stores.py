@@ -1,11 +1,11 @@
-"""Write a warp's slab of a tile to a tensor: through shared memory and TMA, or directly."""
+"""Write a warp's subtile of a tile to a tensor: through shared memory and TMA, or directly."""
 
 from collections.abc import Callable, Iterator
 
 from tvm import ir, tirx
 
 from ...backend.cuda import hardware
-from ...backend.cuda.warps import SLAB_BYTES, STRIP_ROWS
+from ...backend.cuda.warps import STRIP_ROWS, SUBTILE_BYTES
 from ...ir import Code, constant, elected, local, ptx, unrolled, when
 from ...tile_ir.addressing import TensorMap
 from ...tile_ir.copies import at_element, indices_of
@@ -14,7 +14,7 @@ from ..channels import STAGING, Acquire, Publish, Release, held_offset, ring_nam
 from ..layouts import SharedLayout
 from .elements import Elements
 from .memory import PAIR_TYPES, as_bits, pack_pair, store_shared
-from .slab import Slab
+from .subtile import Subtile
 from .tma import cache_hint, coordinates
 
 type Address = Callable[[ir.Expr, ir.Expr], ir.Expr]
@@ -22,8 +22,8 @@ type Address = Callable[[ir.Expr, ir.Expr], ir.Expr]
 _BYTE_PAIR_TYPES = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
 
 
-def store_directly(op: Store, elements: Elements, slab: Slab) -> Code:
-    registers, layout = elements.cores.registers[op.tile], slab.layout
+def store_directly(op: Store, elements: Elements, subtile: Subtile) -> Code:
+    registers, layout = elements.cores.registers[op.tile], subtile.layout
     # Each of a row's lanes holds a single column's element, which must count once.
     owns = layout.columns > 1 or layout.kernel.lane % 4 == 0
 
@@ -31,28 +31,28 @@ def store_directly(op: Store, elements: Elements, slab: Slab) -> Code:
         mask = tirx.convert(True) if op.mask is None else at_element(op.mask, row, column)
         if op.every > 1:
             mask = tirx.all(mask, value % 2 == 0, layout.kernel.lane % 4 == 0)
-        along = slab.column // op.every if op.every > 1 else column
+        along = subtile.column // op.every if op.every > 1 else column
         place = ir.Tuple([mask, *indices_of(op, row, along)])
-        first, place = elements.evaluate(place, slab, value)
+        first, place = elements.evaluate(place, subtile, value)
         wanted, *indices = place.fields
         write = elements.memory.write(
-            op.tensor, indices, registers[slab.register(value)], op.reduce
+            op.tensor, indices, registers[subtile.register(value)], op.reduce
         )
         return first, when(layout.holds(row, column), when(wanted, write))
 
-    return when(op.enabled, when(owns, slab.for_each_value(store)))
+    return when(op.enabled, when(owns, subtile.for_each_value(store)))
 
 
-def store_by_tma(op: Store, registers: tirx.Buffer, slab: Slab) -> Code:
-    """Each warp stages and stores its own slabs, so that none waits for another."""
-    kernel, dtype = slab.layout.kernel, op.tensor.dtype
-    rows, columns = _oriented(op, STRIP_ROWS, slab.width)
+def store_by_tma(op: Store, registers: tirx.Buffer, subtile: Subtile) -> Code:
+    """Each warp stages and stores its own subtiles, so that none waits for another."""
+    kernel, dtype = subtile.layout.kernel, op.tensor.dtype
+    rows, columns = _oriented(op, STRIP_ROWS, subtile.width)
     row_bytes = columns * dtype.bits // 8
     # Any other width is left plain, where the pitch itself spreads the rows over the banks.
     atom = hardware.choose_atom("uint8", row_bytes, False) if row_bytes in (32, 64, 128) else None
     staged = SharedLayout(rows, columns, dtype.bits, atom)
     start = (
-        held_offset(kernel, ring_named(kernel, STAGING), filling=True) + kernel.warp * SLAB_BYTES
+        held_offset(kernel, ring_named(kernel, STAGING), filling=True) + kernel.warp * SUBTILE_BYTES
     )
 
     def address(row: ir.Expr, column: ir.Expr) -> ir.Expr:
@@ -61,7 +61,7 @@ def store_by_tma(op: Store, registers: tirx.Buffer, slab: Slab) -> Code:
     stage = _stage_matrices if str(dtype) in PAIR_TYPES and op.matrices else _stage_elements
     if str(dtype) in _BYTE_PAIR_TYPES and str(op.tile.dtype) in ("float32", *PAIR_TYPES):
         stage = _stage_byte_pairs
-    corner = _oriented(op, slab.layout.first_row(slab.strip), slab.column)
+    corner = _oriented(op, subtile.layout.first_row(subtile.strip), subtile.column)
     kind, combine = ("cp.reduce", f".{op.reduce}") if op.reduce else ("cp", "")
     hint, create_policy, policy = cache_hint(op.eviction)
     copy = ptx(
@@ -71,7 +71,7 @@ def store_by_tma(op: Store, registers: tirx.Buffer, slab: Slab) -> Code:
         kernel.shared_address(start),
         *policy,
     )
-    staging = stage(op, registers, slab, address)
+    staging = stage(op, registers, subtile, address)
     store = (
         Acquire(STAGING),
         staging,
@@ -79,20 +79,22 @@ def store_by_tma(op: Store, registers: tirx.Buffer, slab: Slab) -> Code:
         elected(create_policy, copy),
         Release(STAGING),
     )
-    return when(op.enabled, when(slab.layout.holds(slab.layout.first_row(slab.strip), 0), store))
+    return when(
+        op.enabled, when(subtile.layout.holds(subtile.layout.first_row(subtile.strip), 0), store)
+    )
 
 
 def _stage_matrices(
-    op: Store, registers: tirx.Buffer, slab: Slab, address: Address
+    op: Store, registers: tirx.Buffer, subtile: Subtile, address: Address
 ) -> Iterator[Code]:
     """16-bit values go as 8 x 8 matrices, four at a time; each lane addresses one of their rows."""
-    lane = slab.layout.kernel.lane
+    lane = subtile.layout.kernel.lane
 
     def stage(column: ir.Expr, matrices: int) -> Iterator[Code]:
         pairs = local("pairs", "uint32", matrices)
         yield tirx.AllocBuffer(pairs)
         for i in range(matrices):
-            low, high = (registers[slab.register(column // 2 + 2 * i + j)] for j in (0, 1))
+            low, high = (registers[subtile.register(column // 2 + 2 * i + j)] for j in (0, 1))
             yield pack_pair(pairs[i], low, high, op.tensor.dtype)
         matrix, line = lane // 8 % matrices, lane % 8
         down, along = _oriented(op, line, constant(0))
@@ -102,19 +104,21 @@ def _stage_matrices(
             *(pairs[i] for i in range(matrices)),
         )
 
-    yield unrolled(slab.width // 16, lambda i: stage(i * 16, 4))
-    if slab.width % 16:
-        yield stage(constant(slab.width - 8), 2)
+    yield unrolled(subtile.width // 16, lambda i: stage(i * 16, 4))
+    if subtile.width % 16:
+        yield stage(constant(subtile.width - 8), 2)
 
 
-def _stage_byte_pairs(op: Store, registers: tirx.Buffer, slab: Slab, address: Address) -> Code:
+def _stage_byte_pairs(
+    op: Store, registers: tirx.Buffer, subtile: Subtile, address: Address
+) -> Code:
     """One instruction rounds two values to fp8, and saturates as a cast does."""
     convert = f"cvt.rn.satfinite.{_BYTE_PAIR_TYPES[str(op.tensor.dtype)]}.f32"
 
     def stage(number: ir.Expr) -> Iterator[Code]:
         pair = local("pair", "uint16")
-        low, high = (registers[slab.register(2 * number + i)].astype("float32") for i in (0, 1))
-        row, column = slab.layout.position(slab.layout.kernel.lane, 2 * number)
+        low, high = (registers[subtile.register(2 * number + i)].astype("float32") for i in (0, 1))
+        row, column = subtile.layout.position(subtile.layout.kernel.lane, 2 * number)
         yield tirx.AllocBuffer(pair), ptx(convert, pair[0], high, low)
         if not op.transpose:
             yield ptx("st.shared.b16", address(row, column), pair[0])
@@ -122,23 +126,23 @@ def _stage_byte_pairs(op: Store, registers: tirx.Buffer, slab: Slab, address: Ad
         for i, byte in enumerate((pair[0], pair[0] >> constant(8, "uint16"))):
             yield ptx("st.shared.b8", address(row, column + i), byte.astype("uint8"))
 
-    return unrolled(slab.values // 2, stage)
+    return unrolled(subtile.values // 2, stage)
 
 
-def _stage_elements(op: Store, registers: tirx.Buffer, slab: Slab, address: Address) -> Code:
+def _stage_elements(op: Store, registers: tirx.Buffer, subtile: Subtile, address: Address) -> Code:
     bits = op.tensor.dtype.bits
     together = 2 if bits == 32 and not op.transpose else 1
 
     def stage(group: ir.Expr) -> Code:
         first = group * together
-        values = (registers[slab.register(first + i)] for i in range(together))
+        values = (registers[subtile.register(first + i)] for i in range(together))
         words = [as_bits(value.astype(op.tensor.dtype)) for value in values]
-        at = address(*slab.layout.position(slab.layout.kernel.lane, first))
+        at = address(*subtile.layout.position(subtile.layout.kernel.lane, first))
         if bits == 32:
             return store_shared(at, words)
         return ptx(f"st.shared.b{bits}", at, words[0].astype(f"uint{bits}"))
 
-    return unrolled(slab.values // together, stage)
+    return unrolled(subtile.values // together, stage)
 
 
 def _oriented[T](op: Store, row: T, column: T) -> tuple[T, T]:

@@ -35,7 +35,7 @@ from ..hoist_invariants import Invariant
 from ..kernel import Kernel
 from ..layouts import SharedLayout
 from ..lower_descriptors import ScatterRows
-from ..multicast import team_along
+from ..multicast import multicast_group
 
 type Issue = Callable[[ir.Expr, list[ir.Expr]], Code]  # of a box's shared address and coordinates
 
@@ -71,8 +71,8 @@ def cache_hint(eviction: str) -> tuple[str, Code, list[ir.Expr]]:
 
 def load_by_tma(kernel: Kernel, load: Load) -> Iterator[Code]:
     """CTAs that share a tile each fetch some of its rows, and multicast them to the rest."""
-    team = team_along(kernel.plan, load.shared_along)
-    boxes = _Boxes.of(kernel, load, team.size, team.place(kernel.rank))
+    multicast = multicast_group(kernel.plan, load.shared_along)
+    boxes = _Boxes.of(kernel, load, multicast.size, multicast.place(kernel.rank))
     find_map, tensor_map = boxes.map_address()
     channel = channel_of(kernel, load.tile)
     in_fours = load.rows is not None and addressing.has_gather4(kernel.arch)
@@ -82,9 +82,9 @@ def load_by_tma(kernel: Kernel, load: Load) -> Iterator[Code]:
     name += ".mbarrier::complete_tx::bytes"
     operands = [Barrier(channel, Slot(channel, filling=True).call()).call()]
     operands += [constant(offset, "uint16") for offset in reversed(load.offsets or ())]
-    if team.size > 1:
+    if multicast.size > 1:
         name += ".multicast::cluster"
-        operands.append(constant(team.mask(kernel.rank), "uint16"))
+        operands.append(constant(multicast.mask(kernel.rank), "uint16"))
     if kernel.plan.cta_group > 1:
         name += ".cta_group::2"
     hint, setup, policy = cache_hint(load.eviction)

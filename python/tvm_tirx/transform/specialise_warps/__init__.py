@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from tvm import tirx
 
 from ...backend.cuda.warps import (
-    SLAB_ROW_BYTES,
     STRIP_ROWS,
+    SUBTILE_ROW_BYTES,
     WARP_THREADS,
     WARPGROUP_WARPS,
     divide_registers,
@@ -46,7 +46,7 @@ from ..channels import (
 from ..kernel import Kernel, scope_id
 from .handover import Handovers
 from .overlap import overlap_dots
-from .roles import Role, role_of, warps_by_role
+from .roles import WarpRole, role_of, warps_by_role
 from .work import ping_pong_loop, work_loop
 
 _ANSWER_BYTES = 16  # of cluster launch control
@@ -66,12 +66,12 @@ def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
     handovers = Handovers(kernel)
     body = handovers.insert(loop.body)
 
-    code: dict[Role, Code] = {
+    code: dict[WarpRole, Code] = {
         role: [_role_code(role, loop, body, handovers), _drains(role, handovers)] for role in warps
     }
-    consumer, helpers = code.pop(Role.CONSUMER), _dispatch(kernel, warps, code)
+    consumer, helpers = code.pop(WarpRole.CONSUMER), _dispatch(kernel, warps, code)
     registers = divide_registers(
-        kernel.arch, plan.consumers, warpgroups - plan.consumers, Role.COPIER in warps
+        kernel.arch, plan.consumers, warpgroups - plan.consumers, WarpRole.COPIER in warps
     )
     if registers.consumer > registers.at_launch:
         consumer = ptx("setmaxnreg.inc.sync.aligned.u32", registers.consumer), consumer
@@ -81,37 +81,37 @@ def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
         handovers.declarations,
         _other_channels(kernel, sum(warps.values())),
         Rendezvous(cluster=plan.cluster_size > 1),
-        when(kernel.warp < warps[Role.CONSUMER], consumer, helpers),
+        when(kernel.warp < warps[WarpRole.CONSUMER], consumer, helpers),
         # A pair frees its tensor memory together, and its leader hears from both until then.
         Rendezvous(cluster=True) if kernel.has_tensor_memory and plan.cluster_size > 1 else None,
     )
     return renew_definitions(kernel.to_func())
 
 
-def _role_code(role: Role, loop: tirx.For, body: tirx.Stmt, handovers: Handovers) -> Code:
+def _role_code(role: WarpRole, loop: tirx.For, body: tirx.Stmt, handovers: Handovers) -> Code:
     kernel = handovers.kernel
-    if role == Role.SCHEDULER:
+    if role == WarpRole.SCHEDULER:
         return work_loop(kernel, loop, [Acquire(WORK), Publish(WORK, _ANSWER_BYTES)])
     own: Code = renew_views(_project(body, role, handovers))
-    if role in (Role.CONSUMER, Role.MMA):
+    if role in (WarpRole.CONSUMER, WarpRole.MMA):
         own = seq(overlap_dots(seq(own), handovers))
-    if role == Role.MMA and kernel.plan.cta_group > 1:
+    if role == WarpRole.MMA and kernel.plan.cta_group > 1:
         own = when(kernel.rank == kernel.pair_leader, own)
-    if role == Role.CONSUMER and kernel.plan.ping_pong:
+    if role == WarpRole.CONSUMER and kernel.plan.ping_pong:
         return ping_pong_loop(kernel, loop, own)
     return work_loop(kernel, loop, own)
 
 
-def _drains(role: Role, handovers: Handovers) -> Iterator[Code]:
-    """No CTA may leave while TMA reads its slabs, or while a peer may yet signal its barriers."""
+def _drains(role: WarpRole, handovers: Handovers) -> Iterator[Code]:
+    """No CTA may leave while TMA reads its subtiles, or while a peer may signal its barriers."""
     kernel = handovers.kernel
-    if role == Role.CONSUMER and kernel.plan.store_stages:
+    if role == WarpRole.CONSUMER and kernel.plan.store_stages:
         yield Drain(STAGING)
-    if role in (Role.PRODUCER, Role.COPIER) and kernel.peers > 1:
+    if role in (WarpRole.PRODUCER, WarpRole.COPIER) and kernel.peers > 1:
         yield [Drain(name) for name, (filler, _) in handovers.ends.items() if filler == role]
 
 
-def _project(block: tirx.Stmt, role: Role, handovers: Handovers) -> list[tirx.Stmt]:
+def _project(block: tirx.Stmt, role: WarpRole, handovers: Handovers) -> list[tirx.Stmt]:
     """The role's operations in `block`, with the loops, branches and scalars around them."""
     kept = []
     for stmt in statements(block):
@@ -126,14 +126,14 @@ def _project(block: tirx.Stmt, role: Role, handovers: Handovers) -> list[tirx.St
     return [stmt for stmt in kept if not isinstance(stmt, tirx.Bind) or stmt.var in used]
 
 
-def _owner(stmt: tirx.Stmt, handovers: Handovers) -> Role | None:
+def _owner(stmt: tirx.Stmt, handovers: Handovers) -> WarpRole | None:
     if isinstance(stmt, tirx.AllocBuffer) and is_tile(stmt.buffer):
-        return Role.CONSUMER
+        return WarpRole.CONSUMER
     if tile_op := as_tile_op(stmt):
         return role_of(tile_op, handovers.kernel)
     match op := as_operation(stmt):
         case Meet():
-            return Role.CONSUMER
+            return WarpRole.CONSUMER
         case Acquire() | Publish():
             return handovers.ends[op.channel][0]
         case Wait() | Release():
@@ -146,7 +146,7 @@ def _has_work(stmt: tirx.Stmt) -> bool:
     return bool(statements(bodies))
 
 
-def _dispatch(kernel: Kernel, warps: dict[Role, int], code: dict[Role, Code]) -> Code:
+def _dispatch(kernel: Kernel, warps: dict[WarpRole, int], code: dict[WarpRole, Code]) -> Code:
     """One chain of branches on the warp's number. Warps past the last role stay idle."""
     chain: Code = None if code else seq()  # The launcher knows the roles by their `else`.
     end = sum(warps.values())
@@ -166,7 +166,7 @@ def _other_channels(kernel: Kernel, working_warps: int) -> Iterator[Code]:
 
     if plan.store_stages:
         rows = plan.consumers * WARPGROUP_WARPS * STRIP_ROWS
-        yield ring(Channel(STAGING, plan.store_stages, "threads", "tma"), rows, SLAB_ROW_BYTES)
+        yield ring(Channel(STAGING, plan.store_stages, "threads", "tma"), rows, SUBTILE_ROW_BYTES)
     if summed := [shape(op.tile) for op in kernel.ops if isinstance(op, SumSplits)]:
         rows, columns = summed[0]
         channel = Channel(INBOX, inbox_strips(rows, plan.split_k), "peers", "threads")

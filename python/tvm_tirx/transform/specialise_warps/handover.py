@@ -23,24 +23,24 @@ from ...tile_ir.ops import (
 from ...tile_ir.program import Uses
 from ..channels import Acquire, Channel, Publish, Release, Wait
 from ..kernel import Kernel
-from .roles import Role, role_of, warps_of
+from .roles import WarpRole, role_of, warps_of
 
 _NAMES = {
-    Role.PRODUCER: "operands",
-    Role.COPIER: "copies",
-    Role.GATHERER: "rows",
-    Role.MMA: "accumulators",
+    WarpRole.PRODUCER: "operands",
+    WarpRole.COPIER: "copies",
+    WarpRole.GATHERER: "rows",
+    WarpRole.MMA: "accumulators",
 }
-_FILLERS = {Role.PRODUCER: "tma", Role.GATHERER: "cp.async", Role.MMA: "tcgen05"}
-_DRAINERS = {Role.MMA: "tcgen05", Role.STORER: "storer"}
+_FILLERS = {WarpRole.PRODUCER: "tma", WarpRole.GATHERER: "cp.async", WarpRole.MMA: "tcgen05"}
+_DRAINERS = {WarpRole.MMA: "tcgen05", WarpRole.STORER: "storer"}
 
 
 @dataclass(frozen=True)
 class _Route:
     """Which roles a tile passes between, by which agents, and through how many slots."""
 
-    writer: Role
-    reader: Role
+    writer: WarpRole
+    reader: WarpRole
     filler: str
     drainer: str
     slots: int
@@ -53,7 +53,7 @@ class Handovers:
 
     kernel: Kernel
     declarations: list[Code] = field(default_factory=list)
-    ends: dict[str, tuple[Role, Role]] = field(default_factory=dict)
+    ends: dict[str, tuple[WarpRole, WarpRole]] = field(default_factory=dict)
     slots: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -73,7 +73,7 @@ class Handovers:
         groups = [(route, g) for route, tiles in crossing.items() for g in _in_phases(body, tiles)]
         for route, tiles in groups:
             writes, reads = _uses(body, tiles)
-            loads = _loads(body, tiles) if route.writer == Role.PRODUCER else []
+            loads = _loads(body, tiles) if route.writer == WarpRole.PRODUCER else []
             name = self._declare(route, tiles, "".join(sorted({op.shared_along for op in loads})))
             before[min(writes)].append(Acquire(name))
             after[max(writes)].append(Publish(name, sum(map(_size_bytes, loads))))
@@ -92,7 +92,8 @@ class Handovers:
             _DRAINERS.get(reader, "wgmma" if isinstance(read, Dot) else "threads"),
             int(
                 notes.get(
-                    SLOTS, kernel.plan.accumulators if writer == Role.MMA else kernel.plan.stages
+                    SLOTS,
+                    kernel.plan.accumulators if writer == WarpRole.MMA else kernel.plan.stages,
                 )
             ),
             EXCHANGE in notes,

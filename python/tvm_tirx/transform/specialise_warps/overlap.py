@@ -24,7 +24,7 @@ from ...tile_ir.ops import Dot, as_tile_op, tile_ops
 from ..channels import Acquire, Publish, Release, Wait
 from ..kernel import Kernel
 from .handover import Handovers
-from .roles import Role
+from .roles import WarpRole
 
 type Kinds = tuple[type[Acquire | Wait | Publish | Release], ...]
 
@@ -74,7 +74,7 @@ def _parts(loop: tirx.For, handovers: Handovers) -> _Parts | None:
         # The next first dot needs slots of its own, while this iteration still holds some.
         and all(handovers.slots[name] > 1 for name in _channels(head, _OPENING))
         # Threads may wait for the last dot before they supply the next first one.
-        and all(handovers.ends[name][0] != Role.CONSUMER for name in _channels(head, (Wait,)))
+        and all(handovers.ends[name][0] != WarpRole.CONSUMER for name in _channels(head, (Wait,)))
     )
     return _Parts(carried, head, middle + after, tail) if may_move else None
 

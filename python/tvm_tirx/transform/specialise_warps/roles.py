@@ -8,7 +8,7 @@ from ...tile_ir.ops import Dot, Load, Store, TileOp, is_copied_in
 from ..kernel import Kernel
 
 
-class Role(StrEnum):
+class WarpRole(StrEnum):
     """In the order of their warps. Whole warpgroups come first, to keep their alignment."""
 
     CONSUMER = "consumer"
@@ -20,29 +20,29 @@ class Role(StrEnum):
     SCHEDULER = "scheduler"
 
 
-def role_of(op: TileOp, kernel: Kernel) -> Role:
+def role_of(op: TileOp, kernel: Kernel) -> WarpRole:
     match op:
         case Load() if gathered_by_threads(op, kernel.arch, kernel.mapped):
-            return Role.GATHERER
+            return WarpRole.GATHERER
         case Load():
-            return Role.PRODUCER
+            return WarpRole.PRODUCER
         case Dot() if kernel.has_tensor_memory:
-            return Role.MMA
+            return WarpRole.MMA
         case Store() if op.tile.scope() == "shared":
-            return Role.STORER
-    return Role.COPIER if is_copied_in(op) else Role.CONSUMER
+            return WarpRole.STORER
+    return WarpRole.COPIER if is_copied_in(op) else WarpRole.CONSUMER
 
 
-def warps_by_role(kernel: Kernel) -> dict[Role, int]:
-    needed = {Role.CONSUMER, *(role_of(op, kernel) for op in kernel.ops)}
+def warps_by_role(kernel: Kernel) -> dict[WarpRole, int]:
+    needed = {WarpRole.CONSUMER, *(role_of(op, kernel) for op in kernel.ops)}
     if kernel.plan.scheduler == "launch_control":
-        needed.add(Role.SCHEDULER)
-    return {role: warps_of(role, kernel.plan.consumers) for role in Role if role in needed}
+        needed.add(WarpRole.SCHEDULER)
+    return {role: warps_of(role, kernel.plan.consumers) for role in WarpRole if role in needed}
 
 
-def warps_of(role: Role, consumers: int) -> int:
+def warps_of(role: WarpRole, consumers: int) -> int:
     return {
-        Role.CONSUMER: consumers * WARPGROUP_WARPS,
-        Role.COPIER: WARPGROUP_WARPS,
-        Role.GATHERER: GATHERING_WARPS,
+        WarpRole.CONSUMER: consumers * WARPGROUP_WARPS,
+        WarpRole.COPIER: WARPGROUP_WARPS,
+        WarpRole.GATHERER: GATHERING_WARPS,
     }.get(role, 1)

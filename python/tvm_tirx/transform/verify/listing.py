@@ -99,12 +99,12 @@ class Branch:
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class LoopScope:
     body: list["Step"]
     block: Block
 
 
-type Step = Instruction | Branch | Loop
+type Step = Instruction | Branch | LoopScope
 
 
 class Listing:
@@ -145,7 +145,7 @@ class Listing:
                 sides = [self._read(stmt.then_case, inner), self._read(stmt.else_case, otherwise)]
                 steps.append(Branch(sides, inner))
             elif isinstance(stmt, tirx.For | tirx.While):
-                steps.append(Loop(self._read(stmt.body, inner), inner))
+                steps.append(LoopScope(self._read(stmt.body, inner), inner))
             elif isinstance(stmt, tirx.AllocBuffer) and CURSOR_OF in stmt.annotations:
                 self.cursors[stmt.buffer] = stmt
             elif isinstance(stmt, tirx.DeclBuffer):

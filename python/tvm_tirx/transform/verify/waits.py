@@ -8,7 +8,7 @@ from tvm import ir, tirx
 from ...ir import collect, is_elected
 from ...plan import MAX_SLOTS
 from ...tile_ir.ops import SLOTS
-from .listing import Branch, Instruction, Kind, Listing, Loop, Step
+from .listing import Branch, Instruction, Kind, Listing, LoopScope, Step
 
 _COMMITS = {Kind.WGMMA_COMMIT: Kind.WGMMA, Kind.TMA_COMMIT: Kind.TMA_STORE}
 _WAITS = {
@@ -57,13 +57,13 @@ class _Flow:
                     state = self.through(step.sides[0], state)
                 case Branch():
                     state = frozenset().union(*(self.through(side, state) for side in step.sides))
-                case Loop():
+                case LoopScope():
                     state = self._repeated(step, state)
                 case Instruction():
                     state = self._after(step, state)
         return state
 
-    def _repeated(self, loop: Loop, state: State) -> State:
+    def _repeated(self, loop: LoopScope, state: State) -> State:
         extent = getattr(loop.block.around, "extent", None)
         if isinstance(extent, tirx.IntImm) and extent.value > 0:
             state = self.through(loop.body, state)

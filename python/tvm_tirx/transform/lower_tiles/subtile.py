@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from tvm import ir
 
-from ...backend.cuda.warps import SLAB_ROW_BYTES
+from ...backend.cuda.warps import SUBTILE_ROW_BYTES
 from ...ir import Code, constant, pinned, unrolled
 from ..layouts import FragmentLayout
 
 
 @dataclass(frozen=True, eq=False)
-class Slab:
+class Subtile:
     """`width` columns of one of a warp's strips, from `column` on."""
 
     layout: FragmentLayout
@@ -36,27 +36,27 @@ class Slab:
         row, column = self.layout.position(lane, value)
         return self.layout.first_row(self.strip) + row, self.column + column
 
-    def parts(self, width: int) -> list["Slab"]:
-        """The slab, cut into some that are no wider than that."""
+    def parts(self, width: int) -> list["Subtile"]:
+        """The subtile, cut into some that are no wider than that."""
         return [
-            Slab(self.layout, self.strip, self.column + first, min(width, self.width - first))
+            Subtile(self.layout, self.strip, self.column + first, min(width, self.width - first))
             for first in range(0, self.width, width)
         ]
 
     def for_each_value(self, body: Callable[[ir.Expr, ir.Expr, ir.Expr], Code]) -> Code:
         """`body(value, row, column)`."""
-        # Without the pin, the compiler works out every slab's addresses up front, and spills them.
+        # Without the pin, the compiler works out all subtiles' addresses first, and spills them.
         lane = self.layout.kernel.lane
         pin, lane = pinned("lane", lane) if self.width > 1 else (None, lane)
         return pin, unrolled(self.values, lambda value: body(value, *self.place(lane, value)))
 
 
-def slabs_of(
-    layout: FragmentLayout, strip: ir.Expr, bits: int, body: Callable[[Slab], Code]
+def subtiles_of(
+    layout: FragmentLayout, strip: ir.Expr, bits: int, body: Callable[[Subtile], Code]
 ) -> Iterator[Code]:
-    """`body` for each slab of a strip whose elements are stored in that many bits."""
-    width = SLAB_ROW_BYTES * 8 // bits
+    """`body` for each subtile of a strip whose elements are stored in that many bits."""
+    width = SUBTILE_ROW_BYTES * 8 // bits
     whole, rest = divmod(layout.padded_columns, width)
-    yield unrolled(whole, lambda i: body(Slab(layout, strip, i * width, width)), "slab")
+    yield unrolled(whole, lambda i: body(Subtile(layout, strip, i * width, width)), "subtile")
     if rest:
-        yield body(Slab(layout, strip, constant(whole * width), rest))
+        yield body(Subtile(layout, strip, constant(whole * width), rest))
