@@ -10,10 +10,21 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._library.utils import fill_defaults
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+
+from ..compat.pytorch import (
+    AFTER_AUTOGRAD_KEYS,
+    BelowAutograd,
+    SingleLevelFunction,
+    any_requires_grad,
+    are_transforms_active,
+    dispatch_stack_depth,
+    enable_single_level_autograd_function,
+    fill_defaults,
+    forward_level,
+    schema_of,
+    set_forward_grad_enabled,
+)
 
 
 class Derivatives(NamedTuple):
@@ -35,13 +46,13 @@ def refuse_tangents(name: str, *_: object) -> NoReturn:
 
 
 def needs_gradient(*arguments: Any) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+    return torch.is_grad_enabled() and any_requires_grad(*arguments)
 
 
 def has_tangent(*arguments: Any) -> bool:
     # Looking costs microseconds a tensor. A graph of `torch.compile` enters a level unannounced.
-    is_traced = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    if forward_ad._current_level < 0 and not is_traced:
+    is_traced = dispatch_stack_depth() or are_transforms_active()
+    if forward_level() < 0 and not is_traced:
         return False
     tensors = (x for x in arguments if isinstance(x, Tensor))
     return any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors)
@@ -51,15 +62,15 @@ def autograd_kernel(operator: Any, derivatives: Derivatives) -> Callable[..., Te
     """For the dispatch key `Autograd`, with its key set."""
 
     def below_autograd(keys: Any, *arguments: Any) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        with BelowAutograd():
+            return operator.redispatch(keys & AFTER_AUTOGRAD_KEYS, *arguments)
 
     def restored(ctx: Any, tensors: Sequence[Tensor | None]) -> list[Any]:
         arguments = list(ctx.options)
         arguments[derivatives.saved] = tensors
         return arguments
 
-    class Differentiated(_SingleLevelFunction):
+    class Differentiated(SingleLevelFunction):
         @staticmethod
         def forward(ctx: Any, keys: Any, *arguments: Any) -> Tensor:
             ctx.options = [None if isinstance(x, Tensor) else x for x in arguments]
@@ -67,7 +78,7 @@ def autograd_kernel(operator: Any, derivatives: Derivatives) -> Callable[..., Te
             ctx.save_for_forward(*arguments[derivatives.saved])
             ctx.set_materialize_grads(False)
             # A function runs with both modes off, but the levels outside this one need them.
-            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            with torch.enable_grad(), set_forward_grad_enabled(True):
                 return below_autograd(keys, *arguments)
 
         @staticmethod
@@ -80,7 +91,7 @@ def autograd_kernel(operator: Any, derivatives: Derivatives) -> Callable[..., Te
 
         @staticmethod
         def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
-            with forward_ad._set_fwd_grad_enabled(True):
+            with set_forward_grad_enabled(True):
                 saved = ctx.saved_tensors
                 primals = [x if x is None else forward_ad.unpack_dual(x, level=0)[0] for x in saved]
                 return derivatives.tangent(tangents, *restored(ctx, primals))
@@ -89,6 +100,6 @@ def autograd_kernel(operator: Any, derivatives: Derivatives) -> Callable[..., Te
         if not (needs_gradient(*arguments) or has_tangent(*arguments)):
             return below_autograd(keys, *arguments)
         with enable_single_level_autograd_function():
-            return Differentiated.apply(keys, *fill_defaults(operator._schema, arguments, {})[0])
+            return Differentiated.apply(keys, *fill_defaults(schema_of(operator), arguments, {})[0])
 
     return kernel

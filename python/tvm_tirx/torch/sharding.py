@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
+from ..compat.pytorch import shard_by_arguments_from
 from .linear import GATED_LINEAR, LINEAR
 from .operators import GROUPED_MATMUL, SCALED_MATMUL
 
@@ -38,7 +39,7 @@ def _linear(*arguments: Any) -> Rules:
 
 
 # DTensor remembers its choices by the tensors and integers alone, unless told of the activation.
-DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[LINEAR].static_argnum = 3
+shard_by_arguments_from(LINEAR, 3)
 
 
 @register_sharding(GATED_LINEAR)

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from tvm import ir, relax
 from tvm.relax.frontend.torch.base_fx_graph_translator import BaseFXGraphImporter
 
+from ...compat.pytorch import schema_of
 from ...errors import Unsupported
 from .conversions import CONVERSIONS
 from .conversions.creation import zeros
@@ -84,10 +85,10 @@ class GraphImporter(BaseFXGraphImporter):
         raise Unsupported("its place in memory depends on data. Call clone() first.")
 
     def _operator(self, op: Any, args: tuple, kwargs: dict[str, Any], example: Any) -> Any:
-        given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
+        given = dict(zip((x.name for x in schema_of(op).arguments), args, strict=False)) | kwargs
         values = [
             given.get(argument.name, argument.default_value)
-            for argument in op._schema.arguments
+            for argument in schema_of(op).arguments
             if argument.name not in _IMPLIED
         ]
         known = self.sizes.symbols

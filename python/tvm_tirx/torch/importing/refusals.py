@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
+from ...compat.pytorch import OperatorBase, tree_leaves
 from .conversions import CONVERSIONS
 from .scalars import DTYPES
 
@@ -58,7 +58,7 @@ def is_size(node: Node) -> bool:
     is_number = isinstance(node.meta.get("val"), (int, float, *torch.types.py_sym_types))
     return is_number and (
         getattr(node.target, "__name__", "").startswith("sym_")
-        or not isinstance(node.target, torch._ops.OperatorBase)
+        or not isinstance(node.target, OperatorBase)
     )
 
 

@@ -15,9 +15,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from torch.utils._pytree import tree_leaves, tree_map_only
 from tvm import ir, relax, te, tirx
 
+from ...compat.pytorch import tree_leaves, tree_map_only
 from ...ir import seq
 from .loops import block
 from .scalars import cast

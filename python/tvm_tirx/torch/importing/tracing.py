@@ -11,16 +11,20 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch._export.utils import _detect_fake_mode_from_gm
-from torch._functorch.aot_autograd import aot_export_module
-from torch._guards import ShapeGuard
-from torch._subclasses import FakeTensorMode
-from torch.export._trace import _ignore_backend_decomps
-from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.export.graph_signature import InputSpec, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from ...compat.pytorch import (
+    FakeTensorMode,
+    OpOverload,
+    ShapeGuard,
+    aot_export_module,
+    detect_fake_mode_from_gm,
+    ignore_backend_decomps,
+    is_composite,
+    override_composite_implicit_decomp,
+)
 from .conversions import CONVERSIONS
 from .decompositions import RULES, decompositions
 
@@ -43,9 +47,9 @@ def trace(program: torch.export.ExportedProgram, custom: Container[str]) -> Trac
         for op in {*CONVERSIONS, *RULES, *named}
         if _is_composite(op)
     }
-    mode = _detect_fake_mode_from_gm(program.graph_module) or FakeTensorMode(shape_env=ShapeEnv())
+    mode = detect_fake_mode_from_gm(program.graph_module) or FakeTensorMode(shape_env=ShapeEnv())
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    with mode, _ignore_backend_decomps(), _override_composite_implicit_decomp(composite):
+    with mode, ignore_backend_decomps(), override_composite_implicit_decomp(composite):
         try:
             module, signature = aot_export_module(
                 _with_right_states(program.graph_module),
@@ -96,4 +100,4 @@ def _matters(guard: ShapeGuard) -> bool:
 
 
 def _is_composite(op: Any) -> bool:
-    return isinstance(op, torch._ops.OpOverload) and op._can_decompose()
+    return isinstance(op, OpOverload) and is_composite(op)

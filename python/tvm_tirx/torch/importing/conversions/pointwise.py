@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from tvm import ir, relax, te, tirx
 
+from ....compat.pytorch import schema_of
 from ....relax.ops.elementwise import maximum, minimum
 from ..loops import Element, assign, fold, let
 from ..registry import Result, converts, emit_compute, emit_loops
@@ -43,7 +44,7 @@ def overloads(*names: str) -> list[Any]:
 
     packets = [getattr(space, name, None) for name in names for space in (aten, prims)]
     found = [getattr(packet, form) for packet in filter(None, packets) for form in packet]
-    return [op for op in found if is_plain(op._schema)]
+    return [op for op in found if is_plain(schema_of(op))]
 
 
 def is_tensor(x: Any) -> bool:

@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
+from ....compat.pytorch import core_aten_decompositions_post_autograd, get_decompositions
 from ..conversions import CONVERSIONS
 from . import elementwise, indexing, layers, linalg, ordering  # noqa: F401
 from .rules import RULES
@@ -29,5 +29,5 @@ _ALSO = """
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     also = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO.split()])
-    theirs = _core_aten_decompositions_post_autograd() | also
+    theirs = core_aten_decompositions_post_autograd() | also
     return {op: rule for op, rule in theirs.items() if op not in CONVERSIONS} | RULES

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._meta_registrations import linalg_solve_is_vector_rhs
 
+from ....compat.pytorch import linalg_solve_is_vector_rhs
 from .rules import decomposes
 
 aten = torch.ops.aten

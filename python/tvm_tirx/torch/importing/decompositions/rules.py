@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch._prims_common import get_computation_dtype
+
+from ....compat.pytorch import get_computation_dtype
 
 type Rule = Callable[..., Any]
 
