@@ -1,4 +1,6 @@
 import os
+import random
+from itertools import groupby
 
 import pytest
 from hypothesis import settings
@@ -16,13 +18,35 @@ settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("binaries", "machines")
 
+SAMPLED_CASES = 4
+
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a Hopper or Blackwell GPU, and PyTorch")
+    config.addinivalue_line("markers", "gpu: needs a Hopper or Blackwell GPU")
+    config.addinivalue_line("markers", "sampled: slow, so only `./dev test --all` runs every case")
 
 
 def pytest_collection_modifyitems(items):
+    from machines import ALL_CHECKERS
+
     if device_target() is None:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+    if not ALL_CHECKERS:
+        skip_all_but_a_sample(filter(is_slow, items))
+
+
+def is_slow(item):
+    from machines import SIMULATOR
+
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("machine") is SIMULATOR or item.get_closest_marker("sampled")
+
+
+def skip_all_but_a_sample(items):
+    """Keep a few cases of each test, the same ones in every run."""
+    for _, group in groupby(items, lambda item: item.function):
+        cases = list(group)
+        for item in random.Random(0).sample(cases, max(len(cases) - SAMPLED_CASES, 0)):
+            item.add_marker(pytest.mark.skip(reason="runs with `./dev test --all`"))

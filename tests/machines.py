@@ -99,7 +99,7 @@ class Cpu:
 SIMULATOR, GPU, CPU = Simulator(), Gpu(), Cpu()
 ON_GPU = pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)
 on_each_machine = pytest.mark.parametrize("machine", [pytest.param(SIMULATOR, id="sim"), ON_GPU])
-_RARELY = pytest.mark.skipif(not ALL_CHECKERS, reason="simulated only with TVM_TIRX_ALL_CHECKERS")
+_RARELY = pytest.mark.skipif(not ALL_CHECKERS, reason="runs with `./dev test --all`")
 mostly_on_the_gpu = pytest.mark.parametrize(
     "machine", [pytest.param(SIMULATOR, id="sim", marks=_RARELY), ON_GPU]
 )

@@ -236,6 +236,7 @@ CASES = [
 each_case = pytest.mark.parametrize("operation, a_atom, b_atom, scale_ids", CASES)
 
 
+@pytest.mark.sampled
 @each_case
 def test_matches_numpy(operation, a_atom, b_atom, scale_ids):
     func, arrays, expected = problem(operation, a_atom, b_atom, scale_ids)

@@ -56,9 +56,10 @@ def test_the_simulator_refuses_a_wrong_array_by_name(spoil, message):
 
 def test_compiled_host_code_refuses_a_tensor_on_the_cpu():
     func = matmul(M, N, K, "float16")
-    kernel = tvm.tirx.build(func, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")["main"]
+    host = tvm.tirx.build(func, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
+    host.clear_imports()  # With no driver, the device module fails every search for a function.
     with pytest.raises(ValueError, match=r"A\.device_type"):
-        kernel(*map(tvm.runtime.tensor, arguments(func)))
+        host["main"](*map(tvm.runtime.tensor, arguments(func)))
 
 
 @pytest.fixture

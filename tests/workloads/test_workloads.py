@@ -197,6 +197,7 @@ def test_grouped_weight_gradient(machine, case):
         partial(workloads.expert_layer, 8, 4096, 4096),
     ],
 )
+@pytest.mark.sampled
 def test_each_assembles_with_no_spills(arch, mma, program):
     report = tvm_tirx.explain(program(target=arch), arch)
     assert_lean(report)
