@@ -14,7 +14,7 @@ from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 from tvm.script import tirx as T
 
 from tvm_tirx import tile
-from tvm_tirx.ir import calls_by_name
+from tvm_tirx.ir import calls_by_name, op_name
 
 LENGTHS = (0, 1, 1, 2, 3, 3, 5, 8, 17, 24, 33, 70, 130)
 NAMES = ("max", "new", "uint", "threadIdx", "half", "NULL", "float4", "this", "expf", "n", "rows")
@@ -454,7 +454,7 @@ def _kept(value):
     serial = itertools.count()
 
     def wrap(node, mutator):
-        is_read = isinstance(node, tvm.ir.Call) and isinstance(node.op, te.Tensor)
+        is_read = op_name(node) == "te.tensor_load"
         node = node if is_read else mutator.default_mutate(node)
         is_step = is_read or isinstance(node, tvm.tirx.Cast | BinaryOpExpr | CmpExpr)
         return tvm.tirx.call_extern(node.ty.dtype, "kept", node, next(serial)) if is_step else node

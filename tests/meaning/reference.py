@@ -211,8 +211,15 @@ def compute(shape, dtype, element):
 
 
 def reduction(shape, dtype, kind, extent, term):
-    """As `te.sum`, `te.max` and `te.min`, which start from the extremes of the finite numbers."""
-    limits = ml_dtypes.finfo(dtype) if dtype in FLOATS else np.iinfo(dtype)
+    """As `te.sum`, `te.max` and `te.min`, which start from the extremes of the finite numbers.
+
+    For bfloat16 they write those of float32, which round to infinity.
+    """
+    limits = (
+        ml_dtypes.finfo(dtype.replace("bfloat16", "float32"))
+        if dtype in FLOATS
+        else np.iinfo(dtype)
+    )
     join, start = {
         "sum": (operator.iadd, 0),
         "max": (maximum, limits.min),

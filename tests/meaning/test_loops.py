@@ -328,3 +328,48 @@ def test_a_scalar_that_counts_wraps(machine):
 
     machine.run(main, [y := np.full(100, 111, "int32")])
     assert y.tolist() == [i == 46 for i in range(100)]
+
+
+@for_loops
+def test_a_divisor_that_is_zero_where_the_compiler_can_tell(machine):
+    @T.prim_func
+    def main(Y: T.Buffer((1,), "int32"), Z: T.Buffer((8, 8), "int32"), step: T.int32):
+        for i in range(1):
+            Y[i] = (i + i + 5) % (i + i)
+        for i in range(8):
+            for j in range(0, 7, step):
+                Z[i, j] = T.if_then_else(step < 0, j, i)
+
+    y, z = np.full(1, 9, "int32"), np.full((8, 8), 9, "int32")
+    machine.run(main, [y, z, 2])
+    assert y[0] == 0
+    np.testing.assert_array_equal(z, [[i, 9] * 4 for i in range(8)])
+
+
+@for_loops
+def test_a_16_bit_sum_of_unsigned_differences(machine):
+    @T.prim_func
+    def main(X: T.Buffer((8,), "uint8"), Y: T.Buffer((1,), "float16")):
+        for k in range(8):
+            Y[0] += T.Cast("float16", X[k] - T.uint8(3))
+
+    machine.run(main, [x := np.arange(8, dtype="uint8"), y := np.zeros(1, "float16")])
+    assert y[0] == (x - np.uint8(3)).sum()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_arithmetic_on_sizes_is_left_to_the_kernels(dtype):
+    @T.prim_func
+    def main(Y: T.Buffer((M,), "float32")):
+        scale: T.let = T.Cast(dtype, M) * T.Cast(dtype, M)
+        for i in range(M):
+            Y[i] = T.Cast("float32", scale) + T.Cast("float32", scale)
+        for i in range(M):
+            if T.Cast(dtype, i) > T.Cast(dtype, M):
+                break
+
+    poison(y := np.empty(101, "float32"))
+    THREADS.run(main, [y])
+    np.testing.assert_array_equal(y, 2 * float(np.array(101.0**2).astype(dtype)))
+    library = tirx.build(main, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
+    assert nvrtc.compile_cuda(library.imports[0].inspect_source())

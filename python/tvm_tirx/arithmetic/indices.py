@@ -8,9 +8,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..ir import collect, dtype_of, variables
-from .sealed import sealed
-
-_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+from .sealed import DIVISIONS, sealed
 
 
 def seal_irregular_indices(func: tirx.PrimFunc) -> tirx.Stmt:
@@ -31,7 +29,7 @@ def seal_irregular_indices(func: tirx.PrimFunc) -> tirx.Stmt:
     def is_digit(expr: ir.Expr) -> bool:
         if isinstance(expr, tirx.Cast):
             return is_digit(expr.value)
-        return is_digit(expr.a) if isinstance(expr, _DIVISIONS) else is_sum(expr)
+        return is_digit(expr.a) if isinstance(expr, DIVISIONS) else is_sum(expr)
 
     def is_irregular(division: ir.Expr) -> bool:
         return not is_digit(division) and not all(
@@ -39,7 +37,7 @@ def seal_irregular_indices(func: tirx.PrimFunc) -> tirx.Stmt:
         )
 
     def access(node: ir.TensorLoad | tirx.BufferStore) -> ir.TensorLoad | tirx.BufferStore:
-        irregular = [x for x in collect(node.indices, _DIVISIONS) if is_irregular(x)]
+        irregular = [x for x in collect(node.indices, DIVISIONS) if is_irregular(x)]
         if not irregular:
             return node
         *outer, last = node.indices

@@ -17,7 +17,7 @@ from ..ir.lets import without_lets
 from ..ir.scalars import bindings_in_registers, is_hashing
 from ..target import architecture
 from .indices import seal_irregular_indices
-from .sealed import BINARY, COMPARISONS, ToBfloat16, kind_of, sealed
+from .sealed import BINARY, COMPARISONS, DIVISIONS, ToBfloat16, kind_of, sealed
 
 _INDEX_DTYPES = {"int32", "int64", "uint32", "uint64", "bool", ""}
 _LARGEST_INDEX_FACTOR = 2**16
@@ -34,7 +34,7 @@ def seal(func: tirx.PrimFunc, has_counters: bool = True) -> tirx.PrimFunc:
     With `has_counters`, a scalar that is assigned no data is taken for an index.
     """
     scalars = set(filter(_is_scalar, func.params)) - variables([x.ty for x in func.params])
-    hashes = tirx.BufferStore, lambda store, _: _seal_hashes(store, scalars)
+    hashes = tirx.BufferStore, lambda store, _: _seal_hashes(store, scalars, has_counters)
     body = tvm_ffi.structural_mutate(_with_wide_scalars(func), hashes)
     data = {let.var for let in collect(body, tirx.Let)}
     if not has_counters:
@@ -181,11 +181,13 @@ def _with_wide_scalars(func: tirx.PrimFunc) -> tirx.Stmt:
     )
 
 
-def _seal_hashes(store: tirx.BufferStore, scalars: set[ir.Var]) -> tirx.Stmt:
+def _seal_hashes(store: tirx.BufferStore, scalars: set[ir.Var], has_counters: bool) -> tirx.Stmt:
     """Makes data of the stored integers that are computed as no index is, so that they wrap.
 
-    So are those made of `scalars`, the parameters that are no sizes.
+    So are those made of `scalars`, the parameters that are no sizes, and what is divided by
+    anything but a constant, since the divisor may be zero.
     """
+    is_counter = has_counters and _may_count(store.buffer)
 
     def parameter(var: ir.Var, _: object) -> ir.Expr:
         return _opaque(var) if var in scalars and dtype_of(var) in _INDEX_DTYPES else var
@@ -196,11 +198,14 @@ def _seal_hashes(store: tirx.BufferStore, scalars: set[ir.Var]) -> tirx.Stmt:
             return node
         if isinstance(node, tirx.Cast):
             return _cast(node.value, dtype_of(node)) if dtype_of(node)[0] == "u" else node
-        if not isinstance(node, tirx.LShift) and any(map(_is_small, (node.a, node.b))):
+        if isinstance(node, DIVISIONS):
+            if is_counter or (isinstance(node.b, tirx.IntImm) and node.b.value):
+                return node
+        elif not isinstance(node, tirx.LShift) and any(map(_is_small, (node.a, node.b))):
             return node
         return sealed(type(node), dtype_of(node), node.a, node.b)
 
-    kinds = (tirx.Mul, tirx.LShift, tirx.BitwiseXor, tirx.Cast)
+    kinds = (tirx.Mul, tirx.LShift, tirx.BitwiseXor, tirx.Cast, *DIVISIONS)
     edits = [(ir.TensorLoad, lambda load, _: load), (ir.Var, parameter), (kinds, mark)]
     value = tvm_ffi.structural_mutate(store.value, edits)
     if value.same_as(store.value):

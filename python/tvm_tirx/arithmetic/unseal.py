@@ -9,10 +9,9 @@ from tvm import ir, tirx
 
 from ..ir import dtype_of, shared
 from ..ir.lets import without_lets
-from .sealed import COMPARISONS, EXTREMES, ToBfloat16, kind_of
+from .sealed import COMPARISONS, DIVISIONS, EXTREMES, ToBfloat16, kind_of
 
 _WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift)
-_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 
 def unseal(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -41,7 +40,7 @@ def _spell(call: ir.Call, is_llvm: bool) -> ir.Expr:
         return _on_llvm(kind, *operands) if is_llvm else kind(*operands)
     if kind in _WRAPPING:
         return _wrapped(kind, is_llvm, *operands)
-    if kind in _DIVISIONS:
+    if kind in DIVISIONS:
         return shared(partial(_divided, kind, is_llvm), *operands)
     return kind(*operands)
 

@@ -50,6 +50,8 @@ class IterationSpace:
         for depth, (loop, extent) in reversed(
             [*enumerate(zip(self.loops, self.extents, strict=True))]
         ):
+            if not isinstance(loop.extent, Var):  # TVM raises if it finds a divisor to be zero.
+                extent = tirx.max(loop.extent.astype(self.dtype), constant(1, self.dtype))
             index = tirx.truncmod(number, extent) if depth else number
             values[loop.loop_var] = index.astype(loop.loop_var.ty)
             number = tirx.truncdiv(number, extent) if depth else number

@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm.ir import Expr, GlobalVar
 from tvm.tirx import AllocBuffer, Buffer, For, Stmt
 
-from ..ir import collect, proves, substitute, variables
+from ..ir import collect, dtype_of, proves, substitute, variables
 from . import syntax
 from .grid import IterationSpace, thread_for_each
 from .helpers import calls_host
@@ -46,15 +46,15 @@ class Splitter:
 
     def _run(self, stmt: Stmt, temporaries: set[Buffer]) -> Stmt:
         """`temporaries` are those that no two statements share."""
-        if not _touches_memory(stmt) or syntax.launches_threads(stmt):
+        if not _needs_device(stmt) or syntax.launches_threads(stmt):
             return stmt
         loops, work = hoist_independent(stmt, self.aliased)
         if loops or self._reductions(work):
             return self._launch(loops, work, temporaries)
         if self._calls_host(stmt) or self._has_independent_loop(stmt):
-            if isinstance(stmt, For) and not _touches_memory(stmt.extent):
+            if isinstance(stmt, For) and not _needs_device(stmt.extent):
                 return syntax.wrap([stmt], self.launch_all(stmt.body))
-            if isinstance(stmt, tirx.IfThenElse) and not _touches_memory(stmt.condition):
+            if isinstance(stmt, tirx.IfThenElse) and not _needs_device(stmt.condition):
                 otherwise = None if stmt.else_case is None else self.launch_all(stmt.else_case)
                 return tirx.IfThenElse(stmt.condition, self.launch_all(stmt.then_case), otherwise)
         return stmt if self._calls_host(stmt) else self._launch([], stmt, temporaries)
@@ -95,9 +95,7 @@ class Splitter:
 
         The second may have more loops, where the threads that reduce a row can also run those.
         """
-        if not all(
-            _touches_memory(stmt) and not self._calls_host(stmt) for stmt in (first, second)
-        ):
+        if not all(_needs_device(stmt) and not self._calls_host(stmt) for stmt in (first, second)):
             return None
         if len(collect(first, tirx.BufferStore)) >= _MOST_FUSED_STORES:
             return None
@@ -139,7 +137,13 @@ class Splitter:
         return calls_host(stmt, self.device_functions)
 
 
-def _touches_memory(node: Stmt | Expr) -> bool:
+def has_halves(node: Stmt | Expr) -> bool:
+    """Whether it computes with 16-bit floats, which a launcher neither rounds nor passes on."""
+    values = (x for x in collect(node, Expr) if not tirx.is_buffer_var(x))
+    return any(dtype_of(x) in ("float16", "bfloat16") for x in values)
+
+
+def _needs_device(node: Stmt | Expr) -> bool:
     if isinstance(node, _DECLARATIONS):
         return False
-    return bool(syntax.accesses(node)) or syntax.passes_pointers(node)
+    return bool(syntax.accesses(node)) or syntax.passes_pointers(node) or has_halves(node)

@@ -10,10 +10,11 @@ from tvm.tirx import PrimFunc
 
 from ..arithmetic import seal
 from ..ir import collect
+from ..ir.scalars import bindings_in_registers
 from ..launcher.place_in_scratch import place_in_scratch
 from . import syntax
 from .helpers import add_device_copies, device_helpers
-from .kernels import Splitter
+from .kernels import Splitter, has_halves
 from .loops import aliased_buffers, count_loops, to_plain_loops
 from .narrow_types import remove_narrow_types
 from .overlap import with_overlap_checks
@@ -64,7 +65,7 @@ def _schedule(func: PrimFunc, helpers: set[GlobalVar]) -> PrimFunc:
     aliased = aliased_buffers(func)
     func = func.with_body(inline_temporaries(func.body, aliased))
     if is_for_gpu:
-        body = share_large_buffers(func.body)
+        body = share_large_buffers(bindings_in_registers(func.body, has_halves))
         body = place_buffers(Splitter(aliased, helpers).launch_all(body))
     else:
         body = carry_sums(func.body, aliased)

@@ -69,7 +69,7 @@ def _terms(expr: Expr) -> list[Expr]:
     if isinstance(expr, tirx.Add):
         return _terms(expr.a) + _terms(expr.b)
     if isinstance(expr, tirx.Sub):
-        return [*_terms(expr.a), -expr.b]
+        return [*_terms(expr.a), expr]  # which stands for the negated term
     if isinstance(expr, Cast) and dtype_of(expr) in (*_16_BIT_FLOATS, "float32"):
         return _terms(expr.value)
     return [expr]

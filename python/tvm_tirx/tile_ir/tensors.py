@@ -48,7 +48,7 @@ def tma_conditions(tensor: tirx.Buffer, written: bool, padded: bool = False) -> 
         "neither of its matrix axes has a stride of 1": inner == 1,
         f"it does not start on a multiple of {size} bytes": tensor.elem_offset % unit == 0,
         f"its strides are not non-negative multiples of {size} bytes": all_of(
-            [tirx.all(step % unit == 0, step >= 0) for step in outer]
+            [tirx.all(step % unit == 0, _may_ascend(step)) for step in outer]
         ),
     }
     if written:
@@ -75,3 +75,11 @@ def tile_count(extent: ir.Expr, size: int) -> ir.Expr:
 def all_of(conditions: Sequence[ir.Expr]) -> ir.Expr:
     distinct = {tvm_ffi.StructuralKey(condition): condition for condition in conditions}
     return reduce(tirx.all, distinct.values(), tirx.const(True, "bool"))
+
+
+def _may_ascend(step: ir.Expr) -> ir.Expr:
+    """False for reversed rows. Their step is 0 if they are empty, which would make a size 0."""
+    match simplify(step):
+        case tirx.Mul(b=tirx.IntImm() as factor) if factor.value < 0:
+            return tirx.const(False)
+    return step >= 0

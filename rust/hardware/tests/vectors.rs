@@ -1,4 +1,4 @@
-//! Every row of the vectors in `tests/descriptors/vectors`.
+//! Every row of the vectors in `tests/backend/vectors`.
 
 use serde_json::Value;
 use tirx_hardware::tcgen05::{Instruction, Selectors, parse_scale};
@@ -29,7 +29,7 @@ impl Row {
 
 fn rows(name: &str, count: usize) -> Vec<Row> {
     let path = format!(
-        "{}/../../tests/descriptors/vectors/{name}.jsonl",
+        "{}/../../tests/backend/vectors/{name}.jsonl",
         env!("CARGO_MANIFEST_DIR")
     );
     let text = std::fs::read_to_string(path).unwrap();
