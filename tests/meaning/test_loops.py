@@ -373,3 +373,30 @@ def test_16_bit_arithmetic_on_sizes_is_left_to_the_kernels(dtype):
     np.testing.assert_array_equal(y, 2 * float(np.array(101.0**2).astype(dtype)))
     library = tirx.build(main, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
     assert nvrtc.compile_cuda(library.imports[0].inspect_source())
+
+
+@T.prim_func
+def two_totals(
+    X: T.Buffer((4, 1140), "float32"), S: T.Buffer((4,), "float32"), Y: T.Buffer((4,), "float32")
+):
+    T.func_attr({"tirx.noalias": True})
+    for i in range(4):
+        for j in range(1140):
+            S[i] += X[i, j]
+        for j in range(1140):
+            Y[i] += X[i, j] - S[i]
+
+
+@for_loops
+def test_a_row_reads_the_total_that_one_of_its_threads_stored(machine):
+    x, s, y = random(4, 1140), np.ones(4, "float32"), np.ones(4, "float32")
+    machine.run(two_totals, [x, s, y])
+    np.testing.assert_array_equal(s, 1 + x.sum(1))
+    np.testing.assert_array_equal(y, 1 + (x - s[:, None]).sum(1))
+
+
+def test_no_load_of_such_a_total_may_pass_a_barrier():
+    library = tirx.build(two_totals, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
+    source = library.imports[0].inspect_source()
+    assert "__syncthreads" in source
+    assert "__restrict__" not in source
