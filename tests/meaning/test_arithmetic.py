@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import tvm
+from binaries import sass_of
 from machines import CPU, GPU, ON_GPU, SIMULATOR, poison
 from tvm import tirx
 from tvm.script import tirx as T
@@ -41,6 +42,10 @@ FORMULAS = {
     "cancelling": ("int32", lambda lib, x, c: x * c(4) // c(4)),
     "by_zero": ("int32", lambda lib, x, c: c(-7) // x + c(7) % x),
     "negations": ("int32", lambda lib, x, c: lib["max"](lib["max"](-x, -(x >> c(1))), x >> c(2))),
+    "a hidden negation": (
+        "int32",
+        lambda lib, x, c: lib["max"](lib["max"](x, x - ((x >> c(1)) + x)), x >> c(3)),
+    ),
 }
 
 
@@ -197,6 +202,12 @@ def test_ptxas_gets_no_integer_negation():
     binary = cuda_of(in_tiles(*FORMULAS["negations"])[0])
     assert "{ not.b32" in binary.ptx and not re.search(r"\bneg\.s", binary.ptx)
     assert "0 bytes spill stores" in binary.log and "ignored" not in binary.log
+
+
+@pytest.mark.parametrize("name", ["negations", "a hidden negation"])
+def test_ptxas_merges_no_integer_extremes(name):
+    code = sass_of(cuda_of(in_loops(*FORMULAS[name])[0]))
+    assert "VIMNMX" in code and "VIMNMX3" not in code
 
 
 def chain(head, step, tail, steps=200):

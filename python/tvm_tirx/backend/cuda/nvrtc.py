@@ -17,7 +17,7 @@ from tvm.ir import IRModule, StringImm
 from ...cache import store
 from ...cache.versions import versions
 from ...target import architecture
-from .ptxas import assemble, without_negations
+from .ptxas import assemble, without_hazards
 
 _MARKER = "// tvm_tirx compiles this for "
 _MARKED_ARCH = re.compile(rf"^{_MARKER}(\w+)$", re.MULTILINE)
@@ -95,7 +95,7 @@ def _compile(source: str, *options: str) -> Binary:
     if entry := store.read(key := store.key_of(source, options, versions())):
         return Binary(entry["ptx"].decode(), entry["cubin"], entry["log"].decode())
     binary = _run_nvrtc(source, [*options, *_include_options()])
-    if (ptx := without_negations(binary.ptx)) != binary.ptx:
+    if (ptx := without_hazards(binary.ptx)) != binary.ptx:
         binary = Binary(ptx, *assemble(ptx))
     store.write(
         key, {"ptx": binary.ptx.encode(), "cubin": binary.cubin, "log": binary.log.encode()}

@@ -3,7 +3,8 @@
 ptxas folds `neg.s32` into the instructions that use it, as a sign on their operand. For sm_90, CUDA
 13.0 then drops the sign when it merges two `max`, so that `max(max(-a, -b), c)` uses `b`. And
 where a loop's bound is a negation, it may read the operand before the instruction that sets it.
-It treats `0 - x` and `x * -1` in the same way, but leaves `~x + 1` alone.
+It treats `0 - x` and `x * -1` in the same way, but leaves `~x + 1` alone. It also finds negations
+by itself, as in `a - x - a`, so we keep it from merging extremes at all.
 
 NVVM makes negations of its own, so they are replaced in the PTX. NVRTC takes none back, and
 nvJitLink ignores `setmaxnreg`, so ptxas itself assembles it.
@@ -17,11 +18,21 @@ from pathlib import Path
 
 _NEGATION = re.compile(r"\bneg\.s(?P<bits>16|32|64)\s+(?P<result>[^,]+), (?P<operand>[^;]+);")
 _COMPLEMENT = r"{ not.b\g<bits> \g<result>, \g<operand>; add.s\g<bits> \g<result>, \g<result>, 1; }"
+_EXTREME = re.compile(r"\b(?:min|max)\.[su]32\s+([^,]+), [^;]+;")
+_OPERANDS = re.compile(r"\b(?:min|max|mov)\.[sub]32\s+[^,]+, ([^;]+);")
 _TARGET = re.compile(r"^\.target (\w+)", re.MULTILINE)
 
 
-def without_negations(ptx: str) -> str:
-    return _NEGATION.sub(_COMPLEMENT, ptx)
+def without_hazards(ptx: str) -> str:
+    """The PTX with no negation, and with no extreme that is directly an operand of another."""
+    operands = {name for names in _OPERANDS.findall(ptx) for name in names.split(", ")}
+
+    def set_apart(extreme: re.Match[str]) -> str:
+        """The majority of three copies, which ptxas drops only after it has merged extremes."""
+        copies = ", ".join([extreme[1]] * 4)
+        return extreme[0] + f" lop3.b32 {copies}, 0xe8;" * (extreme[1] in operands)
+
+    return _EXTREME.sub(set_apart, _NEGATION.sub(_COMPLEMENT, ptx))
 
 
 def assemble(ptx: str) -> tuple[bytes, str]:
