@@ -210,6 +210,11 @@ def test_ptxas_merges_no_integer_extremes(name):
     assert "VIMNMX" in code and "VIMNMX3" not in code
 
 
+def test_the_least_int32_is_an_int_to_cuda():
+    func, _ = in_loops("int32", lambda lib, x, c: lib["max"](c(-(2**31)), x))
+    assert cuda_of(func).cubin
+
+
 def chain(head, step, tail, steps=200):
     lines = [head, *(step.format(i + 1, i) for i in range(steps)), tail.format(steps)]
     signature = 'def main(X: T.Buffer((16, 16), "{0}"), Y: T.Buffer((16, 16), "{0}")):'

@@ -400,3 +400,24 @@ def test_no_load_of_such_a_total_may_pass_a_barrier():
     source = library.imports[0].inspect_source()
     assert "__syncthreads" in source
     assert "__restrict__" not in source
+
+
+def test_a_written_tensor_is_not_read_through_the_read_only_cache():
+    @T.prim_func
+    def main(
+        X: T.Buffer((8,), "float32"), L: T.Buffer((M,), "int32"), Y: T.Buffer((8,), "float32")
+    ):
+        for i, k in T.grid(8, M):
+            Y[i] = T.Select(L[k] > 0, Y[i], X[i]) * T.float32(3)
+
+    @T.prim_func
+    def total(X: T.Buffer((8, 9), "float32"), Y: T.Buffer((8,), "float32")):
+        for i, k in T.grid(8, 9):
+            Y[i] += X[i, k]
+
+    def ptx(func):
+        library = tirx.build(func, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
+        return nvrtc.compile_cuda(library.imports[0].inspect_source()).ptx
+
+    assert "ld.global.nc" not in ptx(main)
+    assert "ld.global.nc" in ptx(total)

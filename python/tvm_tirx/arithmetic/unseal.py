@@ -38,6 +38,8 @@ def _spell(call: ir.Call, is_llvm: bool) -> ir.Expr:
     operands = [_as(operand, dtype) for operand in call.args]
     if "float" in dtype:
         return _on_llvm(kind, *operands) if is_llvm else kind(*operands)
+    if kind in EXTREMES and dtype == "int32" and not is_llvm:
+        operands = [tvm_ffi.structural_map(x, (tirx.IntImm, _cuda_integer)) for x in operands]
     if kind in _WRAPPING:
         return _wrapped(kind, is_llvm, *operands)
     if kind in DIVISIONS:
@@ -115,6 +117,13 @@ def _cuda_constant(constant: tirx.FloatImm) -> ir.Expr:
         return constant
     bits = tirx.const(np.float32(value).view(np.int32).item(), "int32")
     return _as(tirx.call_pure_extern("float32", "__int_as_float", bits), dtype)
+
+
+def _cuda_integer(constant: tirx.IntImm) -> ir.Expr:
+    """C takes `-2147483648` for a long, and CUDA has no `max` of a long and an int."""
+    if constant.value != -(2**31) or dtype_of(constant) != "int32":
+        return constant
+    return tirx.Cast("int32", tirx.const(constant.value, "int64"))
 
 
 def _as(value: ir.Expr, dtype: str) -> ir.Expr:

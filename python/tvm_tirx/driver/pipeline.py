@@ -20,7 +20,7 @@ from ..launcher.identifiers import as_identifiers, name_kernels
 from ..launcher.packed_arguments import accept_packed_arguments
 from ..launcher.parameters import accept_any_address, accept_empty_tensors, honour_strides
 from ..launcher.place_in_scratch import place_in_scratch
-from ..launcher.restrict import unrestrict_exchanges
+from ..launcher.restrict import unrestrict_updates
 from ..launcher.set_device import set_device_if_needed
 from ..target import TargetLike, architecture, resolve_target
 from ..transform.lower_descriptors import lower_descriptors
@@ -134,7 +134,7 @@ def _finished(merged: IRModule) -> IRModule:
         accept_packed_arguments,
         accept_descriptors,
         set_device_if_needed,
-        unrestrict_exchanges,
+        unrestrict_updates,
     ):
         merged = tirx.transform.Apply(edit)(merged)
     return guard_scratch(name_kernels(merged))

@@ -1,8 +1,10 @@
-"""Takes `__restrict__` from kernels whose threads may pass values through a tensor.
+"""Takes `__restrict__` from kernels that read a tensor that they write.
 
-NVRTC takes a barrier to leave such a pointer's memory unchanged, and moves loads ahead of it.
+With it, NVRTC 13.0 moves such a load ahead of a barrier. It also merges the two loads of
+`Y[i] if c else X[i]` into one through the read-only cache, which misses what was written.
 """
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from ..ir import collect, op_name
@@ -10,13 +12,40 @@ from ..ir import collect, op_name
 _BARRIERS = ("sync", "bar", "fence")
 
 
-def unrestrict_exchanges(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def unrestrict_updates(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """For a function that has been through `SplitHostDevice`."""
     if func.attrs["target"].kind.name != "cuda" or "tirx.noalias" not in func.attrs:
         return func
-    read = {load.source for load in collect(func.body, ir.TensorLoad)}
-    written = {store.buffer for store in collect(func.body, tirx.BufferStore)}
-    calls = set(map(op_name, collect(func.body, ir.Call)))
-    waits = any(word in name for name in calls for word in _BARRIERS)
-    exchanges = waits and any(buffer.scope() == "global" for buffer in read & written)
-    return func.without_attr("tirx.noalias") if exchanges else func
+    stores = [x for x in collect(func.body, tirx.BufferStore) if x.buffer.scope() == "global"]
+    written = {store.buffer for store in stores}
+    loads = [x for x in collect(func.body, ir.TensorLoad) if x.source in written]
+    if not loads or _only_accumulates(func.body, stores, loads):
+        return func
+    return func.without_attr("tirx.noalias")
+
+
+def _only_accumulates(
+    body: tirx.Stmt, stores: list[tirx.BufferStore], loads: list[ir.TensorLoad]
+) -> bool:
+    """Whether each load is of a total, for its own store, with no choice or barrier in sight.
+
+    There `__restrict__` is what lets the total stay in a register.
+    """
+    calls = set(map(op_name, collect(body, ir.Call)))
+    if any(word in name for name in calls for word in _BARRIERS):
+        return False
+    if any(branch.else_case is not None for branch in collect(body, tirx.IfThenElse)):
+        return False
+    totals = {
+        load
+        for store in stores
+        for load in collect(store.value, ir.TensorLoad)
+        if load.source.same_as(store.buffer)
+        and tvm_ffi.structural_equal(load.indices, store.indices)
+    }
+    chosen = [x for x in collect(body, (tirx.Select, ir.Call)) if _is_choice(x)]
+    return totals.issuperset(loads) and totals.isdisjoint(collect(chosen, ir.TensorLoad))
+
+
+def _is_choice(expr: ir.Expr) -> bool:
+    return isinstance(expr, tirx.Select) or op_name(expr).endswith("if_then_else")

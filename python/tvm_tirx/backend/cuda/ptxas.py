@@ -28,9 +28,9 @@ def without_hazards(ptx: str) -> str:
     operands = {name for names in _OPERANDS.findall(ptx) for name in names.split(", ")}
 
     def set_apart(extreme: re.Match[str]) -> str:
-        """The majority of three copies, which ptxas drops only after it has merged extremes."""
-        copies = ", ".join([extreme[1]] * 4)
-        return extreme[0] + f" lop3.b32 {copies}, 0xe8;" * (extreme[1] in operands)
+        """Permutes no byte. ptxas drops most other identities, and crashes on `lop3`'s."""
+        identity = f" prmt.b32 {extreme[1]}, {extreme[1]}, 0, 0x3210;"
+        return extreme[0] + identity * (extreme[1] in operands)
 
     return _EXTREME.sub(set_apart, _NEGATION.sub(_COMPLEMENT, ptx))
 
