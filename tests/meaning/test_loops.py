@@ -1,5 +1,7 @@
 """Loops run as Python would run them."""
 
+import re
+
 import numpy as np
 import pytest
 import tvm_ffi
@@ -421,3 +423,28 @@ def test_a_written_tensor_is_not_read_through_the_read_only_cache():
 
     assert "ld.global.nc" not in ptx(main)
     assert "ld.global.nc" in ptx(total)
+
+
+@T.prim_func
+def descending(X: T.Buffer((3, 17), "int32"), Y: T.Buffer((6,), "int32")):
+    for i, j, k in T.grid(2, 3, 17):
+        Y[5 - 3 * i] += X[(j + 1) % 3, k]
+        Y[2] = Y[2] ^ k
+
+
+@for_loops
+def test_a_descending_index_meets_a_fixed_one(machine):
+    x, expected = random(3, 17, dtype="int32"), np.zeros(6, "int32")
+    for i, j, k in np.ndindex(2, 3, 17):
+        expected[5 - 3 * i] += x[(j + 1) % 3, k]
+        expected[2] ^= k
+    machine.run(descending, [x, y := np.zeros(6, "int32")])
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_nvvm_sees_neither_a_descending_index_nor_a_remainder_of_a_loop():
+    library = tirx.build(descending, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
+    source = library.imports[0].inspect_source()
+    assert re.search(r"Y\w*\[tvm_tirx_opaque_int32\(\(5 - ", source)
+    assert re.search(r"tvm_tirx_opaque_int32\(\(\(j\w* \+ 1\) % 3\)\)", source)
+    assert nvrtc.compile_cuda(source).cubin

@@ -8,6 +8,7 @@ from tvm.target import Target
 from tvm.tirx import compilation_pipeline
 
 from ..arithmetic import seal, unseal
+from ..arithmetic.addresses import hide_hazardous_indices
 from ..backend.cuda import nvrtc
 from ..descriptors.signature import record_descriptors
 from ..fallback.lower import lower_fallback
@@ -80,7 +81,7 @@ def passes() -> tuple[tvm.transform.Pass, Finalizer, Finalizer]:
 
     def finalize_device() -> tvm.transform.Pass:
         claim = _as_pass(lambda mod: builds.note_device_module(nvrtc.claim(mod)), f"{NAME}.claim")
-        edits = map(tirx.transform.Apply, (unseal, as_identifiers))
+        edits = map(tirx.transform.Apply, (unseal, hide_hazardous_indices, as_identifiers))
         return tvm.transform.Sequential(
             [compilation_pipeline.finalize_device_passes(), *edits, claim]
         )
