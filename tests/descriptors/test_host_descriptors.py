@@ -438,7 +438,7 @@ import sys
 sys.modules["torch"] = None
 import tvm_tirx
 from tvm_tirx.descriptors.checked import CheckedView
-from tvm_tirx.descriptors.views import View
+from tvm_tirx.descriptors.views import StridedView
 for kind, shape, strides in [
     (tvm_tirx.TensorDescriptor.Type("bfloat16", (512, 96), padding="nan"), (7, 40), (48, 1)),
     (
@@ -449,7 +449,7 @@ for kind, shape, strides in [
         (2, 5, 6, 32), (960, 192, 32, 1),
     ),
 ]:
-    view = View(4096, (2, 0), kind.dtype, shape, strides)
+    view = StridedView(4096, (2, 0), kind.dtype, shape, strides)
     assert len(kind.descriptor.over(None, CheckedView.of(view, kind)).encode()) == 128
 """
 
