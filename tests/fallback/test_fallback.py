@@ -108,9 +108,15 @@ def test_a_matmul_needs_no_scratch_memory(name):
 
 @pytest.mark.parametrize(
     ("name", "restricted"),
-    [("shift_through_a_view", False), ("two_views_of_a_temporary", False), ("mxfp8", True)],
+    [
+        ("shift_through_a_view", False),
+        ("two_views_of_a_temporary", False),
+        ("mxfp8", False),
+        ("int4", True),
+    ],
 )
 def test_pointers_are_restricted_only_if_they_cannot_alias(name, restricted):
+    """Nor where a kernel with a barrier reads what it writes, as that of mxfp8 does."""
     source = build(CASES[name]().program, "sm_90a").imports[0].inspect_source()
     signatures = [line for line in source.splitlines() if "__global__" in line]
     assert {"__restrict__" in signature for signature in signatures} == {restricted}
