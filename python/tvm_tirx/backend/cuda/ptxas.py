@@ -4,7 +4,7 @@ ptxas folds `neg.s32` into the instructions that use it, as a sign on their oper
 13.0 then drops the sign when it merges two `max`, so that `max(max(-a, -b), c)` uses `b`. And
 where a loop's bound is a negation, it may read the operand before the instruction that sets it.
 It treats `0 - x` and `x * -1` in the same way, but leaves `~x + 1` alone. It also finds negations
-by itself, as in `a - x - a`, so we keep it from merging extremes at all.
+by itself, as in `a - x - a`, so we keep it from merging an extreme into the next.
 
 NVVM makes negations of its own, so they are replaced in the PTX. NVRTC takes none back, and
 nvJitLink ignores `setmaxnreg`, so ptxas itself assembles it.
