@@ -13,6 +13,7 @@ from tvm.ir import Expr, Var
 
 _FRACTION_BITS = 23
 _BIAS = 127
+HALVES = ("float16", "bfloat16")
 
 
 def is_narrow(dtype: str) -> bool:

@@ -17,6 +17,7 @@ from ..ir.lets import without_lets
 from ..ir.scalars import bindings_in_registers, is_hashing
 from ..target import architecture
 from .indices import seal_irregular_indices
+from .number_formats import HALVES
 from .sealed import BINARY, COMPARISONS, DIVISIONS, ToBfloat16, kind_of, sealed
 
 _INDEX_DTYPES = {"int32", "int64", "uint32", "uint64", "bool", ""}
@@ -123,7 +124,7 @@ class _Sealer:
             return node
         if kind is tirx.BitwiseNot and dtype == "bool":
             return tirx.Not(*operands)
-        is_native = self.has_16_bit_floats and dtype in ("float16", "bfloat16")
+        is_native = self.has_16_bit_floats and dtype in HALVES
         wide = dtype if is_native and kind in (tirx.Add, tirx.Sub, tirx.Mul) else _widened(dtype)
         operands = tuple(_cast(operand, wide) for operand in operands)
         if kind in COMPARISONS:

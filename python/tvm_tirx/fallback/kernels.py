@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm.ir import Expr, GlobalVar
 from tvm.tirx import AllocBuffer, Buffer, For, Stmt
 
+from ..arithmetic.number_formats import HALVES
 from ..ir import collect, dtype_of, proves, substitute, variables
 from . import syntax
 from .grid import IterationSpace, thread_for_each
@@ -140,7 +141,7 @@ class Splitter:
 def has_halves(node: Stmt | Expr) -> bool:
     """Whether it computes with 16-bit floats, which a launcher neither rounds nor passes on."""
     values = (x for x in collect(node, Expr) if not tirx.is_buffer_var(x))
-    return any(dtype_of(x) in ("float16", "bfloat16") for x in values)
+    return any(dtype_of(x) in HALVES for x in values)
 
 
 def _needs_device(node: Stmt | Expr) -> bool:

@@ -7,11 +7,10 @@ from tvm import tirx
 from tvm.ir import Expr, TensorLoad
 from tvm.tirx import Buffer, BufferStore, Cast, For, Stmt
 
+from ..arithmetic.number_formats import HALVES
 from ..ir import collect, dtype_of, variables, when
 from . import syntax
 from .independence import hides_effects, hoist_independent
-
-_16_BIT_FLOATS = ("float16", "bfloat16")
 
 
 def carry_sums(body: Stmt, aliased: set[Buffer]) -> Stmt:
@@ -38,7 +37,7 @@ def carry_sums(body: Stmt, aliased: set[Buffer]) -> Stmt:
 
 def _is_16_bit_sum(store: BufferStore) -> bool:
     """Whether it adds to the 16-bit element that it overwrites."""
-    if dtype_of(store.buffer) not in _16_BIT_FLOATS:
+    if dtype_of(store.buffer) not in HALVES:
         return False
     element = tirx.BufferLoad(store.buffer, store.indices)
     terms = _terms(store.value)
@@ -70,7 +69,7 @@ def _terms(expr: Expr) -> list[Expr]:
         return _terms(expr.a) + _terms(expr.b)
     if isinstance(expr, tirx.Sub):
         return [*_terms(expr.a), expr]  # which stands for the negated term
-    if isinstance(expr, Cast) and dtype_of(expr) in (*_16_BIT_FLOATS, "float32"):
+    if isinstance(expr, Cast) and dtype_of(expr) in (*HALVES, "float32"):
         return _terms(expr.value)
     return [expr]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..arithmetic.number_formats import HALVES
 from ..ir import (
     Code,
     as_operation,
@@ -59,7 +60,7 @@ def _flushed(call: ir.Call) -> ir.Expr:
 
 def _kept_rounding(rounding: tirx.Cast) -> ir.Expr:
     """Hides a sum of 16-bit tiles from the fallback, which would carry it in float32."""
-    if of(rounding) not in ("float16", "bfloat16"):
+    if of(rounding) not in HALVES:
         return rounding
     return shared(lambda x: tirx.Cast(rounding.ty, x), rounding.value)
 

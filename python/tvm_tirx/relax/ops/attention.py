@@ -8,11 +8,11 @@ from tvm.target import Target
 from tvm_ffi import structural_equal
 
 from ... import workloads
+from ...arithmetic.number_formats import HALVES
 from ...ir import proves, substitute
 from ...target import is_accelerated
 from ..linking import Functions
 from .definition import (
-    HALVES,
     Index,
     Op,
     broadcast,

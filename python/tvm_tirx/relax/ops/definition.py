@@ -7,14 +7,13 @@ from typing import Any
 
 from tvm import DataType, ir, relax, te, tirx
 
+from ...arithmetic.number_formats import HALVES
 from ...ir import Code, seq
 
 type Legaliser = Callable[[relax.BlockBuilder, relax.Call], ir.Expr]
 type Index = Sequence[ir.Expr]
 type Shape = Sequence[ir.Expr]
 type Element = Callable[[Index], ir.Expr]
-
-HALVES = "float16", "bfloat16"
 
 
 @dataclass(frozen=True)
