@@ -111,3 +111,26 @@ int cuMemcpy2DAsync_v2(long *copy, long stream) {
 int cuMemAllocAsync(long *address, long size, long stream) {
   return printf("allocate %ld %ld\n", size, stream), *address = 2048, 0;
 }
+
+/* Stream 7 is being captured, in the capture that FAKE_CAPTURE numbers. */
+int cuStreamGetId(long stream, long *id) { return *id = stream, 0; }
+int cuStreamGetCaptureInfo_v3(long stream, int *status, long *id, long *graph) {
+  return *status = stream == 7, *graph = *id = atoi(getenv("FAKE_CAPTURE") ?: "0"), 0;
+}
+
+int cuMemAlloc_v2(long *address, long size) {
+  static long count;
+  REFUSE_UNLESS_RELAXED;
+  return *address = ++count, printf("keep %ld\n", size), 0;
+}
+
+int cuMemsetD32Async(long address, int value, long count, long stream) {
+  return printf("fill %ld %d %ld %ld\n", address, value, count, stream), 0;
+}
+
+static struct Object { void *data; void (*end)(void *); } made, of_graph[8];
+int cuUserObjectCreate(void **object, void *data, void (*end)(void *)) {
+  return made = (struct Object){data, end}, *object = &made, 0;
+}
+int cuGraphRetainUserObject(long graph, struct Object *object) { return of_graph[graph] = *object, 0; }
+void destroy_graph(long graph) { of_graph[graph].end(of_graph[graph].data); }

@@ -56,6 +56,7 @@ def draw_legal_plan(func, arch, seed):
             split_k=split_k,
             store_stages=rng.randint(0, 3),
             scheduler="one_shot" if split_k > 1 else rng.choice(schedulers),
+            stream_k=rng.choice([0, 0, 1]),
             band=rng.randint(1, 4),
             band_axis=rng.choice("mn"),
             eviction_a=rng.choice(["normal", "first", "last"]),

@@ -20,6 +20,7 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "start_m": range(2**31),
     "start_n": range(2**31),
     "store_stages": range(2**16),
+    "stream_k": range(2**16),
     "consumers": (1, 2, 3),
     "cta_group": (1, 2),
     "scheduler": ("persistent", "one_shot", "launch_control"),
@@ -71,6 +72,8 @@ class Plan(tvm_ffi.ObjectConvertible):
         cta_group: CTAs that run one MMA together (Blackwell). They count in `cluster_m`.
         accumulators: Accumulators in the tensor-memory ring (Blackwell).
         split_k: CTAs of a cluster that divide K, and sum their tiles in a fixed order.
+        stream_k: The tiles of the last wave are divided along K among all clusters, if that saves
+            this many steps. With 0 they never are.
         store_stages: Subtiles through which each warp stages the output; 0 stores from registers.
         scheduler: A cluster strides over the tiles (`persistent`), takes one (`one_shot`), or
             takes over those not yet launched (`launch_control`, Blackwell).
@@ -118,6 +121,7 @@ class Plan(tvm_ffi.ObjectConvertible):
     fold: int = 1
     start_m: int = 0
     start_n: int = 0
+    stream_k: int = 0
 
     def __post_init__(self) -> None:
         check_fields({k: v for k, v in vars(self).items() if v is not DEFAULTS[k]})

@@ -194,7 +194,7 @@ acquire, release, set_allocator = (
 def launch(stream, size):
     with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda:0"), stream):
         try:
-            print("launch", acquire(0, size).value)
+            print("launch", getattr(acquire(0, size), "value", None))
             release()
         except Exception as error:
             print(str(error).rpartition(", but ")[2])
@@ -202,11 +202,45 @@ def launch(stream, size):
 
 
 def test_scratch_memory_is_freed_on_its_stream_and_a_graph_owns_its_own(run):
-    assert run(SCRATCH + "launch(7, 512); launch(5, 256); launch(6, 0)") == [
+    assert run(SCRATCH + "launch(7, 512); launch(5, 256); launch(6, 1); launch(6, 0)") == [
         *("allocate 512 7", "launch 2048", "free 2048 7"),
         *("pool 1 0 1 0", f"set 99 4 {2**28}", "set 99 3 0"),
         *("take 256 99 5", "launch 1024", "free 1024 5"),
         *("take 128 99 6", "launch 512", "free 512 6"),
+        "launch None",
+    ]
+
+
+COUNTERS = """
+import os
+
+def count(stream, capture=0, words=8):
+    os.environ["FAKE_CAPTURE"] = str(capture)
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda:0"), stream):
+        print("at", tvm_ffi.get_global_func("tvm_tirx.acquire_counters")(0, words).value)
+        release()
+"""
+
+
+def test_each_stream_and_each_live_graph_has_counters_that_are_cleared_once(run):
+    program = """
+count(5); count(6); count(5); count(7, 1); count(7, 1); count(7, 2)
+ctypes.CDLL("libcuda.so.1").destroy_graph(1)
+count(7, 3); count(7, 2)
+"""
+    assert run(SCRATCH + COUNTERS + program) == [
+        *("keep 65536", "fill 1 0 16384 5", "at 1", "keep 65536", "fill 2 0 16384 6", "at 2"),
+        *("at 1", "keep 65536", "fill 3 0 16384 7", "at 3", "at 3"),
+        *("keep 65536", "fill 4 0 16384 7", "at 4", "fill 3 0 16384 7", "at 3", "at 4"),
+    ]
+
+
+def test_past_its_limits_a_launch_clears_counters_of_its_own(run):
+    lines = run(SCRATCH + COUNTERS + "for i in range(300): count(100 + i)\ncount(100, words=20000)")
+    assert lines.count("keep 65536") == 256
+    assert lines[-8:] == [
+        *("take 128 99 399", "fill 512 0 8 399", "at 512", "free 512 399"),
+        *("take 80000 99 100", "fill 320000 0 20000 100", "at 320000", "free 320000 100"),
     ]
 
 

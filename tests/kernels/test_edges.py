@@ -124,7 +124,9 @@ def test_more_than_two_billion_elements(n, k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("plan", [{}, {"split_k": 4}, {"ping_pong": True, "cluster_m": 2}])
+@pytest.mark.parametrize(
+    "plan", [{}, {"split_k": 4}, {"stream_k": 1}, {"ping_pong": True, "cluster_m": 2}]
+)
 def test_ten_thousand_launches_from_two_threads_repeat_bit_for_bit(plan):
     import torch
 

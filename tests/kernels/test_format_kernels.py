@@ -17,6 +17,7 @@ from tvm_tirx.tiling import products
 
 E4M3, E5M2, E8M0 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
 FP4, E2M3, E3M2 = "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"
+STREAM = {"stream_k": 1}
 ALONE = {"cta_group": 1, "cluster_m": 1, "cluster_n": 1, "split_k": 1}
 PAIR = ALONE | plans.PAIR
 one_and_two_ctas = pytest.mark.parametrize("ctas", [ALONE, PAIR], ids=["alone", "pair"])
@@ -88,7 +89,7 @@ def test_bytes(machine, a_dtype, b_dtype, plan):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "plan", [{}, {"split_k": 3}, {"swap": True}, {"ping_pong": True}, {"tile_k": 256}]
+    "plan", [{}, {"split_k": 3}, {"swap": True}, {"ping_pong": True}, {"tile_k": 256}, STREAM]
 )
 @pytest.mark.parametrize("dtypes", [(E5M2, E5M2), (E4M3, E5M2), ("uint8", "uint8")])
 def test_bytes_under_other_plans(dtypes, plan):
@@ -165,7 +166,7 @@ def test_fp32_block_scales(machine, b_rows, plan):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "plan", [{}, {"split_k": 4}, {"swap": True}, {"tile_k": 64}, {"tile_k": 256}]
+    "plan", [{}, {"split_k": 4}, {"swap": True}, {"tile_k": 64}, {"tile_k": 256}, STREAM]
 )
 @pytest.mark.parametrize("dtypes", [(E4M3, E5M2), ("int8", "int8")])
 def test_fp32_block_scales_under_other_plans(dtypes, plan):
@@ -295,7 +296,7 @@ def test_blackwell_refuses_positions_that_do_not_increase(form, row, first, pair
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("plan", [{}, {"split_k": 2}, {"tile_m": 256}, {"tile_k": 256}])
+@pytest.mark.parametrize("plan", [{}, {"split_k": 2}, {"tile_m": 256}, {"tile_k": 256}, STREAM])
 def test_sparse_under_other_plans(plan):
     check_sparse(GPU, plan, "bfloat16", "a", k=576)
 

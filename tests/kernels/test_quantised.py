@@ -58,6 +58,7 @@ def test_fp8_output(machine):
     [
         ({}, {"block": 32, "scale_dtype": E8M0, "bias": True}),
         ({"tile_n": 256, "tile_m": 128}, {"keeps_y": True}),
+        ({"stream_k": 1, "tile_n": 160}, {"block": 32}),
         ({"split_k": 2, "tile_n": 96}, {"block": 16, "scale_dtype": "bfloat16"}),
         ({"store_stages": 0}, {"block": 64}),
     ],
@@ -114,6 +115,7 @@ WEIGHTS = [
     ({}, {"zeros": True, "codes": "int4 in words", "k_first": True}),
     ({}, {"computed_in": "float32"}),
     ({}, {"computed_in": "float32", "codes": "int8", "group": 64, "dtype": "float16"}),
+    ({"stream_k": 1, "tile_k": 64}, {"group": 48}),
     ({"split_k": 3, "tile_k": 64}, {"group": 48}),
     ({"cluster_n": 2, "tile_m": 256}, {"codes": "int8", "group": 4096}),
     ({"cluster_m": 2, "tile_n": 128}, {}),

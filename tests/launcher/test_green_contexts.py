@@ -47,9 +47,10 @@ def green_context(sms, flags):
 @pytest.mark.parametrize(
     "sms, flags", [(8, 0), (2, _IGNORE_COSCHEDULING), (16, _IGNORE_COSCHEDULING)]
 )
-def test_a_product_that_splits_k_over_a_large_cluster(sms, flags):
-    func = matmul(64, 64, 16384, "float16", "float32")
-    assert tvm_tirx.explain(func, GPU.arch).plan.cluster_size > 2
+@pytest.mark.parametrize("plan", [{"stream_k": 0}, {"stream_k": 1}])
+def test_a_product_that_splits_k_over_more_ctas_than_can_run_at_once(sms, flags, plan):
+    func = matmul(64, 64, 16384, "float16", "float32").with_attr("tvm_tirx.plan", plan)
+    assert plan["stream_k"] or tvm_tirx.explain(func, GPU.arch).plan.cluster_size > 2
     kernel, (a, b) = GPU.build(func), torch.randint(-2, 3, (2, 64, 16384), device="cuda").half()
     for in_part in (True, False, True):
         c = torch.full((64, 64), torch.nan, device="cuda")

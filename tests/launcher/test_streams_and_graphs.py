@@ -81,6 +81,7 @@ def scheduled_by_hand(
             Y[i, j] = H[i, j]
 
 
+STREAMED = {"tvm_tirx.plan": {"tile_m": 128, "tile_k": 16, "swap": False, "stream_k": 1}}
 # The function, how many products it chains, and how far X and Y are from an aligned address.
 CASES = {
     "temporaries": (two_products, 2, 0),
@@ -88,6 +89,7 @@ CASES = {
     "scheduled_temporaries": (scheduled_by_hand, 1, 0),
     "maps": (with_own_maps, 1, 0),
     "aligned_copies": (matmul("m", 64, 64, "float16", "float32"), 1, 1),
+    "stream_k": (matmul("m", 64, 64, "float16", "float32").with_attr(STREAMED), 1, 0),
     "copies_within_temporaries": (two_products, 2, 1),
 }
 

@@ -12,8 +12,6 @@ from .build import Code
 from .operation import Operation, as_operation
 from .rewrite import collect, simplify
 
-SCRATCH = "scratch"  # the name that a launcher gives to its `Scratch`
-
 
 class Device(Operation):
     """The number of the device that holds the arguments."""
@@ -33,10 +31,27 @@ class MaxCluster(Operation):
     result_dtype = "int32"
 
 
+class StreamingClusters(Operation):
+    """How many of the `resident` clusters share the last wave's `tiles`, or 0. Rust decides."""
+
+    result_dtype = "int32"
+    tiles: ir.Expr
+    steps: ir.Expr
+    resident: ir.Expr
+    least_gain: ir.Expr
+
+
 class ComputeCapability(Operation):
     """The compute capability of the device that holds the arguments, such as 90."""
 
     result_dtype = "int32"
+
+
+class Once(Operation):
+    """`value`, for the host to compute and pass on. TVM would copy it into each of its uses."""
+
+    result_dtype = "int32"
+    value: ir.Expr
 
 
 class Address(Operation):
@@ -53,6 +68,25 @@ class Scratch(Operation):
     size_bytes: ir.Expr
 
 
+class Counters(Operation):
+    """`count` words of device memory that are zero, and that the kernel must leave so.
+
+    They are released as a `Scratch` is.
+    """
+
+    result_dtype = "handle"
+    count: ir.Expr
+
+
+def region(name: str) -> ir.Var:
+    """A variable for the address of a `Scratch` or of `Counters`."""
+    return tirx.Var(name, Scratch(0).call().ty)
+
+
+def release_scratch() -> Code:
+    return tirx.call_packed("tvm_tirx.release_scratch")
+
+
 def lower_host_queries(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def device() -> ir.Expr:
         attributes = collect(func.body, tirx.AttrStmt)
@@ -64,9 +98,14 @@ def lower_host_queries(func: tirx.PrimFunc) -> tirx.PrimFunc:
                 return device()
             case SmCount() | MaxCluster() | ComputeCapability():
                 return tirx.call_packed(query.op_name, device())
-            case Scratch():
-                packed = tirx.call_packed("tvm_tirx.acquire_scratch", device(), query.size_bytes)
+            case StreamingClusters():
+                return tirx.call_packed(query.op_name, *call.args)
+            case Scratch() | Counters():
+                name = f"tvm_tirx.acquire_{type(query).__name__.lower()}"
+                packed = tirx.call_packed(name, device(), *call.args)
                 return ir.Call(packed.op, packed.args, ret_ty=call.ty)
+            case Once():
+                return query.value
             case Address():
                 return tirx.reinterpret("uint64", query.pointer).astype("int64")
         return call

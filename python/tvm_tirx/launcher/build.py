@@ -16,7 +16,8 @@ from tvm.script import tirx as T
 
 from ..backend.cuda.op import encode_tensor_map
 from ..ir.build import Code, elected, ptx, seq, when
-from ..ir.host_queries import SCRATCH, require
+from ..ir.host_queries import Counters, Scratch, release_scratch, require
+from ..ir.operation import as_operation
 from ..ir.rewrite import map_operations, renew_definitions, simplify
 from ..tile_ir.addressing import TensorMap
 from ..transform.kernel import Kernel
@@ -44,10 +45,11 @@ def build_launcher(func: tirx.PrimFunc) -> tirx.PrimFunc:
     device = _with_launch_steps(kernel, [handle for _, handle in maps.values()])
     one_cta_an_sm = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, seq(device))
     launch = replace(kernel, device=[one_cta_an_sm]).region()
+    binds = [stmt for stmt in kernel.host if isinstance(stmt, tirx.Bind)]
     body = seq(
         (stmt for stmt in kernel.host if isinstance(stmt, tirx.Bind | tirx.AssertStmt)),
         when(kernel.names["clusters"] > 0, [encode, launch]),
-        tirx.call_packed("tvm_tirx.release_scratch") if SCRATCH in kernel.names else None,
+        [release_scratch() for x in binds if isinstance(as_operation(x.value), Scratch | Counters)],
     )
     launched = func.with_body(body)
     if kernel.plan.dependent_launch:

@@ -14,7 +14,7 @@ from tvm import IRModule, ir, tirx
 
 from ..ir import calls_by_name, collect, seq, when
 
-_ALLOCATORS = "tvm_tirx.acquire_scratch", "tvm_tirx.make_stand_in"
+_ALLOCATORS = "tvm_tirx.acquire_scratch", "tvm_tirx.acquire_counters", "tvm_tirx.make_stand_in"
 
 
 def guard_scratch(mod: IRModule) -> IRModule:

@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..ir import Code, collect, constant, map_blocks, op_name, seq, statements, variables
-from ..ir.host_queries import SCRATCH, Scratch
+from ..ir.host_queries import Scratch, region, release_scratch
 from ..tile_ir.tensors import span
 
 _ALIGNMENT_BYTES = 128
@@ -72,7 +72,7 @@ def _in_one_region(block: list[tirx.Stmt], tensors: set[tirx.Buffer]) -> Iterato
     allocations = (stmt for stmt in block if _allocates(stmt, tensors))
     ours = [stmt for stmt in allocations if later.isdisjoint(variables(stmt.buffer.ty))]
     rest = [stmt for stmt in block if stmt not in ours]
-    scratch, size, views = tirx.Var(SCRATCH, Scratch(0).call().ty), constant(0, "int64"), []
+    scratch, size, views = region("scratch"), constant(0, "int64"), []
     for slot in _slots([stmt.buffer for stmt in ours], rest):
         start, end = (tirx.Var(name, "int64") for name in ("start", "end"))
         needed = constant(0, "int64")
@@ -84,7 +84,7 @@ def _in_one_region(block: list[tirx.Stmt], tensors: set[tirx.Buffer]) -> Iterato
         yield tirx.Bind(start, size), tirx.Bind(end, start + padded)
         size = end
     yield tirx.Bind(scratch, Scratch(size).call()), views
-    yield _place(rest, tensors), tirx.call_packed("tvm_tirx.release_scratch")
+    yield _place(rest, tensors), release_scratch()
 
 
 def _slots(tensors: list[tirx.Buffer], block: list[tirx.Stmt]) -> list[list[tirx.Buffer]]:

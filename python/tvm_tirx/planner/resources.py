@@ -6,6 +6,7 @@ from ..backend.cuda import hardware
 from ..backend.cuda.warps import SUBTILE_BYTES, WARPGROUP_WARPS, has_tensor_memory
 from ..plan import MAX_SLOTS, CopyKind, Plan
 from ..tile_ir.registers import wgmma_registers
+from ..tile_ir.stream_k import MOST_SUBTILES, counters_a_tile
 from .work import Work
 
 _BOOKKEEPING_BYTES = 1024  # barriers, mailboxes and the padding between rings
@@ -66,8 +67,18 @@ def violations(plan: Plan, arch: str) -> Iterator[str]:
         yield f"ping_pong needs 2 consumers, not {plan.consumers}"
     if plan.split_k > 1 and (plan.ping_pong or plan.scheduler != "one_shot"):
         yield "split_k needs one tile to a cluster: scheduler='one_shot' and no ping_pong"
+    if plan.stream_k:
+        yield from _stream_violations(plan)
     if plan.eviction_c != "normal" and not plan.store_stages:
         yield "only a TMA store takes a hint, which needs store_stages of at least 1"
+
+
+def _stream_violations(plan: Plan) -> Iterator[str]:
+    if plan.split_k > 1 or plan.scheduler != "persistent":
+        yield "stream_k needs scheduler='persistent' and split_k=1"
+    warps = plan.cooperating_consumers * WARPGROUP_WARPS
+    if (subtiles := counters_a_tile(plan.tile_m, plan.tile_n) // warps) > MOST_SUBTILES:
+        yield f"stream_k gives a warp {subtiles} subtiles, and the limit is {MOST_SUBTILES}"
 
 
 def copy_kind_violations(kind: CopyKind, row_bytes: int) -> Iterator[str]:

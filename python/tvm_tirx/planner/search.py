@@ -60,7 +60,8 @@ def _candidate(space: PlanSpace, chosen: Fields, number: int) -> Candidate | tup
     """The plan that has the chosen fields, with its cost or with the first rule that it breaks."""
     arch, least = space.arch, dict[str, Any](stages=2, store_stages=1)
     plan = Plan(**least | dict(chosen))
-    if "scheduler" not in chosen and (plan.cluster_size > 2 or plan.split_k > 1):
+    is_one_shot = plan.split_k > 1 or (plan.cluster_size > 2 and not plan.stream_k)
+    if "scheduler" not in chosen and is_one_shot:
         plan = replace(plan, scheduler="one_shot")
     for broken in chain(resources.violations(plan, arch), space.violations(plan)):
         return plan, broken

@@ -17,6 +17,7 @@ from ..errors import ProtocolError, ScheduleError
 from ..ir import collect
 from ..target import TargetLike, architecture
 from ..transform.lower_descriptors import lower_descriptors
+from ..transform.work_sources import COUNTERS
 from .arguments import aligned, bind_arguments, flatten_tensors, new_array, with_distinct_names
 from .assertions import assertions_raised
 from .launch import bind_scratch, for_one_launch
@@ -63,6 +64,8 @@ def _simulate(
         kernel = lower_descriptors(kernel, simulated=True, arch=arch)
         with assertions_raised(kernel.with_attr("tirx.cuda_arch", arch)) as kernel:
             outputs = _run(kernel, copies, maps, check)
+        if np.any(outputs.get(f"tvm_tirx_{COUNTERS}", 0)):
+            raise ProtocolError("the kernel did not leave its counters at zero")
         for name, array in arrays.items():
             if array.flags.writeable:
                 array[...] = outputs[name]

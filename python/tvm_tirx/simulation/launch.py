@@ -6,9 +6,17 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..backend.cuda import op
+from ..backend.cuda import native, op
 from ..ir import Code, as_operation, constant, seq, simplify, statements, substitute
-from ..ir.host_queries import MaxCluster, Scratch, SmCount, lower_host_queries
+from ..ir.host_queries import (
+    Counters,
+    MaxCluster,
+    Once,
+    Scratch,
+    SmCount,
+    StreamingClusters,
+    lower_host_queries,
+)
 from .arguments import aligned
 
 
@@ -32,15 +40,25 @@ def for_one_launch(func: tirx.PrimFunc, sizes: dict[ir.Var, ir.Expr], sms: int) 
 def bind_scratch(
     kernel: tirx.PrimFunc, arrays: dict[str, np.ndarray]
 ) -> tuple[tirx.PrimFunc, dict[str, np.ndarray]]:
-    """Make a folded launcher's scratch memory one more array, as the simulator has no allocator."""
-    first, *rest = statements(kernel.body)
-    if isinstance(first, tirx.Bind) and isinstance(wanted := as_operation(first.value), Scratch):
-        memory = aligned(np.zeros(simplify(wanted.size_bytes).value, np.uint8))
-        scratch = tirx.decl_buffer(memory.shape, "uint8", "tvm_tirx_scratch")
-        body = substitute(seq(rest[:-1]), {first.var: scratch.data})  # the last frees it
-        kernel = tirx.PrimFunc([*kernel.params, scratch], body, attrs=kernel.attrs)
-        arrays = arrays | {scratch.name: memory}
-    return lower_host_queries(kernel), arrays
+    """Make each region of a folded launcher one more array, as the simulator has no allocator."""
+    regions, rest = {}, []
+    for stmt in statements(kernel.body):
+        match as_operation(stmt.value) if isinstance(stmt, tirx.Bind) else None:
+            case Scratch(size_bytes=size):
+                regions[stmt.var] = np.full(max(simplify(size).value, 1), 0xFF, np.uint8)
+            case Counters(count=count):
+                regions[stmt.var] = np.zeros(max(simplify(count).value, 1), np.uint32)
+            case _:
+                rest.append(stmt)
+    tensors = {
+        var: tirx.decl_buffer(memory.shape, memory.dtype.name, f"tvm_tirx_{var.name}")
+        for var, memory in regions.items()
+    }
+    body = seq(rest[: len(rest) - len(regions)])  # The last ones free them.
+    body = substitute(body, {var: tensor.data for var, tensor in tensors.items()})
+    kernel = tirx.PrimFunc([*kernel.params, *tensors.values()], body, attrs=kernel.attrs)
+    added = {tensors[var].name: aligned(memory) for var, memory in regions.items()}
+    return lower_host_queries(kernel), arrays | added
 
 
 def _fold(block: tirx.Stmt) -> Iterator[Code]:
@@ -49,7 +67,7 @@ def _fold(block: tirx.Stmt) -> Iterator[Code]:
         stmt = substitute(stmt, values)
         match stmt:
             case tirx.Bind() if ir.is_prim_expr(stmt.value):
-                values[stmt.var] = simplify(stmt.value)
+                values[stmt.var] = _value_of(stmt.value)
             case tirx.IfThenElse():
                 taken = stmt.then_case if simplify(stmt.condition) else stmt.else_case
                 yield _fold(seq(taken))
@@ -63,6 +81,12 @@ def _fold(block: tirx.Stmt) -> Iterator[Code]:
                 yield _never_empty(ir.Call(call.op, arguments, call.attrs, ret_ty=call.ty))
             case _:
                 yield stmt
+
+
+def _value_of(value: ir.Expr) -> ir.Expr:
+    if isinstance(as_operation(value), StreamingClusters):
+        return constant(native.call("streaming_clusters", *(simplify(x).value for x in value.args)))
+    return simplify(once.value if isinstance(once := as_operation(value), Once) else value)
 
 
 def _never_empty(call: ir.Call) -> ir.Call:

@@ -245,10 +245,43 @@ class SyncConsumers(Operation, name="meet"):
     """A barrier: what a work item's threads have read and stored comes before what follows."""
 
 
+class OwnSteps(Operation):
+    """Of a loop of `steps` that stream-K may divide, a work item's `first` step or their number.
+
+    `least_gain` is the plan's `stream_k`, or a value that the launcher computes in its place.
+    """
+
+    result_dtype = "int32"
+    steps: ir.Expr
+    least_gain: ir.Expr
+    first: bool
+
+
+class Piece(Operation):
+    """The part of a K loop that stream-K gives to `cluster`.
+
+    Attributes:
+        tile: Its number among the tiles that are divided. It is negative for a whole one.
+        first, last: The clusters that have the tile's first and last steps.
+        following: The cluster that has the next tile's first step.
+    """
+
+    tile: ir.Expr
+    cluster: ir.Expr
+    first: ir.Expr
+    last: ir.Expr
+    following: ir.Expr
+
+
 class SumSplits(Operation):
-    """Sum `tile` over the innermost grid loop. What follows runs once, on the sum."""
+    """Sum `tile` over the work items that divide its K. What follows runs once, on the sum.
+
+    They differ in the innermost grid loop, or in their `OwnSteps`. `distribute` gives the latter
+    their `piece`.
+    """
 
     tile: tirx.Buffer
+    piece: Piece = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..ir import Code, collect, constant, seq, substitute
+from ..ir import Code, collect, constant, proves, seq, substitute
 from ..plan import PLAN_ATTRIBUTE, Plan
 from ..problem import Problem, ProblemAxis, Scale
-from ..tile_ir.ops import Load, Store, new_tile
+from ..tile_ir.ops import Load, OwnSteps, Store, new_tile
 from ..tile_ir.program import OWN_ELEMENTS, Program
 from ..tile_ir.tensors import tile_count
 from .views import MatrixView
@@ -43,6 +44,17 @@ class Tiling:
         loops = [tirx.For(x, 0, n, tirx.ForKind.PARALLEL, seq()) for x, n in self.grid.items()]
         func = Program(self.problem.func, declarations, loops, body).to_func().without_attr("s_tir")
         return func.with_attr(OWN_ELEMENTS, True).with_attr(PLAN_ATTRIBUTE, self.plan)
+
+    def share_of(self, steps: ir.Expr) -> tuple[Code, ir.Expr, ir.Expr]:
+        """Definitions, the first of the `steps` that this work item takes, and their number."""
+        if not self.plan.stream_k:
+            count = tile_count(steps, self.plan.split_k)
+            return None, self.split * count, count
+        first, count = (tirx.Var(name, "int32") for name in ("first_step", "steps"))
+        asked = partial(OwnSteps, constant(steps), constant(self.plan.stream_k))
+        binds = tirx.Bind(first, asked(True).call()), tirx.Bind(count, asked(False).call())
+        # No piece is empty unless K is, and the passes gain from knowing that.
+        return binds, first, tirx.max(count, 1) if proves(steps > 0) else count
 
     def new_tile(self, name: str, dtype: str) -> tirx.Buffer:
         return new_tile(name, self.plan.tile_m, self.plan.tile_n, dtype)

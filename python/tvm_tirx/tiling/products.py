@@ -42,18 +42,24 @@ def product_program(problem: Problem, plan: Plan, arch: str, by_tma: bool = True
     tiling = Tiling(problem, plan, *(problem.m, problem.n)[:: -1 if plan.swap else 1])
     views, scheme = Views(problem), scheme_of(problem, arch)
     totals = {c: tiling.new_tile("sum", c.result.ty.dtype) for c in problem.contractions}
-    by_depth: dict[object, dict[Contraction, tirx.Buffer]] = defaultdict(dict)
-    for contraction, tile in totals.items():
-        by_depth[contraction.taps, tvm_ffi.StructuralKey(contraction.channels)][contraction] = tile
-    loops = [_KLoop(tiling, views, scheme, group, by_tma) for group in by_depth.values()]
+    groups = ({c: totals[c] for c in group} for group in by_depth(problem))
+    loops = [_KLoop(tiling, views, scheme, group, by_tma) for group in groups]
     body = (
         [(tirx.AllocBuffer(total), zeros(total)) for total in totals.values()],
         [loop.data_checks() for loop in loops] if has_tensor_memory(arch) else None,
-        [serial(loop.steps, loop.step, "k") for loop in loops],
-        map(SumSplits, totals.values()) if plan.split_k > 1 else None,
+        [loop.code() for loop in loops],
+        map(SumSplits, totals.values()) if plan.split_k > 1 or plan.stream_k else None,
         epilogue(tiling, views, totals),
     )
     return tiling.program(views.all, body)
+
+
+def by_depth(problem: Problem) -> list[list[Contraction]]:
+    """The contractions, in groups that can share a loop."""
+    groups = defaultdict(list)
+    for contraction in problem.contractions:
+        groups[contraction.taps, tvm_ffi.StructuralKey(contraction.channels)].append(contraction)
+    return list(groups.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +80,11 @@ class _KLoop:
     def first(self) -> Contraction:
         return next(iter(self.totals))
 
-    @property
-    def steps(self) -> ir.Expr:
-        plan, first = self.tiling.plan, self.first
-        return tile_count(tile_count(first.channels, plan.tile_k) * first.taps, plan.split_k)
+    def code(self) -> Code:
+        """The steps that are this work item's."""
+        steps = tile_count(self.first.channels, self.tiling.plan.tile_k) * self.first.taps
+        binds, first, count = self.tiling.share_of(steps)
+        return binds, serial(count, lambda k: self.step(first + k), "k")
 
     def data_checks(self) -> Iterator[Code]:
         tiling, contraction = self.tiling, self.first
@@ -92,7 +99,7 @@ class _KLoop:
     def step(self, step: ir.Expr) -> Iterator[Code]:
         """All loads, and then the dots: one for each contraction and each partial sum."""
         plan, dots = self.tiling.plan, []
-        block, tap = divide(self.tiling.split * self.steps + step, self.first.taps)
+        block, tap = divide(step, self.first.taps)
         depth = plan.tile_k // self.scheme.parts(plan.tile_k)
         tiles: dict[tuple[MatrixView, int], tuple[tirx.Buffer, bool]] = {}
         for first, (contraction, total) in product(

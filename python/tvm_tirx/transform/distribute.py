@@ -20,17 +20,14 @@ from tvm import ir, tirx
 from ..errors import ScheduleError
 from ..ir import (
     Code,
-    Operation,
     constant,
     divide,
     proves,
-    seq,
     simplify,
     statements,
     substitute,
     variables,
 )
-from ..ir.host_queries import SmCount
 from ..plan import Plan
 from ..target import architecture
 from ..tile_ir.addressing import gathered_by_threads, row_parts
@@ -40,13 +37,7 @@ from ..tile_ir.scalars import dependents, runs_in_step
 from ..tile_ir.tensors import all_of
 from .kernel import Kernel, defined_id, plan_of, scope_id
 from .multicast import multicast_group
-
-
-class Pinned(Operation):
-    """`value`, computed here and now. The compilers would sink its divisions into the K loop."""
-
-    result_dtype = "int32"
-    value: ir.Expr
+from .work_sources import Pinned, StreamK, WorkSource
 
 
 def distribute(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -72,9 +63,9 @@ def distribute(func: tirx.PrimFunc) -> tirx.PrimFunc:
     rows = simplify(constant(tirx.ceildiv(m.extent, plan.cluster_m)))
     columns = simplify(constant(tirx.ceildiv(n.extent, plan.cluster_n)))
     items = simplify(prod((constant(loop.extent) for loop in batch), start=rows * columns))
-    work = tirx.Var("work", "int32")
+    source = (StreamK if plan.stream_k else WorkSource)(items, body, plan)
     indices: dict[ir.Var, ir.Expr] = {}
-    outer, within = divide(work, rows * columns) if batch else (None, work)
+    outer, within = divide(source.tile, rows * columns) if batch else (None, source.tile)
     for loop in reversed(batch):
         outer, indices[loop.loop_var] = divide(outer, loop.extent)
     if plan.band_axis == "m":
@@ -92,21 +83,8 @@ def distribute(func: tirx.PrimFunc) -> tirx.PrimFunc:
         indices[loop.loop_var] = tirx.min(place, loop.extent - 1)
     binds = [tirx.Bind(index, Pinned(value).call()) for index, value in indices.items()]
 
-    clusters = tirx.Var("clusters", "int32")
-    device = [
-        rank_id if plan.cluster_size > 1 else None,
-        scope_id("cta", clusters * plan.cluster_size, "kernel", "cta"),
-        tirx.For(work, 0, items, tirx.ForKind.PARALLEL, seq(binds, body)),
-    ]
-    host = [*program.views, tirx.Bind(clusters, _launched_clusters(items, plan))]
-    return Kernel(func, host, statements(device)).to_func()
-
-
-def _launched_clusters(items: ir.Expr, plan: Plan) -> ir.Expr:
-    if plan.scheduler != "persistent":
-        return items
-    resident, _ = divide(SmCount().call(), plan.cluster_size)
-    return tirx.min(items, resident)
+    device = rank_id if plan.cluster_size > 1 else None, source.device(binds)
+    return Kernel(func, statements([program.views, source.host()]), statements(device)).to_func()
 
 
 def _rotated(index: ir.Expr, first: int, count: ir.Expr) -> ir.Expr:

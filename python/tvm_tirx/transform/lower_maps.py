@@ -20,7 +20,7 @@ from tvm.script import tirx as T
 
 from ..backend.cuda.hardware import TMA
 from ..ir.build import Code, constant, elected, local, ptx, ptx_result, seq, when
-from ..ir.host_queries import SCRATCH, Address, Scratch
+from ..ir.host_queries import Address, Scratch, region
 from ..ir.operation import Operation, as_operation
 from ..ir.rewrite import map_blocks, op_name, operations, simplify, statements
 from ..tile_ir import tensors
@@ -55,7 +55,7 @@ class _Maps:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.memory = kernel, GlobalMemory(kernel)
-        self.scratch = tirx.Var(SCRATCH, Scratch(0).call().ty)
+        self.scratch = region("maps")
         self.places = 0  # for maps, in each CTA's scratch
         self.places_a_cta = tirx.Var("maps_a_cta", "int32")
         self.cursors: list[tirx.Buffer] = []

@@ -4,6 +4,7 @@
 //! and `leave_launcher`, which frees whatever it has not released.
 
 use std::cell::RefCell;
+use std::ffi::c_void;
 
 use crate::boundary::{Result, define};
 use crate::scratch::Scratch;
@@ -38,14 +39,21 @@ pub fn register() -> tvm_ffi::Result<()> {
             // A launcher that does not enter holds one region, so any other is of a failed call.
             let _ = free(with_held(|held| std::mem::take(&mut held.regions)));
         }
-        let scratch = Scratch::new(args.take()?, args.take()?)?;
-        let address = scratch.address();
-        with_held(|held| held.regions.push(scratch));
-        Ok(address)
+        Ok(hold(Scratch::new(args.take()?, args.take()?)?))
+    })?;
+    define("acquire_counters", |args| {
+        let (device_id, count) = (args.take()?, args.take::<u32>()?);
+        Ok(hold(Scratch::counters(device_id, count as usize)?))
     })?;
     define("release_scratch", |_| {
         free(with_held(|held| held.regions.pop()))
     })
+}
+
+fn hold(region: Scratch) -> *mut c_void {
+    let address = region.address();
+    with_held(|held| held.regions.push(region));
+    address
 }
 
 /// Edits what the innermost launcher holds.

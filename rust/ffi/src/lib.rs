@@ -13,6 +13,7 @@ mod recent;
 mod reflection;
 mod runtime;
 mod scratch;
+pub mod stream_k;
 mod tensors;
 
 use std::sync::Once;
@@ -26,6 +27,7 @@ pub fn register_runtime() -> Result<()> {
         runtime::register()?;
         scratch::register()?;
         held::register()?;
+        stream_k::register()?;
         tensors::register()?;
         aligned_copies::register()
     })

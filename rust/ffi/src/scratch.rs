@@ -1,13 +1,14 @@
 //! Device memory that a kernel needs for one launch, from the user's allocator or from the driver.
 
 use std::ffi::c_void;
+use std::ptr::null_mut;
 use std::sync::RwLock;
 
 use tvm_ffi::collections::tensor::Tensor;
 use tvm_ffi::{DLDevice, DLDeviceType, Error, Function, VALUE_ERROR, current_stream};
 
 use crate::boundary::{Result, convert, define};
-use crate::driver::{Driver, StreamMemory};
+use crate::driver::{Driver, KEPT_COUNTERS, StreamMemory};
 use crate::tensors::start_of;
 
 const ALIGNMENT_BYTES: i64 = 128;
@@ -16,6 +17,8 @@ const ALIGNMENT_BYTES: i64 = 128;
 pub enum Scratch {
     Users(Tensor),
     Drivers(StreamMemory),
+    /// Memory that outlives the launch, or none at all.
+    Kept(*mut c_void),
 }
 
 struct Allocator(Function);
@@ -38,6 +41,9 @@ pub fn register() -> tvm_ffi::Result<()> {
 
 impl Scratch {
     pub fn new(device_id: i32, size_bytes: i64) -> Result<Self> {
+        if size_bytes == 0 {
+            return Ok(Self::Kept(null_mut()));
+        }
         let device = DLDevice::new(DLDeviceType::kDLCUDA, device_id);
         let (stream, size_bytes) = (current_stream(&device), size_bytes.max(ALIGNMENT_BYTES));
         let allocator = ALLOCATOR
@@ -54,17 +60,37 @@ impl Scratch {
         })
     }
 
+    /// Words that are zero, and that the launch must leave so.
+    pub fn counters(device_id: i32, count: usize) -> Result<Self> {
+        if count == 0 {
+            return Self::new(device_id, 0);
+        }
+        let stream = current_stream(&DLDevice::new(DLDeviceType::kDLCUDA, device_id));
+        let driver = Driver::get()?;
+        if count <= KEPT_COUNTERS
+            && let Some(address) = driver.kept_counters(device_id, stream)?
+        {
+            return Ok(Self::Kept(address as *mut c_void));
+        }
+        let fresh = Self::new(device_id, 4 * count as i64)?;
+        match driver.clear(device_id, stream, fresh.address() as u64, count) {
+            Ok(()) => Ok(fresh),
+            Err(failure) => fresh.free().and(Err(failure)),
+        }
+    }
+
     pub fn address(&self) -> *mut c_void {
         match self {
             Self::Users(tensor) => start_of(tensor),
             Self::Drivers(memory) => memory.address(),
+            Self::Kept(address) => *address,
         }
     }
 
     /// Frees the memory in stream order, so work that is already queued may still use it.
     pub fn free(self) -> Result<()> {
         match self {
-            Self::Users(_) => Ok(()),
+            Self::Users(_) | Self::Kept(_) => Ok(()),
             Self::Drivers(memory) => memory.free(),
         }
     }

@@ -14,6 +14,7 @@ from ...tile_ir.addressing import tma_refusal
 from ...tile_ir.mma import MmaScheme, mma_verdict, shared_bits
 from ...tile_ir.ops import new_tile
 from ...tiling import side_inputs
+from ...tiling.products import by_depth
 from ...tiling.schemes import scheme_of
 from ...tiling.views import MatrixView, Views
 from ..work import LINE_BYTES, Sizes, estimate
@@ -66,6 +67,7 @@ def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
         stores_by_tma=stores_by_tma,
         block=block,
         taps=taps,
+        loops=len(by_depth(problem)),
     )
     for view, refusal in refusals:
         if view.pixels or view.tap or not product.takes_copy_kinds:

@@ -47,6 +47,7 @@ class ProductShape:
         copies_side_inputs: Threads fill the tiles of scales or positions.
         block: The epilogue takes maxima over runs of this many along N.
         taps: K has this many runs of channels, and no tile spans two.
+        loops: How many different depths the products have.
     """
 
     arch: str
@@ -69,6 +70,7 @@ class ProductShape:
     stores_by_tma: bool
     block: int
     taps: int
+    loops: int = 1
     loads_by_tma: bool = True
 
     def turned(self, swap: bool) -> Self:

@@ -15,6 +15,7 @@ from ...plan import Plan
 from ...tile_ir.ops import PACKED_SLOTS
 from ...tile_ir.registers import SPARE_REGISTERS, SUBTILE_REGISTERS
 from ...tile_ir.scale_words import SCALE_ROWS
+from ...tile_ir.stream_k import RECEIVED_VALUES
 from ..work import Transfer, Work
 from .product import Matrix, ProductShape
 
@@ -88,6 +89,7 @@ def _registers(plan: Plan, product: ProductShape) -> int:
         dots = min(SUBTILE_REGISTERS, plan.tile_n // 2) * product.results
     steps = product.epilogue_loads + 2 * (product.epilogue_calls + (not plan.store_stages))
     epilogue = _STEP_REGISTERS * min(steps, 3)
+    epilogue = max(epilogue, (RECEIVED_VALUES + _STEP_REGISTERS) * bool(plan.stream_k))
     if product.block:  # Subtiles are twice as wide, and wait for their maxima.
         epilogue = SUBTILE_REGISTERS * (3 if on_blackwell else 2)
     prologue = _prologue_registers(plan, product) if product.packs_a(plan.read_a) else 0

@@ -27,10 +27,10 @@ from ...ir.operation import as_operation
 from ...ir.rewrite import map_blocks, renew_definitions, statements
 from ...tile_ir import ops
 from ..channels import Release, Wait
-from ..distribute import Pinned
 from ..kernel import Kernel
 from ..layouts import FragmentLayout
 from ..specialise_warps.roles import WarpRole, role_of
+from ..work_sources import Pinned
 from .blackwell import Blackwell
 from .elements import reduce_rows
 from .fragments import FragmentOp, FusedRun

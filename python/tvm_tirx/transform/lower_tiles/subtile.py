@@ -61,3 +61,8 @@ def subtiles_of(
     yield unrolled(whole, lambda i: body(Subtile(layout, strip, i * width, width)), "subtile")
     if rest:
         yield body(Subtile(layout, strip, constant(whole * width), rest))
+
+
+def every_subtile(layout: FragmentLayout, bits: int, body: Callable[[Subtile], Code]) -> Code:
+    """Run `body` for each subtile of each of the warp's strips."""
+    return unrolled(layout.strips, lambda strip: subtiles_of(layout, strip, bits, body), "strip")

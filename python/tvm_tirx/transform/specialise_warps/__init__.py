@@ -56,14 +56,13 @@ from .work import ping_pong_loop, work_loop
 def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
     kernel = Kernel.of(func)
     plan = kernel.plan
-    *ids, loop = kernel.device
     warps = warps_by_role(kernel)
     warpgroups = -(-sum(warps.values()) // WARPGROUP_WARPS)
-    ids += [
+    kernel = kernel.with_preamble(
         scope_id("warp", warpgroups * WARPGROUP_WARPS, "cta", "warp"),
         scope_id("lane", WARP_THREADS, "warp", "thread"),
-    ]
-    kernel = kernel.with_device(ids, loop)
+    )
+    *definitions, loop = kernel.device
     handovers = Handovers(kernel)
     body = handovers.insert(loop.body)
 
@@ -78,7 +77,7 @@ def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
         consumer = ptx("setmaxnreg.inc.sync.aligned.u32", registers.consumer), consumer
         helpers = ptx("setmaxnreg.dec.sync.aligned.u32", registers.helper), helpers
     kernel = kernel.with_device(
-        ids,
+        definitions,
         handovers.declarations,
         _other_channels(kernel, sum(warps.values())),
         Rendezvous(cluster=plan.cluster_size > 1),
@@ -169,7 +168,8 @@ def _other_channels(kernel: Kernel, working_warps: int) -> Iterator[Code]:
     if plan.store_stages:
         rows = plan.consumers * WARPGROUP_WARPS * STRIP_ROWS
         yield ring(Channel(STAGING, plan.store_stages, "threads", "tma"), rows, SUBTILE_ROW_BYTES)
-    if summed := [shape(op.tile) for op in kernel.ops if isinstance(op, SumSplits)]:
+    if plan.split_k > 1:
+        summed = [shape(op.tile) for op in kernel.ops if isinstance(op, SumSplits)]
         rows, columns = summed[0]
         channel = Channel(INBOX, inbox_strips(rows, plan.split_k), "peers", "threads")
         yield ring(channel, len(summed) * (plan.split_k - 1) * STRIP_ROWS, columns * 4)

@@ -44,7 +44,7 @@ class Kind(Enum):
     FENCE_BEFORE_SYNC = "tcgen05_fence.fence::before"
     FENCE_AFTER_SYNC = "tcgen05_fence.fence::after"
     INIT_FENCE = "fence_mbarrier_init"
-    MAP_WRITE = r"st\.global"
+    MAP_WRITE = r"st\.global\.b32"
     MAP_EDIT = "tensormap_replace"
     MAP_RELEASE = "fence_proxy_tensormap_release"
     MAP_ACQUIRE = "fence_proxy_tensormap_acquire"

@@ -1,6 +1,7 @@
 //! The few calls that we make to the CUDA driver, which is loaded when the first is needed.
 
 mod allocation_class;
+mod counters;
 mod memory;
 mod partitions;
 
@@ -14,6 +15,7 @@ use tvm_ffi::{Error, RUNTIME_ERROR};
 
 use crate::boundary::{Failure, Result};
 use allocation_class::AllocationClasses;
+pub use counters::KEPT_COUNTERS;
 use memory::{CopyOfRows, PoolProperties};
 pub use memory::{Rows, StreamMemory};
 use partitions::Resource;
@@ -77,6 +79,14 @@ driver_api! {
     cuCtxGetDevice(*mut i32);
     cuThreadExchangeStreamCaptureMode(*mut i32);
     cuStreamIsCapturing(Stream, *mut i32);
+    cuStreamGetId(Stream, *mut u64);
+    cuStreamGetCaptureInfo_v3(
+        Stream, *mut i32, *mut u64, *mut *mut c_void, *mut c_void, *mut c_void, *mut c_void
+    );
+    cuUserObjectCreate(*mut *mut c_void, *mut c_void, extern "C" fn(*mut c_void), u32, u32);
+    cuGraphRetainUserObject(*mut c_void, *mut c_void, u32, u32);
+    cuMemAlloc_v2(*mut u64, usize);
+    cuMemsetD32Async(u64, u32, usize, Stream);
     cuStreamGetGreenCtx(Stream, *mut Context);
     cuDeviceGetDevResource(i32, *mut Resource, i32);
     cuGreenCtxGetDevResource(Context, *mut Resource, i32);

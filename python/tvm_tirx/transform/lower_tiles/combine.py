@@ -1,0 +1,285 @@
+"""Sum the partial results of the CTAs that divide a tile's K, in an order that never varies.
+
+Each part of the tile is finished by one of them, to which the others send their sums of it. The
+splits of a cluster use its shared memory, and the pieces of stream-K use scratch memory.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from tvm import ir, tirx
+from tvm.script import tirx as T
+
+from ...backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARP_THREADS
+from ...ir.build import Code, constant, identity, local, ptx, rolled, seq, unrolled, when
+from ...ir.host_queries import Address
+from ...tile_ir.ops import SumSplits, shape
+from ...tile_ir.stream_k import RECEIVED_VALUES, counters_a_tile
+from ..channels import INBOX, Barrier, Receive, address_in, ring_named, slot_offset
+from ..layouts import FragmentLayout
+from ..work_sources import COUNTERS, PARTIALS
+from .memory import as_bits
+from .mma import TensorCores
+from .subtile import Subtile, every_subtile, subtiles_of
+
+type Body = Callable[[Subtile], Code]
+
+_VECTOR = 4  # partial sums travel 16 bytes a thread
+_SEND = "st_async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+# As bits, the sums would be copied while a wgmma runs, and ptxas would then serialise those.
+_TYPES = {"float32": "f32", "int32": "s32"}
+_PATIENCE = 64  # reads of a counter, each of which takes most of a microsecond
+
+
+class Combine(ABC):
+    """`bits` an element sets the width of the subtiles."""
+
+    def __init__(self, sums: list[SumSplits], cores: TensorCores, bits: int) -> None:
+        self.sums, self.cores, self.kernel, self.bits = sums, cores, cores.kernel, bits
+        self.tiles = [op.tile for op in sums]
+        self.layout = FragmentLayout(self.kernel, *shape(self.tiles[0]))
+
+    @abstractmethod
+    def around(self, finish: Body) -> Code:
+        """Exchange the sums, and `finish` the subtiles that fall to this CTA."""
+
+    @abstractmethod
+    def add_others(self, tile: tirx.Buffer, subtile: Subtile) -> Code:
+        """Within `finish`, turn the subtile's registers into the whole sum."""
+
+    def _strip_number(self, strip: ir.Expr) -> ir.Expr:
+        return self.layout.first_row(strip) // STRIP_ROWS
+
+    def _offset(self, message: ir.Expr | int, subtile: Subtile, vector: ir.Expr) -> ir.Expr:
+        """In bytes, among messages of a strip each, which are ordered by vector and then lane."""
+        first = message * self.layout.strip_values + subtile.column // 2 + vector * _VECTOR
+        return (first * WARP_THREADS + self.kernel.lane * _VECTOR) * 4
+
+    def _send(
+        self, subtile: Subtile, store: Callable[[tirx.Buffer, ir.Expr, list[ir.Expr]], Code]
+    ) -> Iterator[Code]:
+        """Call `store(tile, vector, words)` for each vector of the subtile."""
+
+        def send(tile: tirx.Buffer, vector: ir.Expr) -> Code:
+            registers, first = self.cores.registers[tile], subtile.register(vector * _VECTOR)
+            return store(tile, vector, [registers[first + i] for i in range(_VECTOR)])
+
+        yield [self.cores.read(tile, subtile) for tile in self.tiles]
+        yield [unrolled(subtile.values // _VECTOR, partial(send, tile)) for tile in self.tiles]
+
+    def _update(self, tile: tirx.Buffer, at: ir.Expr, value: Callable[[ir.Expr], ir.Expr]) -> Code:
+        registers = self.cores.registers[tile]
+        return tirx.BufferStore(registers, value(registers[at]), [at])
+
+
+class ClusterCombine(Combine):
+    """Each strip belongs to one split, which adds what it receives in the order of the ranks.
+
+    See the PTX ISA's "st.async".
+    """
+
+    def around(self, finish: Body) -> Code:
+        strips = partial(unrolled, self.layout.strips, name="strip")
+        # Every strip is sent before any is awaited, or two CTAs could wait for each other.
+        return strips(self._send_strip), strips(partial(self._finish_strip, finish))
+
+    def add_others(self, tile: tirx.Buffer, subtile: Subtile) -> Code:
+        start = self._inbox(subtile.strip)
+
+        def add(sender: ir.Expr, vector: ir.Expr) -> Iterator[Code]:
+            received = local("received", tile.dtype, _VECTOR)
+            offset = self._offset(self._message(tile, sender), subtile, vector)
+            address = self.kernel.shared_address(start + offset)
+            yield tirx.AllocBuffer(received)
+            yield ptx("ld.shared.v4.b32", *(received[i] for i in range(_VECTOR)), address)
+            first = subtile.register(vector * _VECTOR)
+            yield unrolled(
+                _VECTOR, lambda i: self._update(tile, first + i, lambda x: x + received[i])
+            )
+
+        senders, vectors = self.kernel.plan.split_k - 1, subtile.values // _VECTOR
+        return unrolled(senders, lambda sender: unrolled(vectors, partial(add, sender)), "sender")
+
+    def _place(self, strip: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
+        """This CTA's split, the split that finishes `strip`, and the strip's slot in that one."""
+        number, splits = self._strip_number(strip), self.kernel.plan.split_k
+        return self.kernel.rank // self.kernel.peers, number % splits, number // splits
+
+    def _inbox(self, strip: ir.Expr) -> ir.Expr:
+        return slot_offset(self.kernel, ring_named(self.kernel, INBOX), self._place(strip)[2])
+
+    def _message(self, tile: tirx.Buffer, sender: ir.Expr) -> ir.Expr:
+        return self.tiles.index(tile) * (self.kernel.plan.split_k - 1) + sender
+
+    def _send_strip(self, strip: ir.Expr) -> Code:
+        kernel, (split, owner, slot) = self.kernel, self._place(strip)
+        rank = kernel.rank % kernel.peers + owner * kernel.peers
+        find_inbox, inbox = address_in(rank, kernel.shared_address(self._inbox(strip)))
+        find_barrier, barrier = address_in(rank, Barrier(INBOX, slot).call())
+        sender = tirx.Select(split > owner, tirx.max(split, 1) - 1, split)
+
+        def store(
+            subtile: Subtile, tile: tirx.Buffer, vector: ir.Expr, words: list[ir.Expr]
+        ) -> Code:
+            offset = self._offset(self._message(tile, sender), subtile, vector)
+            return ptx(_SEND, inbox + constant(offset, "uint32"), *map(as_bits, words), barrier)
+
+        sends = subtiles_of(
+            self.layout, strip, self.bits, lambda x: self._send(x, partial(store, x))
+        )
+        return when(owner != split, [find_inbox, find_barrier, sends])
+
+    def _finish_strip(self, finish: Body, strip: ir.Expr) -> Code:
+        split, owner, slot = self._place(strip)
+        messages = len(self.tiles) * (self.kernel.plan.split_k - 1)
+        receive = Receive(INBOX, slot, messages * STRIP_ROWS * self.layout.columns * 4)
+        return when(owner == split, [receive, subtiles_of(self.layout, strip, self.bits, finish)])
+
+
+class ScratchCombine(Combine):
+    """Each subtile has an owner among the pieces, and a counter of the pieces that have sent it.
+
+    A warp sends the subtiles that it does not own, and waits for the others' sums of those that it
+    does. Their CTAs may not be running yet, so in time it gives up and sends those too. Whoever
+    then sends a subtile last finishes it. The sum starts at the owner's piece either way, and
+    the finisher clears the counter.
+
+    Lane `i` tends the counter of the warp's subtile `i`, which is also its bit in the masks.
+    """
+
+    def __init__(self, sums: list[SumSplits], cores: TensorCores, bits: int) -> None:
+        super().__init__(sums, cores, bits)
+        self.width = SUBTILE_ROW_BYTES * 8 // bits
+        self.across = -(-self.layout.columns // self.width)
+        self.piece = sums[0].piece
+        self.sharers = first, last, following = [
+            local(x, "int32") for x in ("first", "last", "next")
+        ]
+        self.number, self.count = self.piece.cluster - first[0], last[0] - first[0] + 1
+        # The last piece owns nothing if its cluster has another to go on to.
+        self.owners, self.slot = following[0] - first[0], first[0] + self.piece.tile
+        self.sent, self.finished = local("sent", "uint32"), local("finished", "uint32")
+
+    def around(self, finish: Body) -> Iterator[Code]:
+        piece, every = self.piece, constant(2 ** (self.layout.strips * self.across) - 1, "uint32")
+        known = zip(self.sharers, (piece.first, piece.last, piece.following), strict=True)
+        yield map(tirx.AllocBuffer, [*self.sharers, self.sent, self.finished])
+        yield [_assign(scalar, 0) for scalar in (*self.sharers, self.sent)]
+        yield _assign(self.finished, every)
+        yield when(piece.tile >= 0, [ptx("mov.b32", scalar[0], x) for scalar, x in known])
+        yield when(self.count > 1, self._exchange(every))
+        yield self._where(self.finished[0], finish)
+
+    def add_others(self, tile: tirx.Buffer, subtile: Subtile) -> Iterator[Code]:
+        batch, pieces = max(RECEIVED_VALUES // subtile.values, 1), self.count
+        received = local("received", tile.dtype, batch * subtile.values)
+        nothing, was_sent = identity(tirx.Add, str(tile.dtype)), self._has(self.sent[0], subtile)
+        owner = self._owner(subtile.strip, subtile.column // self.width)
+        first, each = tirx.Select(was_sent, 0, 1), partial(unrolled, subtile.values)
+
+        def load(turn: ir.Expr, i: ir.Expr) -> Iterator[Code]:
+            piece = tirx.Select(owner + turn < pieces, owner + turn, owner + turn - pieces)
+
+            def vector(number: ir.Expr) -> Code:
+                at = i * subtile.values + number * _VECTOR
+                words = (received[at + j] for j in range(_VECTOR))
+                return ptx(
+                    f"ld.global.cg.v4.{_TYPES[str(tile.dtype)]}",
+                    *words,
+                    self._address(piece, tile, subtile, number),
+                )
+
+            if batch > 1:
+                yield each(lambda j: tirx.BufferStore(received, nothing, [i * subtile.values + j]))
+            yield when(batch == 1 or turn < pieces, unrolled(subtile.values // _VECTOR, vector))
+
+        def add(i: ir.Expr, j: ir.Expr) -> Code:
+            at = i * subtile.values + j
+            return self._update(tile, subtile.register(j), lambda x: x + received[at])
+
+        def add_batch(number: ir.Expr) -> Iterator[Code]:
+            yield tirx.AllocBuffer(received)
+            yield unrolled(batch, lambda i: load(first + number * batch + i, i), "sender")
+            yield unrolled(batch, lambda i: each(partial(add, i)), "sender")
+
+        clear = each(lambda j: self._update(tile, subtile.register(j), lambda _: nothing))
+        batches = tirx.truncdiv(pieces - first + batch - 1, batch)
+        yield when(pieces > 1, [when(was_sent, clear), rolled(batches, add_batch, "batch")])
+
+    def _exchange(self, every: ir.Expr) -> Iterator[Code]:
+        """Two rounds of sending, the second of them empty unless the wait between them fails."""
+        lane, others = self.kernel.lane, constant(self.count - 1, "uint32")
+        strip, across = lane // self.across, lane % self.across
+        due, seen, tries = local("due", "uint32"), local("seen", "uint32"), local("tries", "int32")
+        ctas = self.piece.tile * self.kernel.plan.cluster_size + self.kernel.rank
+        number = ctas * counters_a_tile(*shape(self.tiles[0])) + self._unit(strip, across)
+        counter = _at(self.kernel.names[COUNTERS], number * 4)
+        has = partial(_has_bit, number=lane)
+
+        def store(
+            subtile: Subtile, tile: tirx.Buffer, vector: ir.Expr, words: list[ir.Expr]
+        ) -> Code:
+            address = self._address(self.number, tile, subtile, vector)
+            return ptx(f"st.global.cg.v4.{_TYPES[str(tile.dtype)]}", address, *words)
+
+        def count(order: str, step: int) -> Code:
+            return ptx(
+                f"atom.{order}.gpu.global.add.u32", seen[0], counter, constant(step, "uint32")
+            )
+
+        def send(_: ir.Expr) -> Iterator[Code]:
+            yield self._where(due[0], lambda x: self._send(x, partial(store, x)))
+            yield T.cuda.warp_sync(), when(has(due[0]), count("acq_rel", 1))
+            yield _assign(self.sent, self.sent[0] | due[0])
+            waits = tirx.all(tirx.Not(has(self.sent[0])), has(every), seen[0] != others)
+            read = count("acquire", 0), _assign(tries, tries[0] + 1)
+            yield tirx.While(tirx.all(waits, tries[0] < _PATIENCE), seq(read))
+            yield _ballot(due, waits)
+
+        yield map(tirx.AllocBuffer, (due, seen, tries)), _assign(seen, 0), _assign(tries, 0)
+        yield _ballot(due, tirx.all(has(every), self._owner(strip, across) != self.number))
+        yield rolled(2, send, "round")
+        yield _ballot(self.finished, seen[0] == others), T.cuda.warp_sync()
+        yield when(
+            seen[0] == others, ptx("st.relaxed.gpu.global.b32", counter, constant(0, "uint32"))
+        )
+
+    def _unit(self, strip: ir.Expr, across: ir.Expr) -> ir.Expr:
+        """A subtile's number within the tile."""
+        return self._strip_number(strip) * self.across + across
+
+    def _owner(self, strip: ir.Expr, across: ir.Expr) -> ir.Expr:
+        return tirx.truncmod(self._unit(strip, across), self.owners)
+
+    def _has(self, mask: ir.Expr, subtile: Subtile) -> ir.Expr:
+        return _has_bit(mask, subtile.strip * self.across + subtile.column // self.width)
+
+    def _where(self, mask: ir.Expr, body: Body) -> Code:
+        return every_subtile(self.layout, self.bits, lambda x: when(self._has(mask, x), body(x)))
+
+    def _address(
+        self, piece: ir.Expr, tile: tirx.Buffer, subtile: Subtile, vector: ir.Expr
+    ) -> ir.Expr:
+        """Scratch memory is ordered by slot, rank, tile and strip."""
+        kernel, strips = self.kernel, self.layout.rows // STRIP_ROWS
+        cta = (self.slot + piece) * kernel.plan.cluster_size + kernel.rank
+        strip = (cta * len(self.tiles) + self.tiles.index(tile)) * strips
+        offset = self._offset(strip + self._strip_number(subtile.strip), subtile, vector)
+        return _at(kernel.names[PARTIALS], offset)
+
+
+def _at(start: ir.Expr, offset_bytes: ir.Expr) -> ir.Expr:
+    return constant(Address(start).call() + offset_bytes, "uint64")
+
+
+def _assign(scalar: tirx.Buffer, value: ir.Expr | int) -> Code:
+    return tirx.BufferStore(scalar, constant(value, str(scalar.dtype)), [0])
+
+
+def _has_bit(mask: ir.Expr, number: ir.Expr) -> ir.Expr:
+    return (mask >> constant(number, "uint32")) & constant(1, "uint32") > 0
+
+
+def _ballot(mask: tirx.Buffer, holds: ir.Expr) -> Code:
+    return ptx("vote_sync.ballot.b32", mask[0], tirx.convert(holds), constant(2**32 - 1, "uint32"))
