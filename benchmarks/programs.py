@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tvm import te, tirx
 from tvm.ir import Expr
 
-DTYPE = "bfloat16"
+DTYPE, FP8 = "bfloat16", "float8_e4m3fn"
 
 
 def f32(value: Expr) -> Expr:
@@ -40,7 +40,18 @@ def function(
     return te.create_prim_func([*inputs, y])
 
 
-def product(m: int | None, n: int, k: int, dtype: str = DTYPE) -> tirx.PrimFunc:
+def product(m: int | Expr | None, n: int, k: int, dtype: str = DTYPE) -> tirx.PrimFunc:
     """`X @ W.T`. With no `m`, that is symbolic."""
-    x, w = placeholders(dtype, X=(m or tirx.Var("m", "int32"), k), W=(n, k))
+    x, w = placeholders(dtype, X=(tirx.Var("m", "int32") if m is None else m, k), W=(n, k))
     return function([x, w], linear(x, w), dtype=dtype)
+
+
+def block_scaled(m: int | Expr, n: int, k: int) -> tirx.PrimFunc:
+    """`A @ B.T` in fp8, with 1 x 128 scales on A and 128 x 128 on B."""
+    a, b = placeholders(FP8, A=(m, k), B=(n, k))
+    sa, sb = placeholders("float32", SA=(m, k // 128), SB=(n // 128, k // 128))
+
+    def term(i, j, r):
+        return f32(a[i, r]) * sa[i, r // 128] * (f32(b[j, r]) * sb[j // 128, r // 128])
+
+    return function([a, b, sa, sb], contraction(m, n, k, term))

@@ -14,10 +14,19 @@ from tvm_tirx.formats import sparse_index
 
 from ..cases import Case, Draw, kind, normal
 from ..contenders import Contender, eager, kernel, operators, pytorch
-from ..programs import DTYPE, contraction, f32, function, linear, placeholders, product
+from ..programs import (
+    DTYPE,
+    FP8,
+    block_scaled,
+    contraction,
+    f32,
+    function,
+    linear,
+    placeholders,
+    product,
+)
 
 _LAYER = 4096, 14336, 4096
-_FP8 = "float8_e4m3fn"
 _FP8_TOLERANCE = 2**-7  # Hopper's MMA keeps about 14 bits of a sum.
 
 
@@ -38,7 +47,7 @@ def fp8(m, n, k, scales):
     rows = (m, n) if scales == "row" else (1, 1)
 
     def program():
-        a, b = placeholders(_FP8, A=(m, k), B=(n, k))
+        a, b = placeholders(FP8, A=(m, k), B=(n, k))
         sa, sb = placeholders("float32", SA=(rows[0], 1), SB=(rows[1], 1))
 
         def scaled(total, i, j):
@@ -54,21 +63,11 @@ def fp8(m, n, k, scales):
     return Case(inputs, reference, ours, {"torch._scaled_mm": eager(_scaled_mm)}, _FP8_TOLERANCE)
 
 
-def block_scaled_loops(m, n, k):
-    a, b = placeholders(_FP8, A=(m, k), B=(n, k))
-    sa, sb = placeholders("float32", SA=(m, k // 128), SB=(n // 128, k // 128))
-
-    def term(i, j, r):
-        return f32(a[i, r]) * sa[i, r // 128] * (f32(b[j, r]) * sb[j // 128, r // 128])
-
-    return function([a, b, sa, sb], contraction(m, n, k, term))
-
-
 def block_scaled_tiles(M, N, K):
     @T.prim_func
     def main(
-        A: T.Buffer((M, K), _FP8),
-        B: T.Buffer((N, K), _FP8),
+        A: T.Buffer((M, K), FP8),
+        B: T.Buffer((N, K), FP8),
         SA: T.Buffer((M, K // 128), "float32"),
         SB: T.Buffer((N // 128, K // 128), "float32"),
         C: T.Buffer((M, N), DTYPE),
@@ -91,8 +90,8 @@ def block_scaled_dots(M, N, K):
 
     @T.prim_func
     def main(
-        A: T.Buffer((M, K), _FP8),
-        B: T.Buffer((N, K), _FP8),
+        A: T.Buffer((M, K), FP8),
+        B: T.Buffer((N, K), FP8),
         SA: T.Buffer((M, K // 128), "uint8"),
         SB: T.Buffer((N, K // 128), "uint8"),
         C: T.Buffer((M, N), DTYPE),
@@ -130,7 +129,7 @@ def fp8_blocks(m, n, k):
 
     scales = [2.0 ** torch.randint(-8, -4, (rows, k // 128)) for rows in (m, n // 128)]
     ours = {
-        "tvm.compile": kernel(block_scaled_loops, m, n, k),
+        "tvm.compile": kernel(block_scaled, m, n, k),
         **operators(ops.scaled_matmul),
         "tiles": kernel(block_scaled_tiles, m, n, k),
         "tiles, dot_scaled": kernel(block_scaled_dots, m, n, k).on(as_e8m0),

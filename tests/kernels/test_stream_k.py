@@ -10,8 +10,8 @@ from plans import PAIR, PLAIN
 from programs import arguments, matmul
 
 import tvm_tirx
-from tvm_tirx.backend.cuda import native
 from tvm_tirx.transform.lower_tiles import combine
+from tvm_tirx.transform.work_sources import streaming_clusters
 
 STREAMED = PLAIN | {"stream_k": 1}
 PLANS = {
@@ -26,7 +26,7 @@ PLANS = {
 @given(st.integers(0, 147), st.integers(0, 2**27), st.integers(1, 148), st.integers(0, 64))
 def test_no_run_is_empty_or_longer_than_a_tile(tiles, steps, resident, gain):
     tiles %= resident
-    if clusters := native.call("streaming_clusters", tiles, steps, resident, gain):
+    if clusters := streaming_clusters(tiles, steps, resident, gain):
         assert tiles < clusters <= min(resident, tiles * steps)
         assert steps - -(-tiles * steps // clusters) >= gain > 0
         assert (tiles * steps + 1) * clusters < 2**31
@@ -34,7 +34,7 @@ def test_no_run_is_empty_or_longer_than_a_tile(tiles, steps, resident, gain):
 
 @pytest.mark.parametrize("tiles, clusters", [(1, 32), (40, 120), (70, 132), (128, 0)])
 def test_a_tile_has_a_whole_number_of_clusters_unless_more_save_enough(tiles, clusters):
-    assert native.call("streaming_clusters", tiles, 64, 132, 4) == clusters
+    assert streaming_clusters(tiles, 64, 132, 4) == clusters
 
 
 @on_each_machine

@@ -4,6 +4,7 @@ from math import gcd, log2, prod
 
 from ..backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARPGROUP_WARPS, has_tensor_memory
 from ..plan import Plan
+from ..transform.work_sources import streaming_clusters
 from .machines import Machine, machine_of
 from .work import LINE_BYTES, Transfer, Work, ceil_div
 
@@ -15,11 +16,17 @@ def estimate_us(plan: Plan, work: Work, arch: str) -> float:
     machine, (rows, columns) = machine_of(arch), work.cluster_grid(plan)
     clusters, resident = work.batch * rows * columns, machine.resident_clusters(plan.cluster_size)
     waves = ceil_div(clusters, resident)
-    busy_sms = clusters * plan.cluster_size / waves
+    steps, left = ceil_div(work.steps, plan.split_k), clusters % resident
+    streamers = streaming_clusters(left, steps, resident, plan.stream_k) if plan.stream_k else 0
+    last_steps = ceil_div(left * steps, streamers) if streamers else steps
+    busy_sms = clusters * steps * plan.cluster_size / ((waves - 1) * steps + last_steps)
 
-    loop = ceil_div(work.steps, plan.split_k) * _step(plan, work, machine, busy_sms, waves)
+    step = _step(plan, work, machine, busy_sms, waves)
+    loop = steps * step
     epilogue, exposed = _epilogue(plan, work, arch)
     ending = epilogue + machine.exchange * (plan.split_k > 1)
+    if streamers:
+        ending += combine_us(work.sum_bytes, machine) * (1 + bool(streamers % left) / 2)
     if plan.scheduler == "one_shot":
         tile = loop + ending + machine.latency
     elif plan.ping_pong or plan.accumulators > 1:
@@ -29,9 +36,14 @@ def estimate_us(plan: Plan, work: Work, arch: str) -> float:
     readers = rows if work.m <= work.n else columns
     reads = _dram_reads(plan, work, machine, waves) / machine.dram_bytes
     reads *= 1 + machine.shared_miss * log2(min(readers, 4))
-    running = machine.together((waves - 1) * tile + loop, reads)
+    running = machine.together((waves - 1) * tile + last_steps * step, reads)
     filling = _mma(plan, work, machine)
     return filling + running + ending + machine.cluster * log2(plan.cluster_size)
+
+
+def combine_us(sum_bytes: float, machine: Machine) -> float:
+    """The time for stream-K's pieces to pass on the sums of a tile."""
+    return machine.combine + sum_bytes / machine.partial_bytes
 
 
 def _step(plan: Plan, work: Work, machine: Machine, busy_sms: float, waves: int) -> float:

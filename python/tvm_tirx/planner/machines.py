@@ -19,6 +19,7 @@ class Machine:
     fmas: float  # of one SM, outside its tensor cores
     shared_bytes: float  # through one SM's shared memory
     store_bytes: float  # from one SM's consumers to their output
+    partial_bytes: float  # of one SM's sums, to scratch memory and back
     l2_load_bytes: float  # from L2 into all SMs
     dram_bytes: float
     # Delays.
@@ -30,6 +31,7 @@ class Machine:
     subtile: float  # to stage and store one subtile
     cluster: float  # to launch and join a cluster, for each doubling of its size
     exchange: float  # to pass partial sums between splits
+    combine: float  # to pass them between the pieces of stream-K
     # Penalties, as factors.
     split_line: float  # for a row that straddles two lines of L2
     shared_miss: float  # for DRAM's data when several clusters wait for it
@@ -67,6 +69,8 @@ HOPPER = Machine(
     subtile=0.214,
     cluster=0.299,
     exchange=0.626,
+    combine=2.0,
+    partial_bytes=40e3,
     split_line=2.34,
     shared_miss=0.066,
     lone_consumer=1.01,

@@ -65,6 +65,7 @@ class Work:
         registers, wanted_registers: What a consumer's thread must have of its `budget`, and
             what it is likely to spill without.
         mma_width: The columns of the widest dot.
+        sum_bytes: The sums of one tile, which the CTAs that divide its K exchange.
     """
 
     batch: int
@@ -90,6 +91,7 @@ class Work:
     registers: int = 0
     wanted_registers: int = 0
     mma_width: int = 0
+    sum_bytes: int = 0
 
     def cluster_grid(self, plan: Plan) -> tuple[int, int]:
         """The rows and columns of clusters that cover one batch."""

@@ -6,7 +6,7 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..backend.cuda import native, op
+from ..backend.cuda import op
 from ..ir import Code, as_operation, constant, seq, simplify, statements, substitute
 from ..ir.host_queries import (
     Counters,
@@ -17,6 +17,7 @@ from ..ir.host_queries import (
     StreamingClusters,
     lower_host_queries,
 )
+from ..transform.work_sources import streaming_clusters
 from .arguments import aligned
 
 
@@ -85,7 +86,7 @@ def _fold(block: tirx.Stmt) -> Iterator[Code]:
 
 def _value_of(value: ir.Expr) -> ir.Expr:
     if isinstance(as_operation(value), StreamingClusters):
-        return constant(native.call("streaming_clusters", *(simplify(x).value for x in value.args)))
+        return constant(streaming_clusters(*(simplify(x).value for x in value.args)))
     return simplify(once.value if isinstance(once := as_operation(value), Once) else value)
 
 

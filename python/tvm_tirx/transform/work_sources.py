@@ -7,6 +7,7 @@ from math import prod
 
 from tvm import ir, tirx
 
+from ..backend.cuda import native
 from ..ir import Code, Operation, as_operation, constant, divide, seq, simplify, statements
 from ..ir.host_queries import Counters, Once, Scratch, SmCount, StreamingClusters, region
 from ..plan import Plan
@@ -23,6 +24,12 @@ class Pinned(Operation):
 
     result_dtype = "int32"
     value: ir.Expr
+
+
+def streaming_clusters(tiles: int, steps: int, resident: int, least_gain: int) -> int:
+    """What `StreamingClusters` gives for those values."""
+    count: int = native.call("streaming_clusters", tiles, steps, resident, least_gain)
+    return count
 
 
 class WorkSource:

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from itertools import product as every
-from math import inf, log2
+from math import ceil, inf, log2
 from typing import Any
 
 from ...backend.cuda.hardware import SM, SWIZZLE_BYTES
 from ...backend.cuda.warps import has_tensor_memory, mma_rows
 from ...tile_ir.registers import SPARE_REGISTERS
+from ...transform.work_sources import streaming_clusters
+from ..cost import combine_us
 from ..machines import machine_of
 from ..work import Fields, ceil_div, options
 from .product import ProductShape
 
 _WIDTHS = range(8, SM.max_mma_columns + 1, 8)
+_MOST_STREAMED_WAVES = 8  # After so many, the last one matters little.
 _MOST_VALUES = SM.warpgroup_warps * SM.warp_threads * (SM.max_thread_registers - SPARE_REGISTERS)
 
 
@@ -36,7 +39,7 @@ def outlines(product: ProductShape, fixed: Fields) -> Iterator[dict[str, Any]]:
                 options(fixed, "split_k", splits),
                 options(fixed, "tile_k", _depths(product, tiles, fixed)),
             ):
-                yield consumers | {
+                outline = consumers | {
                     "tile_n": tile_n,
                     "tile_k": tile_k,
                     "cluster_m": cluster_m,
@@ -44,6 +47,25 @@ def outlines(product: ProductShape, fixed: Fields) -> Iterator[dict[str, Any]]:
                     "cta_group": cta_group,
                     "split_k": split_k,
                 }
+                yield outline | {"stream_k": fixed.get("stream_k", 0)}
+                if split_k == 1 and "stream_k" not in fixed:
+                    gain, size = least_gain(outline, product), cluster_m * cluster_n
+                    last_wave = tiles % sms // size, product.steps(tile_k), sms // size
+                    if tiles < _MOST_STREAMED_WAVES * sms and streaming_clusters(*last_wave, gain):
+                        yield outline | {"stream_k": gain}
+
+
+def least_gain(outline: Fields, product: ProductShape) -> int:
+    """The steps that stream-K's combine is worth."""
+    m, n, k, machine = (
+        outline["tile_m"],
+        outline["tile_n"],
+        outline["tile_k"],
+        machine_of(product.arch),
+    )
+    loads = (m * product.a_bits + n * product.b_bits) * k / 8 / machine.shared_bytes
+    step = max(m * n * k * product.macs_a_value / machine.macs, 2 * loads, machine.step)
+    return ceil(combine_us(m * n * product.results * 4, machine) / step)
 
 
 def least_us(outline: Fields, product: ProductShape) -> float:
@@ -61,7 +83,8 @@ def least_us(outline: Fields, product: ProductShape) -> float:
         product.b_bits,
     )
     clusters = product.batch * ceil_div(product.m, m * down) * ceil_div(product.n, n * across)
-    waves = ceil_div(clusters, machine.resident_clusters(size := down * across * split) or 1)
+    waves = clusters / (machine.resident_clusters(size := down * across * split) or 1)
+    waves = waves if outline.get("stream_k") else ceil(waves)
     depth, steps = waves * product.k / split, waves * product.steps(k) / split
     rows = min(m, product.m) * a_bits / across + min(n, product.n) * b_bits / down
     pause = promoted * (machine.pause + m * n / machine.fmas) / cooperating**2

@@ -75,6 +75,7 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         registers=(registers := _registers(plan, product)),
         wanted_registers=registers + _early_loads(plan, product),
         mma_width=n,
+        sum_bytes=m * n * results * 4,
     )
 
 
