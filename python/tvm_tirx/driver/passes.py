@@ -13,6 +13,7 @@ from ..transform.lower_channels import lower_channels
 from ..transform.lower_maps import lower_maps
 from ..transform.lower_tiles import lower_tiles
 from ..transform.plan_memory import plan_memory
+from ..transform.share_scans import share_scans
 from ..transform.specialise_warps import specialise_warps
 from ..transform.verify import verify
 
@@ -21,6 +22,7 @@ PASSES: tuple[Callable[[tirx.PrimFunc], tirx.PrimFunc], ...] = (
     distribute,
     assign_layouts,
     specialise_warps,
+    share_scans,
     plan_memory,
     lower_tiles,
     hoist_invariants,

@@ -20,7 +20,7 @@ from .elements import ElementReader, compute_block, compute_subtile, reduce_bloc
 from .memory import GlobalMemory
 from .mma import TensorCores
 from .pairs import compute_pairs, read_matrices
-from .stores import store_by_tma, store_directly
+from .stores import is_staged, store_directly, store_staged
 from .subtile import Subtile, every_subtile
 
 type FragmentOp = Elementwise | Reduce | Store | SumSplits
@@ -84,9 +84,9 @@ class FusedRun:
             elif isinstance(op, SumSplits):
                 assert self._combine
                 yield self._combine.add_others(op.tile, subtile)
-            elif self.cores.kernel.plan.store_stages and op.mask is None:
+            elif is_staged(op, self.cores.kernel):
                 for part in subtile.parts(SUBTILE_ROW_BYTES * 8 // op.tensor.dtype.bits):
-                    yield store_by_tma(op, self.cores.registers[op.tile], part)
+                    yield store_staged(op, elements, part)
             elif op.every > 1:
                 for run in subtile.parts(op.every):
                     yield store_directly(op, elements, run.parts(8)[0])

@@ -1,24 +1,30 @@
-"""Stores a warp's subtile to a tensor: through shared memory and TMA, or directly."""
+"""Stores a warp's subtile to a tensor: through shared memory, or directly."""
 
 from collections.abc import Callable, Iterator
 
 from tvm import ir, tirx
 
 from ...backend.cuda import hardware
-from ...backend.cuda.warps import STRIP_ROWS, SUBTILE_BYTES
-from ...ir.build import Code, constant, elected, local, ptx, ptx_result, unrolled, when
+from ...backend.cuda.hardware import TMA
+from ...backend.cuda.warps import STRIP_ROWS, SUBTILE_BYTES, WARP_THREADS
+from ...ir import Code, constant, divide, elected, local, pinned, ptx, seq, unrolled, when
+from ...ir.build import ptx_result
+from ...ir.rewrite import operations
 from ...tile_ir.addressing import TensorMap
-from ...tile_ir.copies import at_element, indices_of
-from ...tile_ir.ops import Store
+from ...tile_ir.copies import at_element, indices_of, is_inside
+from ...tile_ir.ops import Column, Row, Store, shape, tiles_in
+from ...tile_ir.scalars import knowing_scalars
 from ..channels import STAGING, Acquire, Publish, Release, held_offset, ring_named
+from ..kernel import Kernel
 from ..layouts import SharedLayout
 from .elements import ElementReader
-from .memory import PAIR_TYPES, as_bits, pack_pair, store_shared
+from .memory import PAIR_TYPES, GlobalMemory, as_bits, pack_pair, store_shared
 from .subtile import Subtile
 from .tma import cache_hint, coordinates, store_opcode
 
 type Address = Callable[[ir.Expr, ir.Expr], ir.Expr]
 
+_VECTOR_WORDS = 4
 _BYTE_PAIR_TYPES = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
 
 
@@ -43,8 +49,31 @@ def store_directly(op: Store, elements: ElementReader, subtile: Subtile) -> Code
     return when(op.enabled, when(owns, subtile.for_each_value(store)))
 
 
-def store_by_tma(op: Store, registers: tirx.Buffer, subtile: Subtile) -> Code:
-    """Stage a subtile in the warp's own part of shared memory, and store it with TMA."""
+def is_staged(op: Store, kernel: Kernel) -> bool:
+    """Whether a store goes through shared memory.
+
+    One with a mask does if that takes or leaves whole rows, and TMA stores such tiles to the tensor
+    elsewhere in the kernel, as at the edge of ragged data. Then the launcher aligns the tensor.
+    """
+    if not kernel.plan.store_stages or op.mask is None:
+        return bool(kernel.plan.store_stages)
+
+    def form(store: Store) -> list[object]:
+        is_own = store.tile.scope() != "shared" and store.rows is None and not store.reduce
+        return [is_own, store.every, shape(store.tile), store.transpose, vars(store.box)]
+
+    by_tma = (x for x in kernel.ops if isinstance(x, Store) and x.mask is None and not x.reduce)
+    if not any(x.tensor.same_as(op.tensor) and form(x) == form(op) and form(x)[0] for x in by_tma):
+        return False
+    unit = TMA.alignment_bytes * 8 // op.tensor.dtype.bits
+    is_aligned = knowing_scalars(seq(kernel.device), set()).can_prove(op.origin[-1] % unit == 0)
+    by_rows = not (tiles_in(op.mask) or operations(op.mask, Row if op.transpose else Column))
+    return is_aligned and by_rows
+
+
+def store_staged(op: Store, elements: ElementReader, subtile: Subtile) -> Code:
+    """Stage a subtile in the warp's own part of shared memory, and store it from there."""
+    registers = elements.cores.registers[op.tile]
     kernel, dtype = subtile.layout.kernel, op.tensor.dtype
     rows, columns = _oriented(op, STRIP_ROWS, subtile.width)
     row_bytes = columns * dtype.bits // 8
@@ -62,13 +91,41 @@ def store_by_tma(op: Store, registers: tirx.Buffer, subtile: Subtile) -> Code:
     if str(dtype) in _BYTE_PAIR_TYPES and str(op.tile.dtype) in ("float32", *PAIR_TYPES):
         stage = _stage_byte_pairs
     top = subtile.layout.first_row(subtile.strip)
-    tensor_map = TensorMap(op.tensor, rows, columns, staged.swizzle, written=True).call()
-    place = coordinates(op, *_oriented(op, top, subtile.column))
-    hint, create_policy, policy = cache_hint(op.eviction)
-    copy = ptx(store_opcode(op) + hint, tensor_map, *place, kernel.shared_address(start), *policy)
     fill = Acquire(STAGING), stage(op, registers, subtile, address), Publish(STAGING)
-    drain = elected(create_policy, copy), Release(STAGING)
-    return when(op.enabled, when(subtile.layout.holds(top, 0), [fill, drain]))
+    if op.mask is None:
+        tensor_map = TensorMap(op.tensor, rows, columns, staged.swizzle, written=True).call()
+        place = coordinates(op, *_oriented(op, top, subtile.column))
+        hint, create_policy, policy = cache_hint(op.eviction)
+        source = kernel.shared_address(start)
+        drain = elected(
+            create_policy, ptx(store_opcode(op) + hint, tensor_map, *place, source, *policy)
+        )
+    else:
+        drain = _store_vectors(op, elements.memory, subtile, address)
+    return when(op.enabled, when(subtile.layout.holds(top, 0), [fill, drain, Release(STAGING)]))
+
+
+def _store_vectors(op: Store, memory: GlobalMemory, subtile: Subtile, address: Address) -> Code:
+    """Copy a staged subtile 16 bytes a lane, where the mask holds."""
+    layout, unit = subtile.layout, TMA.alignment_bytes * 8 // op.tensor.dtype.bits
+    rows, columns = _oriented(op, STRIP_ROWS, subtile.width)
+    pin, lane = pinned("lane", layout.kernel.lane)  # or all addresses would be worked out first
+
+    def copy(turn: ir.Expr) -> Iterator[Code]:
+        down, along = divide(turn * WARP_THREADS + lane, columns // unit)
+        row, column = _oriented(op, down, along * unit)
+        place = layout.first_row(subtile.strip) + row, subtile.column + column
+        indices, words = indices_of(op, *place), local("words", "uint32", _VECTOR_WORDS)
+        wanted = memory.read_all(at_element(op.mask, *place))
+        vector = [words[i] for i in range(_VECTOR_WORDS)]
+        moves = (
+            ptx("ld.shared.v4.b32", *vector, address(row, column)),
+            ptx("st.global.v4.b32", memory.pointer(op.tensor[tuple(indices)]), *vector),
+        )
+        yield tirx.AllocBuffer(words)
+        yield when(tirx.all(down < rows, wanted, is_inside(op.tensor, indices)), moves)
+
+    return seq(pin, unrolled(-(-rows * columns // unit // WARP_THREADS), copy, "turn"))
 
 
 def _stage_matrices(

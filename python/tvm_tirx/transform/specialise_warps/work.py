@@ -42,16 +42,36 @@ def ping_pong_loop(kernel: Kernel, loop: tirx.For, body: Code) -> Code:
     They take turns to run their dots, so one's epilogue overlaps the other's main loop.
     """
     owner = local("owner", "int32")
-    scalars = list(takewhile(is_scalar_statement, statements(body)))
+    scalars = list(takewhile(_is_scalar_work, statements(body)))
     own = statements(body)[len(scalars) :]
-    last = max(i for i, stmt in enumerate(own) if operations(stmt, Wait | Dot))
-    mine = TakeTurn(), own[: last + 1], PassTurn(), own[last + 1 :]
+    mine = TakeTurn(), _passing_turn(own)
     item = (
         scalars,
         when(owner[0] == kernel.consumer, mine, _skip(own)),
         tirx.BufferStore(owner, 1 - owner[0], [0]),
     )
     return tirx.AllocBuffer(owner), tirx.BufferStore(owner, 0, [0]), work_loop(kernel, loop, item)
+
+
+def _passing_turn(block: Code) -> Code:
+    """`block`, which passes the turn after the last dot of whichever branch it takes."""
+    own = statements(block)
+    last = max((i for i, stmt in enumerate(own) if operations(stmt, Wait | Dot)), default=None)
+    if last is None:
+        return PassTurn(), own
+    if isinstance(stmt := own[last], tirx.IfThenElse):
+        ending = when(stmt.condition, _passing_turn(stmt.then_case), _passing_turn(stmt.else_case))
+        return own[:last], ending, own[last + 1 :]
+    return own[: last + 1], PassTurn(), own[last + 1 :]
+
+
+def _is_scalar_work(stmt: tirx.Stmt) -> bool:
+    """Whether it has only scalars in it, and so need not wait for a turn."""
+    if isinstance(stmt, tirx.For | tirx.While | tirx.IfThenElse) and not as_tile_op(stmt):
+        is_branch = isinstance(stmt, tirx.IfThenElse)
+        inner = statements([stmt.then_case, stmt.else_case] if is_branch else stmt.body)
+        return all(map(_is_scalar_work, inner))
+    return is_scalar_statement(stmt)
 
 
 def _skip(block: Code) -> list[tirx.Stmt]:
