@@ -43,6 +43,7 @@ def tiles_to_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
     }
     body = tvm_ffi.structural_map(with_saturated_origins(func.body), (tirx.Stmt, _lower))
     body = seq(map(tirx.AllocBuffer, arrays.values()), substitute(body, arrays))
+    body = map_operations(body, ops.Reciprocal, lambda op: 1.0 / op.value)
     edits = [(ir.Call, _by_byte_offset), (tirx.Cast, _kept_rounding)]
     return func.with_body(tvm_ffi.structural_map(map_operations(body, ops.Exp2, _flushed), edits))
 
