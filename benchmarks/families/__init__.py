@@ -15,6 +15,7 @@ FAMILIES = (
     "decode",
     "prefill",
     "models",
+    "training",
     "host",
     "builds",
 )

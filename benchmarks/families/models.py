@@ -8,7 +8,7 @@ from torch.nn import functional
 import tvm_tirx.torch as ops
 
 from ..cases import Case, kind, normal, weights
-from ..contenders import eager, operators, pytorch, relax, torch_compile
+from ..contenders import operators, pytorch, relax
 
 _HEAD_SIZE = 128
 _ROUNDINGS = 12  # A block rounds about this often on the way from an input to an output.
@@ -121,24 +121,3 @@ def resnet(images, side, channels):
     shapes = (channels, 3, 3), (2 * channels, 3, 3), (channels, 1, 1)
     inputs = [normal(images, channels, side, side), *(weights(2 * channels, *s) for s in shapes)]
     return _case(block, inputs + [normal(2 * channels) for _ in shapes])
-
-
-@kind((4096, 4096), draw=_draw_layer)
-def mlp_backward(tokens, width):
-    """Llama's MLP, forward and backward. Every gradient is checked."""
-
-    def gradients(forward, dy, *inputs):
-        leaves = [x.detach().requires_grad_() for x in inputs]
-        return torch.autograd.grad(forward(*leaves), leaves, dy)
-
-    def ways(library, *names):
-        forward = partial(_mlp, library)
-        steps = (partial(gradients, f) for f in (forward, torch_compile(forward)))
-        return {name: eager(step, 2 * _ROUNDINGS) for name, step in zip(names, steps, strict=True)}
-
-    inputs = [normal(tokens, width), normal(tokens, width), *_mlp_weights(width)]
-    ours, peers = (
-        ways(ops, "operators", "operators, compiled"),
-        ways(_PyTorch, "eager", "torch.compile"),
-    )
-    return Case(inputs, partial(gradients, partial(_mlp, _PyTorch)), ours, peers)

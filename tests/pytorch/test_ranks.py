@@ -123,6 +123,11 @@ def run_rank(meeting, rank):
     for ours, theirs in zip(spread, whole, strict=True):
         torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad, rtol=1e-5, atol=1e-3)
 
+    y = ops.mlp(spread[0], *spread[2:4], activation="silu").full_tensor()
+    silu = torch.nn.functional.silu(x @ up.T) @ down.T
+    ours, theirs = torch.autograd.grad(y.sum(), spread[2]), torch.autograd.grad(silu.sum(), up)
+    torch.testing.assert_close(ours[0].full_tensor(), theirs[0], rtol=1e-5, atol=1e-3)
+
     with torch.no_grad():  # An activation needs the whole sum first.
         for activation, active in ((None, expected), ("relu", expected.relu())):
             y = ops.linear(hidden, *spread[3:], activation, spread[0]).full_tensor()
@@ -141,6 +146,19 @@ def run_rank(meeting, rank):
         for product in (scaled, grouped):
             assert not product.placements[0].is_replicate()
             assert torch.equal(product.full_tensor().float(), a.float() @ b.float().T)
+
+    experts = [torch.randint(-1, 2, x).half() for x in ((8, 8), *[(2, 16, 8)] * 2, (2, 8, 16))]
+    counts, gradients = torch.tensor([3, 5]), []
+    for *tensors, sizes in (
+        [*experts, counts],
+        [*map(on_mesh, experts, (None, 1, 1, 2)), on_mesh(counts)],
+    ):
+        tensors = [tensor.requires_grad_() for tensor in tensors]
+        y = ops.grouped_matmul(
+            ops.gated_grouped_matmul(*tensors[:3], sizes, "relu"), tensors[3], sizes
+        )
+        gradients.append(torch.autograd.grad(y.sum(), tensors))
+    assert all(torch.equal(x, y.full_tensor()) for x, y in zip(*gradients, strict=True))
 
     schedule = sharded(matmul(16, 16, 32, "float16", "float32"), "k", mesh)
     *inputs, output = (place.to_torch() for place in schedule.placements.values())

@@ -1,5 +1,7 @@
 """The PyTorch operators, against PyTorch in float64. They need PyTorch, and run on the CPU too."""
 
+from functools import partial
+
 import pytest
 import tvm
 from tvm import tirx
@@ -76,26 +78,60 @@ def test_linear_and_its_gradients(activation, draw):
         assert_close(*pair, roundings=4)
 
 
+def assert_trains(ours, theirs, tensors, roundings):
+    """Checks the result and every gradient, and that they repeat bit for bit."""
+    exact = wide(*(x.requires_grad_() for x in tensors))
+    expected = theirs(*exact)
+    dy = torch.randn_like(expected).to(tensors[0].dtype)
+    first, second = ([y := ours(*tensors), *torch.autograd.grad(y, tensors, dy)] for _ in "12")
+    assert all(map(torch.equal, first, second))
+    assert_close(first[0], expected, roundings)
+    for pair in zip(first[1:], torch.autograd.grad(expected, exact, dy.double()), strict=True):
+        assert_close(*pair, roundings=2 * roundings)
+
+
+def traced(function):
+    return torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=True)
+
+
+def in_two_operators(x, gate, up, down):
+    return ops.linear(ops.gated_linear(x, gate, up), down)
+
+
 @on_each_device
-def test_an_mlp_and_its_gradients_under_torch_compile(draw):
-    tensors = [
-        x.requires_grad_() for x in (draw(3, 7, 72), draw(40, 72), draw(40, 72), draw(72, 40))
-    ]
-    x, gate, up, down = exact = wide(*tensors)
-    expected = F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+@pytest.mark.parametrize(
+    "mlp",
+    [in_two_operators, traced(in_two_operators), ops.gated_mlp, traced(ops.gated_mlp)],
+    ids=["two operators", "two compiled", "one operator", "one compiled"],
+)
+def test_a_gated_mlp_and_its_gradients(mlp, draw):
+    def theirs(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
-    @torch.compile(fullgraph=True, backend="aot_eager", dynamic=True)
-    def mlp(x, gate, up, down):
-        return ops.linear(ops.gated_linear(x, gate, up), down)
+    assert_trains(mlp, theirs, [draw(3, 7, 72), draw(40, 72), draw(40, 72), draw(72, 40)], 4)
 
-    actual, dy = mlp(*tensors), draw(3, 7, 72)
-    assert_close(actual, expected, roundings=4)
-    gradients = (
-        torch.autograd.grad(actual, tensors, dy),
-        torch.autograd.grad(expected, exact, dy.double()),
-    )
-    for pair in zip(*gradients, strict=True):
-        assert_close(*pair, roundings=8)
+
+@on_each_device
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_mlp_and_its_gradients(activation, draw):
+    def ours(x, *parameters):
+        return ops.mlp(x, *parameters, activation, residual=x)
+
+    def theirs(x, up, down, up_bias, down_bias):
+        return F.linear(ACTIVATIONS[activation](F.linear(x, up, up_bias)), down, down_bias) + x
+
+    tensors = [draw(3, 7, 72), draw(40, 72), draw(72, 40), draw(40), draw(72)]
+    assert_trains(ours, theirs, tensors, 4)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_an_mlp_computes_no_product_twice(draw):
+    tensors = [x.requires_grad_() for x in (draw(21, 72), draw(40, 72), draw(40, 72), draw(72, 40))]
+    with torch.profiler.profile() as profile:
+        ops.gated_mlp(*tensors).backward(draw(21, 72))
+    names = [event.name for event in profile.events()]
+    assert not {"aten::mul", "aten::silu", "aten::silu_backward", "aten::add"} & set(names)
+    assert names.count("tvm_tirx::product_gradients") == 1
 
 
 def fp8(tensor):
@@ -119,14 +155,47 @@ def test_scaled_matmul(shapes, draw):
     assert_close(ops.scaled_matmul(*matrices, *scales), F.linear(*map(scaled, matrices, scales)))
 
 
+SIZES = [170, 0, 30]
+
+
+def by_groups(x, weight):
+    return torch.cat([*map(F.linear, x.split(SIZES), weight)])
+
+
 @on_each_device
 @pytest.mark.parametrize("depth", [72, 7])
-def test_grouped_matmul(depth, draw, device):
-    x, weight, sizes = draw(200, depth), draw(3, depth, 40).mT, [170, 0, 30]
-    expected = torch.cat(
-        [F.linear(*wide(*pair)) for pair in zip(x.split(sizes), weight, strict=True)]
-    )
-    assert_close(ops.grouped_matmul(x, weight, torch.tensor(sizes, device=device)), expected)
+def test_grouped_matmul_and_its_gradients(depth, draw, device):
+    ours = partial(ops.grouped_matmul, sizes=torch.tensor(SIZES, device=device))
+    assert_trains(ours, by_groups, [draw(200, depth), draw(3, depth, 40).mT], 1)
+
+
+@on_each_device
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gated_experts_whose_weights_are_halves_of_one(compiled, draw, device):
+    sizes = torch.tensor(SIZES, dtype=torch.int32, device=device)
+
+    def ours(x, both):
+        return ops.gated_grouped_matmul(x, *both.chunk(2, 1), sizes)
+
+    def theirs(x, both):
+        gate, up = by_groups(x, both).chunk(2, 1)
+        return F.silu(gate) * up
+
+    tensors = [draw(200, 72), draw(3, 80, 72)]
+    assert_close(ours(*tensors), theirs(*wide(*tensors)))
+    assert_trains(traced(ours) if compiled else ours, theirs, tensors, 4)
+
+
+@on_each_device
+def test_scaled_grouped_matmul(draw, device):
+    x, weight = fp8(draw(200, 272)), fp8(draw(3, 136, 272))
+    scales, sizes = [draw(200, 3).float(), draw(3, 2, 3).float()], torch.tensor(SIZES).to(device)
+    of_x, of_weight = (scale.repeat_interleave(128, -1)[..., :272] for scale in scales)
+    of_weight = of_weight.repeat_interleave(128, 1)[:, :136]
+    expected = by_groups(x.double() * of_x, weight.double() * of_weight)
+    assert_close(ops.scaled_grouped_matmul(x, weight, *scales, sizes), expected)
+    with pytest.raises(ValueError, match=r"scale_weight must be torch.float32 of \(3, 2, 3\)"):
+        ops.scaled_grouped_matmul(x, weight, scales[0], scales[0], sizes)
 
 
 @on_each_device
@@ -194,7 +263,10 @@ SAMPLES = {
         draw().float(),
         torch.bfloat16,
     ),
-    "grouped_matmul": lambda draw: (draw(200, 72), draw(3, 40, 72), (draw(3) * 0 + 60).int()),
+    "grouped_matmul": lambda draw: (
+        *trainable(draw, (200, 72), (3, 40, 72)),
+        (draw(3) * 0 + 60).int(),
+    ),
     "convolution": lambda draw: (
         draw(2, 16, 9, 8),
         draw(24, 16, 3, 2),

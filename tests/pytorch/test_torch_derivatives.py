@@ -18,6 +18,14 @@ LAYERS = {
         lambda x, w, u, b: ops.gated_linear(x + b, w, u, "gelu"),
         lambda x, w, u, b: F.gelu(F.linear(x + b, w)) * F.linear(x + b, u),
     ),
+    "mlp": (
+        lambda x, w, u, b: ops.mlp(x, w, u, b, b * b, "gelu_tanh", x),
+        lambda x, w, u, b: F.linear(F.gelu(F.linear(x, w, b), approximate="tanh"), u, b * b) + x,
+    ),
+    "gated mlp": (
+        lambda x, w, u, b: ops.gated_mlp(x + b, w, u, w + u),
+        lambda x, w, u, b: F.linear(F.silu(F.linear(x + b, w)) * F.linear(x + b, u), w + u),
+    ),
 }
 
 
@@ -53,6 +61,7 @@ TRANSFORMS = {
     "jacobians": lambda f, *x: (jacrev(f)(*x), jacfwd(f)(*x)),
     "hessian": lambda f, *x: hessian(total(f), 3)(*x),
     "twice backward": twice_backward,
+    "batched backward": lambda f, *x: torch.autograd.functional.jacobian(f, x, vectorize=True),
     "compiled jvp": lambda f, *x: torch.compile(along(f), backend="aot_eager")(*x),
 }
 
@@ -67,9 +76,10 @@ def test_a_linear_operator_under(layer, transform, device):
     torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-11)
 
 
-def test_a_tangent_goes_through_a_gradient():
+@pytest.mark.parametrize("layer", ["gated", "mlp"])
+def test_a_tangent_goes_through_a_gradient(layer):
     inputs = [normal(4, 4, dtype=torch.float64, seed=i) for i in range(3)]
-    pair = (forward_over_backward(f, *inputs, inputs[0][0]) for f in LAYERS["gated"])
+    pair = (forward_over_backward(f, *inputs, inputs[0][0]) for f in LAYERS[layer])
     torch.testing.assert_close(*pair, rtol=1e-11, atol=1e-11)
 
 
@@ -79,14 +89,44 @@ def test_autocast_narrows_float32_and_leaves_float64(device):
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(ops.linear(x, x, residual=x), x @ x.T + x)
         assert ops.gated_linear(x, x, x).dtype == torch.float64
+        y = x.float().requires_grad_()
+        assert ops.gated_mlp(y, y, y, y).dtype == torch.bfloat16
+        fused, apart = ops.mlp(y, y, y, residual=y), ops.linear(y, y, None, "gelu")
+        assert torch.equal(fused, ops.linear(apart, y, residual=y))
         torch.testing.assert_close(ops.linear(x.float(), x.float()), F.linear(x.float(), x.float()))
+
+
+def by_groups(x, w, sizes):
+    """The rows past the last group give zeros."""
+    *parts, rest = x.split([*sizes.tolist(), len(x) - int(sizes.sum())])
+    return torch.cat([*map(F.linear, parts, w), F.linear(rest, w[0]) * 0])
+
+
+@on_each_device
+@pytest.mark.parametrize("transform", ["jvp of jvp", "grad", "grad of jvp", "twice backward"])
+def test_experts_under(transform, device):
+    """With no activation, and on a few ones and minus ones, every value is a small integer."""
+    torch.manual_seed(0)
+    sizes, shapes = torch.tensor([2, 0, 3]), [(6, 3), (3, 2, 3), (3, 2, 3), (3, 3, 2)]
+    inputs = [torch.randint(-1, 2, shape) * (torch.rand(shape) < 0.7) for shape in shapes]
+
+    def ours(x, gate, up, down):
+        hidden = ops.gated_grouped_matmul(x, gate, up, sizes.to(device), None)
+        return ops.grouped_matmul(hidden, down, sizes.to(device))
+
+    def theirs(x, gate, up, down):
+        return by_groups(by_groups(x, gate, sizes) * by_groups(x, up, sizes), down, sizes)
+
+    actual = TRANSFORMS[transform](ours, *(x.to(device, torch.float16) for x in inputs))
+    expected = TRANSFORMS[transform](theirs, *(x.to(device, torch.float64) for x in inputs))
+    assert all(x.any() for x in (expected if isinstance(expected, tuple) else [expected]))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_dtype=False)
 
 
 FP8 = normal(16, 16).to(torch.float8_e4m3fn)
 OTHERS = {  # each as a function of one tensor, and that tensor
     "attention": (lambda x: ops.attention(x, x, x), normal(1, 1, 4, 8)),
     "convolution": (lambda x: ops.convolution(x, x), normal(2, 8, 3)),
-    "grouped_matmul": (lambda x: ops.grouped_matmul(x, x[None], torch.tensor([8])), normal(8, 8)),
     "scaled_matmul": (lambda x: ops.scaled_matmul(FP8, FP8, x, x), torch.tensor(0.5)),
 }
 

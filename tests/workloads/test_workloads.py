@@ -1,8 +1,10 @@
 """The package's own tile programs, against references in float64."""
 
+import re
 from functools import partial
 from itertools import pairwise, product
 
+import ml_dtypes
 import numpy as np
 import pytest
 from binaries import assert_lean, sass_of
@@ -11,6 +13,7 @@ from tvm.script import tirx as T
 
 import tvm_tirx
 from tvm_tirx import tile, workloads
+from tvm_tirx.tile_ir.ops import Load, tile_ops
 
 
 def on_machines(cases, simulated):
@@ -148,6 +151,7 @@ GROUPS = [  # sizes, rows, n, k
     ([0, 0], 300, 256, 64),
     ([320, -5, 160], 480, 1024, 512),
     ([7], 0, 8, 8),
+    ([3, 2**31 - 1, 2**31 - 1, 2**31 - 1, 9], 150, 64, 64),
 ]
 
 
@@ -175,7 +179,68 @@ def test_grouped_products(machine, case, gathered):
     assert_rounded(y, exact, depth=k)
 
 
-@on_machines(GROUPS, simulated=1)
+def uneven(groups, rows):
+    """Sizes that leave every third group empty, and a twentieth of the rows over."""
+    weights = np.random.default_rng(0).exponential(size=groups) * (np.arange(groups) % 3 != 1)
+    return np.random.default_rng(1).multinomial(rows * 19 // 20, weights / weights.sum())
+
+
+E4M3 = "float8_e4m3fn"
+GATED = {"gated": True, "activation": lambda z: z * tile.sigmoid(z)}
+
+
+@on_machines(
+    [  # groups, rows, n, k, dtype, options
+        (70, 90, 136, 136, "float16", GATED | {"keep_products": True, "transposed": True}),
+        (3, 300, 200, 272, E4M3, {}),
+        (300, 40, 264, 200, "bfloat16", {}),
+        (40, 200, 136, 272, E4M3, GATED | {"gathered": True, "out_dtype": "float32"}),
+        (33, 1100, 520, 72, "bfloat16", GATED | {"gathered": True}),
+        (4, 4200, 776, 72, "float16", {"transposed": True, "activation": GATED["activation"]}),
+    ],
+    simulated=2,
+)
+def test_grouped_options(machine, case):
+    """Small integers and powers of two, so that every product is exact."""
+    groups, rows, n, k, dtype, options = case
+    rng, sizes, count = np.random.default_rng(0), uneven(groups, rows), 1 + ("gated" in options)
+    forms = (rows, k), *[(groups, n, k)] * count
+    values = [(rng.integers(-3, 4, size) / 4).astype(dtype) for size in forms]
+    blocks = [(rows, -(-k // 128)), *[(groups, -(-n // 128), -(-k // 128))] * count]
+    scales = [rng.choice([-2, 0.5, 1], x).astype("float32") for x in blocks if dtype == E4M3]
+    x, *weights = map(wide, values)
+    if scales:
+        x = x * scales[0].repeat(128, 1)[:, :k]
+        whole = (scale.repeat(128, 1).repeat(128, 2)[:, :n, :k] for scale in scales[1:])
+        weights = [w * scale for w, scale in zip(weights, whole, strict=True)]
+    picks = [rng.permutation(rows).astype("int32")] * ("gathered" in options)
+    x, products = x[*picks], np.zeros((count, rows, n))
+    for group, span in enumerate(spans(sizes, rows)):
+        products[:, span] = [x[span] @ w[group].T for w in weights]
+    result = products.prod(0) / (1 + np.exp(-products[0]) if "activation" in options else 1)
+    if "transposed" in options:
+        values[1:] = [w.swapaxes(1, 2).copy() for w in values[1:]]
+
+    func = workloads.grouped_matmul(groups, n, k, dtype, target_of(machine), rows=rows, **options)
+    expected = [result, *products][: 1 + count * ("keep_products" in options)]
+    outputs = [poisoned(str(func.params[-1].dtype), (rows, n)) for _ in expected]
+    machine.run(func, [*values, *scales, sizes.astype("int32"), *picks, *outputs], ALL_CHECKERS)
+    for actual, exact in zip(outputs, expected, strict=True):
+        unit = float(ml_dtypes.finfo(actual.dtype).eps) / 2 + 2.0**-16  # and the sigmoid's error
+        np.testing.assert_allclose(wide(actual), exact, rtol=unit, atol=2.0**-24, equal_nan=False)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_tiles_grow_with_the_groups(arch):
+    def height(mean):
+        func = workloads.grouped_matmul(64, 2048, 2048, target=arch, rows=64 * mean)
+        loads = (op for op in tile_ops(func.body) if isinstance(op, Load))
+        return next(op.tile.shape[0].value for op in loads if op.tensor.name == "x")
+
+    assert height(1) <= 16 < height(32) < height(4096)
+
+
+@on_machines([*GROUPS, (list(uneven(70, 900)), 900, 136, 72)], simulated=1)
 def test_grouped_weight_gradient(machine, case):
     sizes, rows, n, k = case
     dy, x = drawn("bfloat16", (rows, n), (rows, k))
@@ -184,10 +249,10 @@ def test_grouped_weight_gradient(machine, case):
     dw = poisoned("bfloat16", exact.shape)
     func = workloads.grouped_weight_gradient(len(sizes), n, k)
     machine.run(func, [dy, x, np.array(sizes, "int32"), dw], check=ALL_CHECKERS)
-    assert_rounded(dw, exact, depth=max(sizes))
+    assert_rounded(dw, exact, depth=min(max(sizes), rows))
 
 
-@pytest.mark.parametrize("arch, mma", [("sm_90a", "HGMMA"), ("sm_100a", "UTCHMMA")])
+@pytest.mark.parametrize("arch, mma", [("sm_90a", "[HQ]GMMA"), ("sm_100a", "UTC[HQ]MMA")])
 @pytest.mark.parametrize(
     "program",
     [
@@ -195,13 +260,15 @@ def test_grouped_weight_gradient(machine, case):
         lambda target: workloads.convolution((8, 14, 14, 256), (256, 3, 3, 256)),
         partial(workloads.grouped_matmul, 8, 4096, 4096),
         partial(workloads.expert_layer, 8, 4096, 4096),
+        partial(workloads.grouped_matmul, 256, 2048, 7168, E4M3, rows=65536),
+        partial(workloads.grouped_matmul, 64, 1408, 2048, rows=65536, keep_products=True, **GATED),
     ],
 )
 @pytest.mark.sampled
 def test_each_assembles_with_no_spills(arch, mma, program):
     report = tvm_tirx.explain(program(target=arch), arch)
     assert_lean(report)
-    assert all(name in sass_of(report) for name in (mma, "UTMALDG", "UTMASTG"))
+    assert all(re.search(name, sass_of(report)) for name in (mma, "UTMALDG", "UTMASTG"))
 
 
 @T.prim_func
@@ -241,7 +308,7 @@ def test_odd_sizes_have_a_default_plan_on_hopper(func):
 
 
 def test_no_cluster_straddles_two_groups():
-    func = workloads.grouped_matmul(8, 4096, 4096)
+    func = workloads.grouped_matmul(8, 4096, 4096, target="sm_100a")
     assert tvm_tirx.explain(func, "sm_100a").plan.cluster_m == 2
     with pytest.raises(tvm_tirx.ScheduleError, match="must run in step"):
         tvm_tirx.lower(func.with_attr("tvm_tirx.plan", {"cluster_n": 2}), "sm_90a")

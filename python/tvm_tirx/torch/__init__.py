@@ -2,9 +2,11 @@
 
 import torch
 
+from .grouped import gated_grouped_matmul, grouped_matmul, scaled_grouped_matmul
 from .importing import to_relax
 from .linear import gated_linear, linear
-from .operators import attention, convolution, grouped_matmul, scaled_matmul
+from .mlp import gated_mlp, mlp
+from .operators import attention, convolution, scaled_matmul
 from .wrapping import wrap
 
 if torch.distributed.is_available():

@@ -11,12 +11,14 @@ from tvm.target import Target
 from ..backend.cuda.hardware import TMA
 from ..driver import NAME
 from ..target import resolve_target
-from .derivatives import Derivatives, autograd_kernel, refuse_backward, refuse_tangents
+from .derivatives import Derivatives, autograd_kernel, refusing
 
 type Program = Callable[..., tirx.PrimFunc]
 type Kernel = Callable[..., None]
 
 _ALIGNMENT_BYTES = TMA.alignment_bytes
+HALVES = torch.float16, torch.bfloat16
+FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 LIBRARY = torch.library.Library("tvm_tirx", "FRAGMENT")
 
 
@@ -34,8 +36,7 @@ def define(
     """Registers an operator for every device. It costs far less a call than `custom_op`."""
     name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     operator = getattr(torch.ops.tvm_tirx, name).default
-    refusals = Derivatives(partial(refuse_backward, name), partial(refuse_tangents, name), slice(0))
-    kernel = autograd_kernel(operator, derivatives or refusals)
+    kernel = autograd_kernel(operator, derivatives or refusing(name))
     LIBRARY.impl(name, kernel, "Autograd", with_keyset=True)
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=LIBRARY)
@@ -55,13 +56,18 @@ def launch(program: Program, options: tuple[Hashable, ...], *arguments: Any) -> 
 
 @cache
 def _kernel(program: Program, options: tuple[Hashable, ...], device: torch.device) -> Kernel:
+    target = target_of(device)
+    func = program(target, *options).with_attr("global_symbol", "main")
+    kernel: Kernel = tirx.build(func, target, pipeline=NAME)["main"]
+    has_others = device.type == "cuda" and torch.cuda.device_count() > 1
+    return partial(_on, device, kernel) if has_others else kernel
+
+
+def target_of(device: torch.device) -> Target:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"tvm_tirx runs on CUDA devices and on the CPU, not on {device}")
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
-    target = resolve_target("sm_{}{}".format(*capability)) if capability else Target("llvm")
-    func = program(target, *options).with_attr("global_symbol", "main")
-    kernel: Kernel = tirx.build(func, target, pipeline=NAME)["main"]
-    return partial(_on, device, kernel) if capability and torch.cuda.device_count() > 1 else kernel
+    return resolve_target("sm_{}{}".format(*capability)) if capability else Target("llvm")
 
 
 def _on(device: torch.device, kernel: Kernel, *arguments: Any) -> None:
@@ -115,6 +121,25 @@ def addressable(matrix: torch.Tensor, by_columns: bool = True) -> tuple[torch.Te
 def check(holds: Any, message: Callable[[], str]) -> None:
     if not holds:
         raise ValueError(message())
+
+
+def shapes(*tensors: torch.Tensor) -> str:
+    return ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+
+
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
+
+
+def is_distributed(x: object) -> bool:
+    """Whether it is a DTensor, or the description of one."""
+    return hasattr(x, "placements")
+
+
+def check_halves(**tensors: Any) -> None:
+    check_alike(**tensors)
+    name, first = next(iter(tensors.items()))
+    check(first.dtype in HALVES, lambda: f"{name} must be one of {HALVES}, not {first.dtype}")
 
 
 def check_alike(**tensors: torch.Tensor | None) -> None:

@@ -1,15 +1,26 @@
 """Linear layers, plain and gated, and their derivatives."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import programs
-from .derivatives import Derivatives, has_tangent
-from .kernels import addressable, check, check_alike, compact, define, form_of, launch, memo_for
+from .activations import activated_tangents, check_activation, product_gradients
+from .derivatives import Derivatives, Gradients, bilinear_tangent, by_way_of, total
+from .kernels import (
+    addressable,
+    as_rows,
+    check,
+    check_alike,
+    compact,
+    define,
+    form_of,
+    launch,
+    memo_for,
+)
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -22,52 +33,52 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) + residual`, rounded once."""
-    if _views_are_free(x) and (residual is None or residual.shape[:-1] == x.shape[:-1]):
-        added = None if residual is None else _rows(residual)
-        return linear(_rows(x), weight, bias, activation, added).unflatten(0, x.shape[:-1])
-    if residual is not None and _is_autocast(x):  # which would not round a residual
+    if views_are_free(x) and (residual is None or residual.shape[:-1] == x.shape[:-1]):
+        added = None if residual is None else as_rows(residual)
+        return linear(as_rows(x), weight, bias, activation, added).unflatten(0, x.shape[:-1])
+    if residual is not None and is_autocast(x):  # which would not round a residual
         return linear(x, weight, bias, activation) + residual
-    return LINEAR(*_autocast(x, weight, bias), activation, residual)
+    return LINEAR(*autocast(x, weight, bias), activation, residual)
 
 
 def gated_linear(x: Tensor, gate: Tensor, up: Tensor, activation: str | None = "silu") -> Tensor:
     """`activation(x @ gate.T) * (x @ up.T)`, as in SwiGLU and GeGLU."""
-    if _views_are_free(x):
-        return gated_linear(_rows(x), gate, up, activation).unflatten(0, x.shape[:-1])
-    return GATED_LINEAR(*_autocast(x, gate, up), activation)
+    if views_are_free(x):
+        return gated_linear(as_rows(x), gate, up, activation).unflatten(0, x.shape[:-1])
+    return GATED_LINEAR(*autocast(x, gate, up), activation)
 
 
-def _views_are_free(x: Tensor) -> bool:
+def views_are_free(x: Tensor) -> bool:
     """Whether to flatten `x` here, where `torch.compile` folds the view, not in the operator."""
     return x.ndim > 2 and torch.compiler.is_compiling() and type(x) is Tensor
 
 
-def _is_autocast(x: Tensor) -> bool:
+def is_autocast(x: Tensor) -> bool:
     """Whether autocast is on and applies to `x`. It leaves float64 and integers alone."""
     is_on = (x.is_cuda or x.is_cpu) and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
     return is_on and x.is_floating_point() and x.dtype != torch.float64
 
 
-def _autocast(*tensors: Tensor | None) -> list[Tensor | None]:
+def autocast(*tensors: Tensor | None) -> list[Tensor | None]:
     return [
-        x.to(torch.get_autocast_dtype(x.device.type)) if x is not None and _is_autocast(x) else x
+        x.to(torch.get_autocast_dtype(x.device.type)) if x is not None and is_autocast(x) else x
         for x in tensors
     ]
 
 
-def _output(
+def linear_output(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
     up: Tensor | None = None,
+    kept: Sequence[Tensor] = (),
 ) -> Tensor:
     """Check the arguments, and allocate the output."""
     check_alike(x=x, weight=weight, bias=bias, residual=residual, up=up)
     check(x.dtype in _DTYPES, lambda: f"x must be one of {_DTYPES}, not {x.dtype}")
-    known = list(programs.ACTIVATIONS)
-    check(activation in known, lambda: f"activation must be one of {known}, not {activation!r}")
+    check_activation(activation)
     fits = x.ndim > 0 and weight.ndim == 2 and x.shape[-1] == weight.shape[1]
     check(fits, lambda: f"a weight of {tuple(weight.shape)} does not fit x of {tuple(x.shape)}")
     shape = *x.shape[:-1], weight.shape[0]
@@ -78,36 +89,37 @@ def _output(
     return x.new_empty(shape)
 
 
-def _run(
+def run_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
     up: Tensor | None = None,
+    kept: Sequence[Tensor] = (),
 ) -> Tensor:
-    memo = memo_for(
-        form_of(x), form_of(weight), form_of(up), form_of(bias), form_of(residual), activation
-    )
+    """Returns the output, and stores the products that it is made of in any tensors `kept`."""
+    forms = form_of(x), form_of(weight), form_of(up), form_of(bias), form_of(residual)
+    memo = memo_for(*forms, activation, len(kept))
     if known := memo.get("without copies"):
         shape, kernel = known
         out = x.new_empty(*shape)  # PyTorch parses separate integers faster than a shape.
         extras = [y for y in (up, bias) if y is not None]
-        extras += [] if residual is None else [_rows(residual)]
-        kernel(_rows(x), weight, *extras, _rows(out))
+        extras += [] if residual is None else [as_rows(residual)]
+        kernel(as_rows(x), weight, *extras, as_rows(out), *map(as_rows, kept))
         return out
-    out = _output(x, weight, bias, activation, residual, up)
+    out = linear_output(x, weight, bias, activation, residual, up)
     if not out.numel():
         return out
-    (n, k), matrices = weight.shape, [_rows(x), weight, *([] if up is None else [up])]
+    (n, k), matrices = weight.shape, [as_rows(x), weight, *([] if up is None else [up])]
     operands, layouts = zip(*map(addressable, matrices), strict=True)
     # The number of tokens varies. It is K in a weight's gradient, where both lie by columns.
     sums_tokens = all(layout.by_columns for layout in layouts)
     sizes = (len(operands[0]), n, "k") if sums_tokens else ("m", n, k)
     others = [compact(bias)] if bias is not None else []
-    others += [compact(_rows(residual))] if residual is not None else []
-    options = sizes, layouts, activation, bias is not None, residual is not None
-    kernel = launch(programs.linear, options, *operands, *others, _rows(out))
+    others += [compact(as_rows(residual))] if residual is not None else []
+    options = sizes, layouts, activation, bias is not None, residual is not None, bool(kept)
+    kernel = launch(programs.linear, options, *operands, *others, *map(as_rows, (out, *kept)))
     given = (y for y in (x, weight, up, bias, residual) if y is not None)
     pairs = zip([*operands, *others], given, strict=True)
     if k and all(passed.data_ptr() == own.data_ptr() for passed, own in pairs):
@@ -115,78 +127,69 @@ def _run(
     return out
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
-
-
-def _activated(activation: str | None, z: Tensor) -> Tensor:
-    if activation == "gelu_tanh":
-        return torch.nn.functional.gelu(z, approximate="tanh")
-    return getattr(torch.nn.functional, activation)(z) if activation else z
-
-
-def _slope(activation: str | None, gradient: Tensor, z: Tensor) -> Tensor:
-    """The gradient of `z`, given that of `activation(z)`."""
-    if activation == "relu":
-        return torch.ops.aten.threshold_backward(gradient, z, 0)
-    if activation == "silu" and (torch.is_grad_enabled() or has_tangent(gradient, z)):
-        # `silu_backward` has no derivative of its own.
-        wide = z.to(torch.promote_types(z.dtype, torch.float32))
-        return (gradient * (gate := wide.sigmoid()) * (1 + wide * (1 - gate))).to(z.dtype)
-    if activation == "silu":
-        return torch.ops.aten.silu_backward(gradient, z)
-    form = "tanh" if activation == "gelu_tanh" else "none"
-    return torch.ops.aten.gelu_backward(gradient, z, approximate=form) if activation else gradient
+def _keeping(
+    run: Callable[..., Tensor], count: int, x: Tensor, weight: Tensor, *rest: Any, **others: Any
+) -> tuple[Tensor, ...]:
+    """The output, and the `count` products that it is made of."""
+    kept = [x.new_empty(x.shape[:-1] + weight.shape[:1]) for _ in range(count)]
+    return run(x, weight, *rest, **others, kept=kept), *kept
 
 
 def _of_weight(dz: Tensor, x: Tensor) -> Tensor:
-    return LINEAR(_rows(dz).contiguous().T, _rows(x).contiguous().T)
+    return LINEAR(as_rows(dz).contiguous().T, as_rows(x).contiguous().T)
 
 
-def _linear_gradients(dy: Tensor, *arguments: Any) -> Sequence[Callable[[], Tensor] | None]:
-    """A function for each argument's gradient. The activation's input is recomputed, not kept."""
-    x, weight, bias, activation, _ = arguments
-    dz = _slope(activation, dy, LINEAR(x, weight, bias)) if activation else dy
+def linear_gradients(dy: Tensor, x: Tensor, weight: Tensor, *_: object) -> Gradients:
+    """Those of a layer with no activation."""
     return (
-        lambda: LINEAR(dz, weight.T),
-        lambda: _of_weight(dz, x),
-        lambda: _rows(dz).sum(0),
+        lambda: LINEAR(dy, weight.T),
+        lambda: _of_weight(dy, x),
+        lambda: as_rows(dy).sum(0),
         None,
         lambda: dy,
     )
 
 
-def _gated_gradients(dy: Tensor, *arguments: Any) -> Sequence[Callable[[], Tensor] | None]:
-    x, gate, up, activation = arguments
-    d_gate = _slope(activation, dy * LINEAR(x, up), z := LINEAR(x, gate))
-    d_up = dy * _activated(activation, z)
+def _activated_gradients(
+    dy: Tensor | None, own: Tensor | None, z: Tensor, *arguments: Any
+) -> Gradients:
+    x, weight, _, activation, _ = arguments
+    (dz,) = product_gradients(activation, dy, (z, None), own)
+    return *linear_gradients(dz, x, weight)[:-1], lambda: dy
+
+
+def _gated_gradients(dy: Tensor | None, *others: Any) -> Gradients:
+    *own, z, product, x, gate, up, activation = others
+    d_gate, d_up = product_gradients(activation, dy, (z, product), *own)
     return (
-        lambda: LINEAR(d_gate, gate.T) + LINEAR(d_up, up.T),
+        lambda: LINEAR(d_up, up.T, None, None, LINEAR(d_gate, gate.T)),
         lambda: _of_weight(d_gate, x),
         lambda: _of_weight(d_up, x),
         None,
     )
 
 
-def _product_tangent(x: Tensor, weight: Tensor, dx: Tensor | None, dw: Tensor | None) -> Tensor:
-    terms = [LINEAR(a, b) for a, b in ((dx, weight), (x, dw)) if a is not None and b is not None]
-    return reduce(torch.add, terms) if terms else x.new_zeros(*x.shape[:-1], len(weight))
+def linear_tangent(
+    tangents: Sequence[Tensor | None], x: Tensor, weight: Tensor, *_: object
+) -> Tensor:
+    """That of a layer with no activation."""
+    product = bilinear_tangent(LINEAR, x, weight, *tangents)
+    zeros = partial(x.new_zeros, *x.shape[:-1], len(weight))
+    return total(zeros() if product is None else product, *tangents[2:])
 
 
-def _linear_tangent(tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
-    x, weight, bias, activation, _ = arguments
-    dx, d_weight, d_bias, _activation, d_residual = tangents
-    dz = _product_tangent(x, weight, dx, d_weight)
-    dz = dz if d_bias is None else dz + d_bias
-    dy = _slope(activation, dz, LINEAR(x, weight, bias)) if activation else dz
-    return dy if d_residual is None else dy + d_residual
+def _activated_tangent(tangents: Sequence[Tensor | None], z: Tensor, *arguments: Any) -> Any:
+    x, weight, _, activation, _ = arguments
+    dy, dz = activated_tangents(activation, (z, None), linear_tangent(tangents[:3], x, weight))
+    return total(dy, tangents[4]), dz
 
 
-def _gated_tangent(tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
-    x, gate, up, activation = arguments
-    (dx, d_gate, d_up, _), z = tangents, LINEAR(x, gate)
-    through_gate = _slope(activation, _product_tangent(x, gate, dx, d_gate), z) * LINEAR(x, up)
-    return through_gate + _activated(activation, z) * _product_tangent(x, up, dx, d_up)
+def _gated_tangent(tangents: Sequence[Tensor | None], *others: Any) -> Any:
+    (z, product, x, *weights, activation), (dx, *d_weights, _) = others, tangents
+    each = (
+        bilinear_tangent(LINEAR, x, w, dx, dw) for w, dw in zip(weights, d_weights, strict=True)
+    )
+    return activated_tangents(activation, (z, product), *each)
 
 
 def _batched(operator: Any, info: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
@@ -199,21 +202,47 @@ def _batched(operator: Any, info: Any, axes: Sequence[int | None], *arguments: A
         [x] * info.batch_size if axis is None else x.unbind(axis)
         for x, axis in zip(arguments, axes, strict=True)
     )
-    return torch.stack(list(map(operator, *each))), 0
+    results = list(map(operator, *each))
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return tuple(map(torch.stack, zip(*results, strict=True))), 0
 
 
-LINEAR = define(
-    "linear(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, "
-    "Tensor? residual=None) -> Tensor",
-    _run,
-    _output,
-    Derivatives(_linear_gradients, _linear_tangent, saved=slice(3)),
+def _gated(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, gate, up, activation: run(x, gate, activation=activation, up=up)
+
+
+_PLAIN = "(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? residual=None)"
+_GATED = "(Tensor x, Tensor gate, Tensor up, str? activation)"
+# These two also return their products, and run in place of the others where derivatives are needed.
+LINEAR_KEEPING = define(
+    f"linear_keeping{_PLAIN} -> (Tensor, Tensor)",
+    partial(_keeping, run_linear, 1),
+    partial(_keeping, linear_output, 1),
+    Derivatives(_activated_gradients, _activated_tangent, saved=slice(2)),
 )
-GATED_LINEAR = define(
-    "gated_linear(Tensor x, Tensor gate, Tensor up, str? activation) -> Tensor",
-    lambda x, gate, up, activation: _run(x, gate, activation=activation, up=up),
-    lambda x, gate, up, activation: _output(x, gate, activation=activation, up=up),
+GATED_LINEAR_KEEPING = define(
+    f"gated_linear_keeping{_GATED} -> (Tensor, Tensor, Tensor)",
+    _gated(partial(_keeping, run_linear, 2)),
+    _gated(partial(_keeping, linear_output, 2)),
     Derivatives(_gated_gradients, _gated_tangent, saved=slice(3)),
 )
-torch.library.register_vmap(LINEAR, partial(_batched, LINEAR))
-torch.library.register_vmap(GATED_LINEAR, partial(_batched, GATED_LINEAR))
+LINEAR = define(
+    f"linear{_PLAIN} -> Tensor",
+    run_linear,
+    linear_output,
+    Derivatives(
+        linear_gradients,
+        linear_tangent,
+        saved=slice(2),
+        detour=lambda *arguments: LINEAR_KEEPING(*arguments)[0] if arguments[3] else None,
+    ),
+)
+GATED_LINEAR = define(
+    f"gated_linear{_GATED} -> Tensor",
+    _gated(run_linear),
+    _gated(linear_output),
+    by_way_of(GATED_LINEAR_KEEPING),
+)
+for _operator in (LINEAR, LINEAR_KEEPING, GATED_LINEAR, GATED_LINEAR_KEEPING):
+    torch.library.register_vmap(_operator, partial(_batched, _operator))

@@ -7,13 +7,23 @@ import torch
 from torch import Tensor
 
 from ..backend.cuda.hardware import TMA
-from . import kernels, programs
-from .kernels import addressable, check, compact, define, dtype_of, form_of, launch, memo_for
+from . import programs
+from .kernels import (
+    FP8,
+    addressable,
+    check,
+    check_halves,
+    compact,
+    define,
+    dtype_of,
+    form_of,
+    launch,
+    memo_for,
+    shapes,
+)
 
 type PerAxis = int | Sequence[int]
 
-_HALVES = torch.float16, torch.bfloat16
-_FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 _SCALE_BLOCK = 128
 
 
@@ -26,11 +36,6 @@ def scaled_matmul(
     one for each 128, or along the rows one for each.
     """
     return SCALED_MATMUL(a, b, scale_a, scale_b, out_dtype)
-
-
-def grouped_matmul(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
-    """`x[r] @ weight[g].T` for each row `r` of group `g`. `sizes` stays on the device."""
-    return GROUPED_MATMUL(x, weight, sizes)
 
 
 def convolution(
@@ -56,21 +61,11 @@ def attention(
     return ATTENTION(q, k, v, is_causal, scale)
 
 
-def _check_halves(**tensors: Any) -> None:
-    kernels.check_alike(**tensors)
-    name, first = next(iter(tensors.items()))
-    check(first.dtype in _HALVES, lambda: f"{name} must be one of {_HALVES}, not {first.dtype}")
-
-
-def _shapes(*tensors: Tensor) -> str:
-    return ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
-
-
 def _scaled_output(a: Tensor, b: Tensor, sa: Tensor, sb: Tensor, dtype: torch.dtype) -> Tensor:
-    check(a.dtype in _FP8 and b.dtype in _FP8, lambda: f"a and b must each be one of {_FP8}")
+    check(a.dtype in FP8 and b.dtype in FP8, lambda: f"a and b must each be one of {FP8}")
     check(sa.dtype == sb.dtype == torch.float32, lambda: "the scales must be float32")
     fits = a.ndim > 1 and b.ndim == 2 and a.shape[-1] == b.shape[1]
-    check(fits, lambda: f"a and b must be (..., K) and (N, K), not {_shapes(a, b)}")
+    check(fits, lambda: f"a and b must be (..., K) and (N, K), not {shapes(a, b)}")
     return a.new_empty((*a.shape[:-1], len(b)), dtype=dtype)
 
 
@@ -92,42 +87,23 @@ def _blocks(matrix: Tensor, scales: Tensor) -> tuple[int, int]:
     heights = {-(-rows // _SCALE_BLOCK): _SCALE_BLOCK, rows: 1, 1: 0}
     widths = {-(-k // _SCALE_BLOCK): _SCALE_BLOCK, 1: 0}
     fits = down in heights and along in widths
-    check(fits, lambda: f"a matrix and its scales do not fit: {_shapes(matrix, scales)}")
+    check(fits, lambda: f"a matrix and its scales do not fit: {shapes(matrix, scales)}")
     return heights[down], widths[along]
-
-
-def _grouped_output(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
-    _check_halves(x=x, weight=weight)
-    fits = (x.ndim, weight.ndim) == (2, 3) and x.shape[1] == weight.shape[2]
-    fits = fits and sizes.shape == weight.shape[:1] and sizes.dtype in (torch.int32, torch.int64)
-    wanted = "(rows, K), (groups, N, K) and integer sizes"
-    check(fits, lambda: f"it takes {wanted}, not {_shapes(x, weight, sizes)}")
-    return x.new_empty(x.shape[0], weight.shape[1])
-
-
-def _grouped(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
-    out = _grouped_output(x, weight, sizes)
-    if not (x.numel() and weight.numel()):
-        return out.zero_()
-    sizes = sizes if sizes.dtype == torch.int32 else sizes.clamp(0, len(x)).int()
-    inputs = map(compact, (x, weight, sizes.to(x.device)))
-    launch(programs.grouped_matmul, (*weight.shape, dtype_of(x)), *inputs, out)
-    return out
 
 
 def _convolution_output(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     stride, padding, dilation, activation = rest
-    _check_halves(x=x, weight=weight, bias=bias)
+    check_halves(x=x, weight=weight, bias=bias)
     check(activation in programs.ACTIVATIONS, lambda: f"there is no activation {activation!r}")
     axes = {x.ndim - 2, weight.ndim - 2, len(stride), len(padding), len(dilation)}
     fits = axes in ({1}, {2}, {3}) and x.shape[1] == weight.shape[1] and min(stride + dilation) > 0
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
-    check(fits, lambda: f"{_shapes(x, weight)} are no convolution with these options and bias")
+    check(fits, lambda: f"{shapes(x, weight)} are no convolution with these options and bias")
     geometry = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
     sizes = [
         (n + 2 * pad - gap * (taps - 1) - 1) // step + 1 for n, taps, step, pad, gap in geometry
     ]
-    check(all(size > 0 for size in sizes), lambda: f"the filter is too large: {_shapes(x, weight)}")
+    check(all(size > 0 for size in sizes), lambda: f"the filter is too large: {shapes(x, weight)}")
     return x.new_empty(x.shape[0], *sizes, weight.shape[0]).movedim(-1, 1)
 
 
@@ -136,8 +112,8 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Ten
     if out.numel():
         *geometry, activation = (tuple(item) if isinstance(item, list) else item for item in rest)
         inputs = [compact(tensor.movedim(1, -1)) for tensor in (x, weight)]
-        shapes = (tuple(tensor.shape) for tensor in inputs)
-        options = *shapes, *geometry, dtype_of(x), bias is not None, activation
+        sizes = (tuple(tensor.shape) for tensor in inputs)
+        options = *sizes, *geometry, dtype_of(x), bias is not None, activation
         biases = [] if bias is None else [compact(bias)]
         launch(programs.convolution, options, *inputs, *biases, out.movedim(1, -1))
     return out
@@ -145,11 +121,11 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Ten
 
 def _attention_output(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     """Check the arguments, and allocate the output with its heads inside its positions."""
-    _check_halves(q=q, k=k, v=v)
+    check_halves(q=q, k=k, v=v)
     fits = q.ndim == k.ndim == 4 and k.shape == v.shape and q.shape[::3] == k.shape[::3]
     fits = fits and q.shape[3] % 8 == 0
     fits = fits and (not q.shape[1] or (k.shape[1] and q.shape[1] % k.shape[1] == 0))
-    check(fits, lambda: f"{_shapes(q, k, v)} are no queries, keys and values with heads of 8 * n")
+    check(fits, lambda: f"{shapes(q, k, v)} are no queries, keys and values with heads of 8 * n")
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], q.shape[3]).transpose(1, 2)
 
 
@@ -180,9 +156,6 @@ SCALED_MATMUL = define(
     "-> Tensor",
     _scaled,
     _scaled_output,
-)
-GROUPED_MATMUL = define(
-    "grouped_matmul(Tensor x, Tensor weight, Tensor sizes) -> Tensor", _grouped, _grouped_output
 )
 CONVOLUTION = define(
     "convolution(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, "

@@ -11,8 +11,11 @@ from tvm.target import Target
 
 from .. import tile, workloads
 from ..ir import substitute
+from ..plan import PLAN_ATTRIBUTE, Plan
 from ..schedule import define_function, define_tensor
-from ..target import is_accelerated
+from ..target import architecture, is_accelerated
+from ..workloads.grouped import grouped_program
+from ..workloads.grouped_plans import GroupedShape
 from .kernels import Layout
 
 type Size = int | str
@@ -31,6 +34,28 @@ ACTIVATIONS: dict[str | None, Callable[[ModuleType, Any], Any]] = {
     ),
 }
 
+# The gradient of `x`, given that of its activation.
+_SLOPES: dict[str | None, Callable[[ir.Expr, ir.Expr], ir.Expr]] = {
+    None: lambda gradient, x: gradient,
+    "relu": lambda gradient, x: tirx.Select(x <= 0, tirx.const(0, x.ty.dtype), gradient),
+    "silu": lambda gradient, x: gradient * _gated_slope(x, tirx.sigmoid(x), 1),
+    "gelu": lambda gradient, x: (
+        gradient
+        * (
+            0.5 * (1 + tirx.erf(_times(math.sqrt(0.5), x)))
+            + _times(1 / math.sqrt(2 * math.pi), x) * tirx.exp(-0.5 * x * x)
+        )
+    ),
+    "gelu_tanh": lambda gradient, x: (
+        gradient
+        * _gated_slope(
+            x,
+            0.5 * (1 + tirx.tanh(_times(math.sqrt(2 / math.pi), x + _times(0.044715, x) * x * x))),
+            _times(2 * math.sqrt(2 / math.pi), 1 + _times(3 * 0.044715, x) * x),
+        )
+    ),
+}
+
 
 def linear(
     _: Target,
@@ -39,8 +64,12 @@ def linear(
     activation: str | None,
     has_bias: bool,
     has_residual: bool,
+    keep_products: bool,
 ) -> tirx.PrimFunc:
-    """A linear layer. `layouts` are those of the input, the weight and any second weight."""
+    """A linear layer. `layouts` are those of the input, the weight and any second weight.
+
+    With `keep_products`, the activation's input and any second product are further outputs.
+    """
     (m, n, k), dtype = sizes, layouts[0].dtype
     x = _matrix("x", m, k, layouts[0])
     named = zip(("weight", "up"), layouts[1:], strict=False)
@@ -49,12 +78,38 @@ def linear(
     residual = [define_tensor((m, n), dtype, "residual")] * has_residual
     total, *up = (_product(x, weight) for weight in weights)
 
-    def element(i: ir.Var, j: ir.Var) -> ir.Expr:
-        value = ACTIVATIONS[activation](tirx, sum((_wide(b[j]) for b in bias), total[i, j]))
-        value = math.prod((u[i, j] for u in up), start=value)
-        return sum((_wide(r[i, j]) for r in residual), value).astype(dtype)
+    def elements(i: ir.Var, j: ir.Var) -> list[ir.Expr]:
+        products = [sum((_wide(b[j]) for b in bias), total[i, j]), *(u[i, j] for u in up)]
+        value = math.prod(products[1:], start=ACTIVATIONS[activation](tirx, products[0]))
+        return [sum((_wide(r[i, j]) for r in residual), value), *products]
 
-    return define_function(x, *weights, *bias, *residual, te.compute(total.shape, element, "out"))
+    names = ["out", "product", "up_product"][: 1 + len(weights) * keep_products]
+    outputs = _outputs(names, total.shape, dtype, elements)
+    return define_function(x, *weights, *bias, *residual, *outputs)
+
+
+def product_gradients(
+    target: Target, n: int, k: int, layouts: tuple[Layout, ...], activation: str | None, gated: bool
+) -> tirx.PrimFunc:
+    """The gradients of the products in `activation(product) * up_product`, or in its first factor.
+
+    That of the result is an input, or with two `layouts` it is a product itself, over `k`.
+    """
+    dtype, names = layouts[0].dtype, ["product", "up_product"][: 1 + gated]
+    inputs = [_matrix("gradient", "m", k, layouts[0])]
+    inputs += [_matrix("weight", n, k, layout) for layout in layouts[1:]]
+    gradient = _product(*inputs) if layouts[1:] else inputs[0]
+    products = [define_tensor(("m", n), dtype, name) for name in names]
+
+    def elements(i: ir.Var, j: ir.Var) -> list[ir.Expr]:
+        given, z, *up = (_wide(x[i, j]) for x in (gradient, *products))
+        through = _SLOPES[activation](math.prod(up, start=given), z)
+        return [through, given * ACTIVATIONS[activation](tirx, z)]
+
+    outputs = _outputs([f"{name}_gradient" for name in names], gradient.shape, dtype, elements)
+    func = define_function(*inputs, *products, *outputs)
+    is_row_kernel = not layouts[1:] and is_accelerated(target)
+    return func.with_attr(PLAN_ATTRIBUTE, {}) if is_row_kernel else func
 
 
 def scaled_matmul(
@@ -78,8 +133,23 @@ def scaled_matmul(
     return define_function(*operands, *scales, out)
 
 
-def grouped_matmul(target: Target, groups: int, n: int, k: int, dtype: str) -> tirx.PrimFunc:
-    return workloads.grouped_matmul(groups, n, k, dtype, _for_tiles(target))
+def grouped_matmul(
+    target: Target,
+    shape: GroupedShape,
+    activation: str | None,
+    plan: Plan,
+    strides: tuple[tuple[int, ...], ...],
+) -> tirx.PrimFunc:
+    """`strides` are those of each weight, which may be a view of a larger one."""
+    activate = partial(ACTIVATIONS[activation], tile)
+    func = grouped_program(shape, activate, plan, architecture(for_tiles(target)))
+    weights = zip(func.params[1:], strides, strict=False)
+    strided = {w: tirx.decl_buffer(w.shape, w.dtype, w.name, strides=x) for w, x in weights if x}
+    return substitute(func, strided)
+
+
+def grouped_weight_gradient(_: Target, *options: Any) -> tirx.PrimFunc:
+    return workloads.grouped_weight_gradient(*options)
 
 
 def convolution(_: Target, *options: Any) -> tirx.PrimFunc:
@@ -91,7 +161,7 @@ def attention(
     target: Target, head_size: int, causal: bool, dtype: str, scale: float | None
 ) -> tirx.PrimFunc:
     """Attention on tensors with any strides but the last, such as views of one projection."""
-    func = workloads.attention(head_size, causal, dtype, scale, target=_for_tiles(target))
+    func = workloads.attention(head_size, causal, dtype, scale, target=for_tiles(target))
 
     def strided(param: tirx.Buffer) -> tirx.Buffer:
         steps = [tirx.Var(f"{param.name}_stride{axis}", "int32") for axis in range(3)]
@@ -100,7 +170,7 @@ def attention(
     return substitute(func, {param: strided(param) for param in func.params})
 
 
-def _for_tiles(target: Target) -> Target | str:
+def for_tiles(target: Target) -> Target | str:
     return target if is_accelerated(target) else "sm_90a"
 
 
@@ -115,6 +185,22 @@ def _matrix(name: str, rows: Size, columns: Size, layout: Layout) -> te.Tensor:
 def _product(x: te.Tensor, weight: te.Tensor) -> te.Tensor:
     r, shape = te.reduce_axis((0, x.shape[1]), "k"), (x.shape[0], weight.shape[0])
     return te.compute(shape, lambda i, j: te.sum(_wide(x[i, r]) * _wide(weight[j, r]), r), "total")
+
+
+def _outputs(
+    names: list[str], shape: Any, dtype: str, elements: Callable[[ir.Var, ir.Var], list[ir.Expr]]
+) -> list[te.Tensor]:
+    """A matrix for each name, of the first of the `elements`, the second and so on."""
+
+    def output(at: int, name: str) -> te.Tensor:
+        return te.compute(shape, lambda i, j: elements(i, j)[at].astype(dtype), name)
+
+    return [output(*named) for named in enumerate(names)]
+
+
+def _gated_slope(x: ir.Expr, gate: ir.Expr, inner: ir.Expr | int) -> ir.Expr:
+    """The slope of `x * gate`, where `gate` is the sigmoid of a function whose slope is `inner`."""
+    return gate * (1 + x * inner * (1 - gate))
 
 
 def _wide(value: te.TensorSlice) -> ir.Expr:

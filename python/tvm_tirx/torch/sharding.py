@@ -1,13 +1,22 @@
 """How DTensor may shard each product. A rule is the output's placement, then each argument's."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 from ..compat.pytorch import shard_by_arguments_from
-from .linear import GATED_LINEAR, LINEAR
-from .operators import GROUPED_MATMUL, SCALED_MATMUL
+from .grouped import (
+    GATED_GROUPED_MATMUL,
+    GATED_GROUPED_MATMUL_KEEPING,
+    GROUPED_MATMUL,
+    WEIGHT_GRADIENT,
+)
+from .kernels import is_distributed
+from .linear import GATED_LINEAR, GATED_LINEAR_KEEPING, LINEAR, LINEAR_KEEPING
+from .operators import SCALED_MATMUL
 
 type Rules = list[tuple[list[Any], list[Any]]]
 
@@ -17,7 +26,7 @@ _WHOLE, _SUMMED = Replicate(), Partial()
 def _rules(arguments: tuple[Any, ...], *rows: tuple[Any, ...]) -> Rules:
     """The rules for these rows of placements, with None for an argument that is no DTensor."""
     everywhere = (_WHOLE,) * (len(arguments) + 1)
-    is_sharded = [hasattr(x, "placements") for x in arguments]
+    is_sharded = list(map(is_distributed, arguments))
     return [
         ([out], [at if keep else None for keep, at in zip(is_sharded, places, strict=False)])
         for out, *places in (everywhere, *rows)
@@ -49,6 +58,30 @@ def _grouped_matmul(*arguments: Any) -> Rules:
     by_columns = Shard(1), _WHOLE, Shard(1), _WHOLE
     by_rows = _SUMMED, Shard(1), Shard(2), _WHOLE
     return _rules(arguments, by_columns, by_rows)
+
+
+@register_sharding(GATED_GROUPED_MATMUL)
+def _gated_grouped_matmul(*arguments: Any) -> Rules:
+    return _rules(arguments, (Shard(1), _WHOLE, Shard(1), Shard(1), _WHOLE, None))
+
+
+@register_sharding(WEIGHT_GRADIENT)
+def _grouped_weight_gradient(*arguments: Any) -> Rules:
+    by_outputs = Shard(1), Shard(1), _WHOLE, _WHOLE
+    return _rules(arguments, by_outputs, (Shard(2), _WHOLE, Shard(1), _WHOLE))
+
+
+def _keeping(rules: Callable[..., Rules], count: int, *arguments: Any) -> Rules:
+    """The products that an operator keeps lie as its result does."""
+    return [(outputs * count, inputs) for outputs, inputs in rules(*arguments)]
+
+
+for _operator, _own, _count in (
+    (LINEAR_KEEPING, _linear, 2),
+    (GATED_LINEAR_KEEPING, _gated_linear, 3),
+    (GATED_GROUPED_MATMUL_KEEPING, _gated_grouped_matmul, 3),
+):
+    register_sharding(_operator)(partial(_keeping, _own, _count))
 
 
 @register_sharding(SCALED_MATMUL)

@@ -1,109 +1,248 @@
 """Products over groups of rows, whose sizes are in device memory, as in a mixture of experts.
 
-The groups lie one after another from row 0. A negative size counts as zero. A `target` only guides
-the sizes of tiles: each program builds for any.
+The groups lie one after another from row 0. A negative size counts as zero.
 """
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from .. import tile
-from ..backend.cuda.warps import has_tensor_memory
+from ..arithmetic.number_formats import HALVES
+from ..ir import variables
+from ..plan import PLAN_ATTRIBUTE, Plan
+from ..planner.machines import machine_of
 from ..target import TargetLike, architecture
+from ..tiling.activations import with_quick_sigmoids
+from .grouped_plans import SCALE_BLOCK, GroupedShape, grouped_plan
 
-_ROWS, _DEPTH = 160, 64
+type Activation = Callable[[tile.Tile], tile.Tile]
+
+_TYPICAL_GROUP = 512  # rows, where the caller names no number
 
 
 def grouped_matmul(
-    groups: int, n: int, k: int, dtype: str = "bfloat16", target: TargetLike = "sm_90a"
+    groups: int,
+    n: int,
+    k: int,
+    dtype: str = "bfloat16",
+    target: TargetLike = "sm_90a",
+    *,
+    rows: int | None = None,
+    activation: Activation | None = None,
+    gated: bool = False,
+    gathered: bool = False,
+    transposed: bool = False,
+    keep_products: bool = False,
+    out_dtype: str | None = None,
 ) -> tirx.PrimFunc:
-    """`y[r] = x[r] @ w[g].T` for each row `r` of group `g`, and zero for rows past the last."""
-    rows = tirx.Var("rows", "int32")
+    """`y[r] = activation(x[r] @ w[g].T)` for each row `r` of group `g`.
 
-    @T.prim_func
-    def main(
-        x: T.Buffer((rows, k), dtype),
-        w: T.Buffer((groups, n, k), dtype),
-        sizes: T.Buffer((groups,), "int32"),
-        y: T.Buffer((rows, n), dtype),
-    ) -> None:
-        _by_groups(x, None, w, sizes, y, _features(target))
+    Past the last group, the products are zeros.
+    An fp8 `dtype` takes a float32 scale for each 1 x 128 of `x`, and each 128 x 128 of a weight.
 
-    return main
+    Args:
+        rows: The number of rows to plan for, on `target`. The kernel still takes any number.
+        gated: The result is multiplied by `x[r] @ up[g].T`.
+        gathered: Row `r` is `x[token_of_row[r]]`.
+        transposed: The weights are (groups, k, n).
+        keep_products: The kernel also stores each product, as a backward pass needs them.
+    """
+    out_dtype = out_dtype or ("bfloat16" if "float8" in dtype else dtype)
+    if transposed and "float8" in dtype:
+        raise ValueError(f"weights of {dtype} must be (groups, n, k), so not transposed")
+    weights = 1 + gated
+    traits = transposed, gathered, activation is not None, weights, 1 + weights * keep_products
+    shape, arch = GroupedShape(groups, n, k, dtype, out_dtype, *traits), architecture(target)
+    plan = grouped_plan(shape, _TYPICAL_GROUP * groups if rows is None else rows, arch)
+    return grouped_program(shape, activation, plan, arch, planned=rows is not None)
 
 
 def expert_layer(
-    experts: int, n: int, k: int, dtype: str = "bfloat16", target: TargetLike = "sm_90a"
+    experts: int,
+    n: int,
+    k: int,
+    dtype: str = "bfloat16",
+    target: TargetLike = "sm_90a",
+    **options: Any,
 ) -> tirx.PrimFunc:
     """`grouped_matmul` of `x[token_of_row]`, with no copy of it. An unknown token is zeros."""
-    tokens, rows = tirx.Var("tokens", "int32"), tirx.Var("rows", "int32")
+    return grouped_matmul(experts, n, k, dtype, target, gathered=True, **options)
+
+
+def grouped_program(
+    shape: GroupedShape, activation: Activation | None, plan: Plan, arch: str, planned: bool = True
+) -> tirx.PrimFunc:
+    """The product in the tiles of `plan`. If `planned`, it keeps its consumers and its cluster."""
+    groups, n, k, dtype, out = shape.groups, shape.n, shape.k, shape.dtype, shape.out_dtype
+    rows, blocks = tirx.Var("rows", "int32"), -(-k // SCALE_BLOCK)
+    tokens = tirx.Var("tokens", "int32") if shape.gathered else rows
+    weight = (groups, k, n) if shape.transposed else (groups, n, k)
+    scales = groups, -(-n // SCALE_BLOCK), blocks
+    tiles = _Tiles(shape, activation or (lambda y: y), plan, machine_of(arch).sms)
 
     @T.prim_func
     def main(
         x: T.Buffer((tokens, k), dtype),
-        w: T.Buffer((experts, n, k), dtype),
-        sizes: T.Buffer((experts,), "int32"),
+        w: T.Buffer(weight, dtype),
+        up: T.Buffer(weight, dtype),
+        x_scales: T.Buffer((tokens, blocks), "float32"),
+        w_scales: T.Buffer(scales, "float32"),
+        up_scales: T.Buffer(scales, "float32"),
+        sizes: T.Buffer((groups,), "int32"),
         token_of_row: T.Buffer((rows,), "int32"),
-        y: T.Buffer((rows, n), dtype),
+        y: T.Buffer((rows, n), out),
+        w_product: T.Buffer((rows, n), out),
+        up_product: T.Buffer((rows, n), out),
     ) -> None:
-        _by_groups(x, token_of_row, w, sizes, y, _features(target))
+        weights = T.meta_var([_Scaled(w, w_scales), _Scaled(up, up_scales)][: shape.weights])
+        outputs = T.meta_var([y, w_product, up_product][: shape.outputs])
+        _by_groups(tiles, _Scaled(x, x_scales), token_of_row, weights, sizes, outputs)
 
-    return main
+    body = with_quick_sigmoids(main.body) if out in HALVES else main.body
+    func = tirx.PrimFunc(list(filter(variables(body).__contains__, main.params)), body)
+    fields = {name: getattr(plan, name) for name in ("consumers", "ping_pong", "cta_group")}
+    fields |= {"cluster_m": plan.cluster_size}
+    return func.with_attr({**main.attrs, **({PLAN_ATTRIBUTE: fields} if planned else {})})
 
 
-def _rows(x: tirx.Buffer, picks: tirx.Buffer | None, row: ir.Expr, column: ir.Expr) -> tile.Tile:
-    if picks is None:
-        return tile.load(x, [row, column], (_ROWS, _DEPTH))
-    return tile.gather(x, tile.load(picks, [row], (_ROWS,)), column, _DEPTH)
+class _Scaled(NamedTuple):
+    values: tirx.Buffer
+    scales: tirx.Buffer  # which only fp8 has
 
 
-def _features(target: TargetLike) -> int:
-    """The output features of one tile. Blackwell's pairs of CTAs double it."""
-    return 128 if has_tensor_memory(architecture(target)) else 256
+@dataclass(frozen=True)
+class _Tiles:
+    """The loads, dots and stores of one work item. With `plan.swap`, its sums are transposed."""
+
+    shape: GroupedShape
+    activation: Activation
+    plan: Plan
+    sms: int
+
+    @property
+    def rows(self) -> int:
+        return self.plan.tile_n if self.plan.swap else self.plan.tile_m
+
+    @property
+    def features(self) -> int:
+        return self.plan.tile_m if self.plan.swap else self.plan.tile_n
+
+    @property
+    def across(self) -> int:
+        """The clusters that cover the features."""
+        return max(-(-self.shape.n // (self.features * self.plan.cluster_size)), 1)
+
+    @property
+    def band(self) -> int:
+        """The tiles down a square of the output that one wave covers."""
+        return round((self.sms * self.features / self.rows) ** 0.5)
+
+    def zeros(self) -> tile.Tile:
+        return tile.zeros((self.plan.tile_m, self.plan.tile_n), "float32")
+
+    def load_rows(
+        self, x: tirx.Buffer, picks: tirx.Buffer, row: ir.Expr, column: ir.Expr, width: int
+    ) -> tile.Tile:
+        if self.shape.gathered:
+            return tile.gather(x, tile.load(picks, [row], (self.rows,)), column, width)
+        return tile.load(x, [row, column], (self.rows, width))
+
+    def term(
+        self, part: tile.Tile, x: _Scaled, picks: tirx.Buffer, w: _Scaled, *place: ir.Expr
+    ) -> tile.Tile:
+        """What one step of K adds to a sum, given that `part` of the rows."""
+        (row, group, column, step), depth, swap = place, self.plan.tile_k, self.plan.swap
+        if self.shape.transposed:
+            weights = tile.load(w.values, [group, step * depth, column], (depth, self.features)).T
+        else:
+            weights = tile.load(w.values, [group, column, step * depth], (self.features, depth))
+        product = tile.dot(weights, part.T) if swap else tile.dot(part, weights.T)
+        if not self.shape.is_scaled:
+            return product
+        scales = self.load_rows(x.scales, picks, row, step, 1)
+        scales *= w.scales[group, T.truncdiv(column, SCALE_BLOCK), step]
+        return product * (scales.T if swap else scales)
+
+    def store(
+        self, outputs: list[tirx.Buffer], origin: list[ir.Expr], *sums: tile.Tile, count: Any = None
+    ) -> None:
+        """Store the result and any products. With a `count`, threads store only so many rows."""
+        mask = None if count is None else tile.arange(self.rows)[:, None] < count
+        result = self.activation(sums[0])
+        result = result * sums[1] if self.shape.weights > 1 else result
+        for output, value in zip(outputs, (result, *sums), strict=False):
+            tile.store(
+                output, origin, tile.transpose(value) if self.plan.swap else value, mask=mask
+            )
 
 
 @T.inline
 def _by_groups(
-    x: tirx.Buffer,
-    picks: tirx.Buffer | None,
-    w: tirx.Buffer,
+    tiles: _Tiles,
+    x: _Scaled,
+    picks: tirx.Buffer,
+    weights: list[_Scaled],
     sizes: tirx.Buffer,
-    y: tirx.Buffer,
-    features: int,
+    outputs: list[tirx.Buffer],
 ) -> None:
-    """Multiply each group's rows of `x`, or of `x[picks]`, by its weights.
+    """Multiply each group's rows by its weights.
 
-    Each group starts a tile of its own, and the rows past the last are one more group. The product
-    is transposed, so that the CTAs of a cluster differ in features, never in group.
+    Each group starts a tile of its own, and the rows past the last are one more group. Work items
+    are numbered by group, so an empty group has none, and those that no group needs come last.
     """
-    groups, n, k, rows = T.meta_var((*w.shape, y.shape[0]))
-    for i in T.parallel(T.ceildiv(n, features)):
-        for j in T.parallel(T.ceildiv(rows, _ROWS) + groups):
-            group, first, last, start, tiles = 0, 0, 0, 0, 0
-            for g in range(groups + 1):
-                size = T.min(T.Select(g < groups, T.max(sizes[g], 0), rows), rows - start)
-                if j >= tiles:
-                    group = g
-                    first = start + (j - tiles) * _ROWS
-                    last = start + size
-                start += size
-                tiles += T.ceildiv(size, _ROWS)
-            row, end = T.max(first, 0), last
-            if row < end:
-                total = tile.zeros((features, _ROWS), "float32")
-                for step in range(T.Select(group < groups, T.ceildiv(k, _DEPTH), 0)):
-                    weights = tile.load(w, [group, i * features, step * _DEPTH], (features, _DEPTH))
-                    total += tile.dot(weights, _rows(x, picks, row, step * _DEPTH).T)
-                if row + _ROWS <= end:
-                    tile.store(y, [row, i * features], total.T)
+    groups, rows, depth = T.meta_var((sizes.shape[0], outputs[0].shape[0], tiles.plan.tile_k))
+    height, across, band = T.meta_var((tiles.rows, tiles.across, tiles.band))
+    steps = T.meta_var(-(-tiles.shape.k // depth))
+    for rank in T.parallel(tiles.plan.cluster_size):
+        for item in T.parallel((T.ceildiv(rows, height) + T.min(groups, rows)) * across):
+            # The compiler shares this loop among a warp's lanes.
+            group, start, skipped = 0, T.uint32(0), 0
+            rows_so_far, tiles_so_far = T.uint32(0), T.int64(0)
+            for g in range(groups):
+                count = T.uint32(T.max(sizes[g], 0))
+                rows_so_far += count
+                tiles_so_far += T.int64((count + T.uint32(height - 1)) // T.uint32(height))
+                if tiles_so_far <= T.int64(T.truncdiv(item, across)):
+                    group = g + 1
+                    start = rows_so_far
+                    skipped = T.int32(tiles_so_far)
+            first = T.int32(T.min(start, T.uint32(rows)))
+            size = T.min(T.Select(group < groups, sizes[group], rows), rows - first)
+
+            # A group's tiles are taken in bands of rows, and each band a column at a time.
+            own = item - skipped * across
+            above = T.truncdiv(own, band * across) * band
+            tall = T.min(T.truncdiv(size + height - 1, height) - above, band)
+            within = own - above * across
+            top, place = rows, 0
+            if within < tall * across:
+                place = T.truncdiv(within, tall)
+                top = first + (above + within - place * tall) * height
+            row = T.max(top, 0)
+            column = T.max(place * tiles.plan.cluster_size + rank, 0) * tiles.features
+            if row < rows:
+                # The rows past the last group take one step, past the end of K, where all is zero.
+                past = T.Select(group < groups, 0, steps)
+                total, other = tiles.zeros(), tiles.zeros()
+                for step in range(T.max(steps - past, 1)):
+                    at = T.meta_var((row, group, column, T.max(past, 0) + step))
+                    part = tiles.load_rows(x.values, picks, row, at[3] * depth, depth)
+                    total += tiles.term(part, x, picks, weights[0], *at)
+                    if len(weights) > 1:
+                        other += tiles.term(part, x, picks, weights[1], *at)
+                if row + height <= first + size:
+                    tiles.store(outputs, [row, column], total, other)
                 else:
-                    inside = row + tile.arange(_ROWS)[:, None] < end
-                    tile.store(y, [row, i * features], total.T, mask=inside)
+                    tiles.store(outputs, [row, column], total, other, count=first + size - row)
 
 
 def grouped_weight_gradient(groups: int, n: int, k: int, dtype: str = "bfloat16") -> tirx.PrimFunc:
     """`dw[g] = dy[rows of g].T @ x[rows of g]`, which is zeros for an empty group."""
-    rows, (height, width) = tirx.Var("rows", "int32"), (128, 256)
+    rows, (height, width, depth) = tirx.Var("rows", "int32"), (128, 256, 64)
 
     @T.prim_func
     def main(
@@ -115,15 +254,16 @@ def grouped_weight_gradient(groups: int, n: int, k: int, dtype: str = "bfloat16"
         for group in T.parallel(groups):
             for i in T.parallel(T.ceildiv(n, height)):
                 for j in T.parallel(T.ceildiv(k, width)):
-                    start, end = 0, 0
-                    for g in range(group + 1):
-                        start = end
-                        end += T.min(T.max(sizes[g], 0), rows - end)
+                    before = T.int64(0)
+                    for g in range(groups):
+                        before += T.int64(T.Select(g < group, T.max(sizes[g], 0), 0))
+                    start = T.int32(T.min(before, T.int64(rows)))
+                    end = start + T.min(T.max(sizes[group], 0), rows - start)
                     # These end with the group, so a step that overhangs it reads zeros.
-                    left = tile.make_tensor_descriptor(dy, [end, n], [n, 1], (_DEPTH, height))
-                    right = tile.make_tensor_descriptor(x, [end, k], [k, 1], (_DEPTH, width))
+                    left = tile.make_tensor_descriptor(dy, [end, n], [n, 1], (depth, height))
+                    right = tile.make_tensor_descriptor(x, [end, k], [k, 1], (depth, width))
                     total = tile.zeros((height, width), "float32")
-                    for row in range(start, end, _DEPTH):
+                    for row in range(start, end, depth):
                         a = left.load([row, i * height])
                         b = right.load([row, j * width])
                         total += tile.dot(a.T, b)

@@ -1,0 +1,153 @@
+"""Chooses a grouped product's tiles by the planner's cost model, from the mean size of a group.
+
+The sizes themselves lie in device memory. So the model is given the work to expect if they follow
+a negative binomial law, which is less even than a router's choices at random and more even than
+cuts at random places.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product as every
+from math import gcd
+
+import tvm_ffi
+from tvm import tirx
+
+from ..backend.cuda.warps import has_tensor_memory, mma_rows
+from ..plan import Plan
+from ..planner.products import ProductSpace
+from ..planner.products.product import Matrix, ProductShape
+from ..planner.search import best_plan
+from ..planner.work import LINE_BYTES, Fields, Work
+from ..tile_ir.mma import mma_scheme
+
+SCALE_BLOCK = 128  # the steps of K, and the features of a weight, that share a scale
+_NARROW_ROWS = 8, 16, 32, 48, 64, 96, 128, 160, 192, 256
+
+
+@dataclass(frozen=True)
+class GroupedShape:
+    """All of a grouped product that its tiles depend on, but for the number of rows.
+
+    Attributes:
+        weights: How many multiply each row, which is 2 with a gate.
+        outputs: How many are stored.
+    """
+
+    groups: int
+    n: int
+    k: int
+    dtype: str
+    out_dtype: str
+    transposed: bool
+    gathered: bool
+    activated: bool
+    weights: int
+    outputs: int
+
+    @property
+    def bits(self) -> int:
+        return int(tvm_ffi.dtype(self.dtype).bits)
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.bits == 8
+
+
+@cache
+def grouped_plan(shape: GroupedShape, rows: int, arch: str) -> Plan:
+    """With `swap`, features lie along the MMA's M. A cluster's CTAs differ only in features."""
+    return best_plan(GroupedSpace(shape, max(rows, 1), arch), {})
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedSpace:
+    """Each plan works as on a dense product, in which every tile of rows has weights of its own."""
+
+    shape: GroupedShape
+    rows: int
+    arch: str
+    is_lenient = False
+
+    def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
+        shape, block, on_blackwell = self.shape, mma_rows(self.arch), has_tensor_memory(self.arch)
+        depths = [SCALE_BLOCK] if shape.is_scaled else [64, 128] if shape.k > 64 else [64]
+        arrangements = [(block, 1, False)]
+        if not on_blackwell:
+            arrangements += [(2 * block, 2, False), (4 * block, 2, False), (3 * block, 3, False)]
+            arrangements += [(block, 2, True), (2 * block, 2, True)]
+        for swap, (tile_m, consumers, ping_pong), tile_k, cluster in every(
+            (True, False), arrangements, depths, (1, 2)
+        ):
+            for tile_n in _NARROW_ROWS if swap else (64, 128, 192, 256):
+                features = tile_m if swap else tile_n
+                if (shape.is_scaled and SCALE_BLOCK % features) or features * (
+                    cluster - 1
+                ) >= shape.n:
+                    continue
+                outline = {"swap": swap, "tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k}
+                outline |= {"consumers": consumers, "ping_pong": ping_pong}
+                outline |= {"cluster_m" if swap else "cluster_n": cluster}
+                pairs = on_blackwell and swap and not shape.gathered and self._is_aligned
+                yield outline | {"cta_group": cluster if pairs else 1}, 0
+
+    def violations(self, plan: Plan) -> Iterator[str]:
+        return self._dense(plan.tile_n if plan.swap else plan.tile_m).violations(plan)
+
+    def work(self, plan: Plan) -> Work:
+        height, along_rows = (plan.tile_n, "n") if plan.swap else (plan.tile_m, "m")
+        work = self._dense(height).work(plan)
+        reuse = self._tiles(height) / self._tiles(self.rows)
+        loads = (
+            x if x.axes == along_rows else x._replace(axes="mn", reuse=reuse) for x in work.loads
+        )
+        return replace(work, loads=tuple(loads))
+
+    @property
+    def _is_aligned(self) -> bool:
+        lengths = self.shape.k, self.shape.n if self.shape.transposed else 0
+        return all(length * self.shape.bits % 128 == 0 for length in lengths)
+
+    def _tiles(self, height: int) -> float:
+        """How many tiles of this height to expect: the sum of P(size > j * height) over j."""
+        groups = max(self.shape.groups, 1)
+        rest = 2 / (2 + self.rows / groups)
+        ratio = (1 - rest) ** height
+        first, step = 1 + rest, rest * height
+        return groups * (1 - rest) * (first + step * ratio / (1 - ratio)) / (1 - ratio)
+
+    @cache  # noqa: B019  `grouped_plan` keeps as much.
+    def _dense(self, height: int) -> ProductSpace:
+        shape, always = self.shape, tirx.const(True, "bool")
+
+        def matrix(dtype: str, length: int, transposed: bool = False, sharing: int = 0) -> Matrix:
+            bits = tvm_ffi.dtype(dtype).bits
+            alignment = gcd(length * bits // 8, LINE_BYTES)
+            return Matrix(dtype, bits, transposed, alignment, sharing * shape.is_scaled)
+
+        pitch = shape.n if shape.transposed else shape.k
+        scales = {"float32"} if shape.is_scaled else set()
+        product = ProductShape(
+            self.arch,
+            1,
+            max(round(self._tiles(height)), 1) * height,
+            max(shape.n, 1),
+            max(shape.k, 1),
+            a=(matrix(shape.dtype, shape.k, sharing=1),),
+            b=(matrix(shape.dtype, pitch, shape.transposed, SCALE_BLOCK),) * shape.weights,
+            results=shape.weights,
+            outputs=(matrix(shape.out_dtype, shape.n),) * shape.outputs,
+            scheme=mma_scheme(self.arch, shape.dtype, shape.dtype, scales, SCALE_BLOCK),
+            loads_aligned=always,
+            stores_aligned=always,
+            sparse_side="",
+            decoded_side="",
+            epilogue_loads=0,
+            epilogue_calls=int(shape.activated),
+            copies_side_inputs=not self._is_aligned,
+            stores_by_tma=True,
+            block=0,
+            taps=1,
+        )
+        return ProductSpace(product)
