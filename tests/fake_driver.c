@@ -113,7 +113,7 @@ int cuMemAllocAsync(long *address, long size, long stream) {
 }
 
 /* Stream 7 is being captured, in the capture that FAKE_CAPTURE numbers. */
-int cuStreamGetId(long stream, long *id) { return *id = stream, 0; }
+int cuStreamGetId(long stream, long *id) { return *id = stream, stream == 7 ? 900 : 0; }
 int cuStreamGetCaptureInfo_v3(long stream, int *status, long *id, long *graph) {
   return *status = stream == 7, *graph = *id = atoi(getenv("FAKE_CAPTURE") ?: "0"), 0;
 }

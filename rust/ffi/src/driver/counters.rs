@@ -9,17 +9,19 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
-use super::{Driver, SUCCESS, Status, Stream};
+use super::{Driver, SUCCESS, Stream};
 use crate::boundary::Result;
 
 pub const KEPT_COUNTERS: usize = 1 << 14;
 /// Nothing tells us that a stream has been destroyed, so only this many keep counters.
 const MOST_STREAMS: usize = 256;
-const CAPTURE_ACTIVE: i32 = 1;
+const NOT_CAPTURED: i32 = 0;
 const NO_DESTRUCTOR_SYNC: u32 = 1;
 const MOVE_REFERENCES: u32 = 1;
 
-/// The ids of a capture, if there is one, and of a stream. The driver never uses either again.
+/// The id of a stream, or of a capture. The driver never uses either again.
+///
+/// A stream may not be asked for its id during a capture, so its handle stands for it there.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Holder {
     capture: Option<u64>,
@@ -35,28 +37,7 @@ static ENDED: Mutex<Vec<Holder>> = Mutex::new(Vec::new());
 impl Driver {
     /// The address of the stream's `KEPT_COUNTERS`, unless it may keep none.
     pub fn kept_counters(&self, ordinal: i32, stream: Stream) -> Result<Option<u64>> {
-        let (api, mut id, mut capture) = (&self.api, 0, 0);
-        let (mut state, mut graph) = (0, null_mut());
-        let status = self.on_device(ordinal, || unsafe {
-            or_else((api.cuStreamGetId)(stream, &mut id), || {
-                let (state, none) = (&mut state, null_mut());
-                (api.cuStreamGetCaptureInfo_v3)(
-                    stream,
-                    state,
-                    &mut capture,
-                    &mut graph,
-                    none,
-                    none,
-                    none,
-                )
-            })
-        })?;
-        self.check("asking about the stream", status)?;
-        let holder = Holder {
-            capture: (state == CAPTURE_ACTIVE).then_some(capture),
-            stream: id,
-            ordinal,
-        };
+        let (holder, graph) = self.holder(ordinal, stream)?;
         let mut kept = KEPT.lock().expect("no panic");
         if let Some(&address) = kept.get(&holder) {
             return Ok(Some(address));
@@ -75,6 +56,28 @@ impl Driver {
         }
         kept.insert(holder, address);
         Ok(Some(address))
+    }
+
+    /// Who would hold counters for the stream now, and the graph that it is captured into.
+    fn holder(&self, ordinal: i32, stream: Stream) -> Result<(Holder, *mut c_void)> {
+        let (api, none) = (&self.api, null_mut());
+        let (mut state, mut id, mut graph) = (0, 0, null_mut());
+        let status = self.on_device(ordinal, || unsafe {
+            (api.cuStreamGetCaptureInfo_v3)(
+                stream, &mut state, &mut id, &mut graph, none, none, none,
+            )
+        })?;
+        self.check("cuStreamGetCaptureInfo", status)?;
+        let mut holder = Holder {
+            capture: (state != NOT_CAPTURED).then_some(id),
+            stream: stream as u64,
+            ordinal,
+        };
+        if holder.capture.is_none() {
+            let ask = || unsafe { (api.cuStreamGetId)(stream, &mut holder.stream) };
+            self.check("cuStreamGetId", self.on_device(ordinal, ask)?)?;
+        }
+        Ok((holder, graph))
     }
 
     /// Sets `count` words to zero, in the order of the stream.
@@ -101,9 +104,10 @@ impl Driver {
         let boxed = Box::into_raw(Box::new(holder)).cast();
         let status = self.on_device(holder.ordinal, || unsafe {
             let created = (api.cuUserObjectCreate)(&mut object, boxed, end, 1, NO_DESTRUCTOR_SYNC);
-            or_else(created, || {
-                (api.cuGraphRetainUserObject)(graph, object, 1, MOVE_REFERENCES)
-            })
+            match created {
+                SUCCESS => (api.cuGraphRetainUserObject)(graph, object, 1, MOVE_REFERENCES),
+                failure => failure,
+            }
         })?;
         self.check("tying counters to a graph", status)
     }
@@ -113,9 +117,4 @@ fn take_ended(ordinal: i32) -> Option<Holder> {
     let mut ended = ENDED.lock().expect("no panic");
     let place = ended.iter().position(|holder| holder.ordinal == ordinal)?;
     Some(ended.swap_remove(place))
-}
-
-/// The first status if it is a failure, or else that of `next`.
-fn or_else(first: Status, next: impl FnOnce() -> Status) -> Status {
-    if first == SUCCESS { next() } else { first }
 }
