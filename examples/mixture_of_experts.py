@@ -15,6 +15,8 @@ token_of_row = (order // CHOICES).astype("int32")
 
 expected = np.einsum("rk,rnk->rn", x[token_of_row].astype("float64"), w[chosen[order]])
 
-check(workloads.expert_layer(EXPERTS, N, K, "float16"), [x, w, sizes, token_of_row], expected)
+# `rows` only guides the choice of tiles. The kernel takes any number.
+layer = workloads.expert_layer(EXPERTS, N, K, "float16", rows=TOKENS * CHOICES)
+check(layer, [x, w, sizes, token_of_row], expected)
 # The same product, of rows that are already in order.
 check(workloads.grouped_matmul(EXPERTS, N, K, "float16"), [x[token_of_row], w, sizes], expected)

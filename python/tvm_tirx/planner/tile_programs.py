@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from itertools import product
 from math import prod
 
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from ..backend.cuda.hardware import SM
 from ..backend.cuda.warps import divide_registers, has_tensor_memory, mma_rows
@@ -25,6 +25,7 @@ from .resources import slot_bytes
 from .work import Fields, Sizes, Transfer, Work, ceil_div, estimate, options
 
 _TYPICAL_TRIPS = 32  # of a loop whose extent only a launch can tell
+_MOST_TRIPS = 4096  # A bound up to this is the program's own, and not that of a type.
 _BY_EACH_COPY = (*COPY_FIELDS, "eviction_a", "eviction_b", "eviction_c", "stmatrix", "fold")
 _ARITHMETIC = ir.Call, tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max, tirx.Select
 
@@ -162,7 +163,9 @@ class _LegalForm:
                 continue
             times = _TYPICAL_TRIPS if isinstance(stmt, tirx.While) else 1
             if isinstance(stmt, tirx.For):
-                times = estimate(stmt.extent, self.sizes, _TYPICAL_TRIPS)
+                most = sym.Analyzer().const_int_bound(stmt.extent).max_value
+                typical = max(most, 1) if most <= _MOST_TRIPS else _TYPICAL_TRIPS
+                times = estimate(stmt.extent, self.sizes, typical)
             map_blocks(stmt, partial(self._count_trips, trips=trips * times))
 
     @cached_property

@@ -27,6 +27,8 @@ from .kernels import (
     target_of,
 )
 
+_PLANNED_BITS = 4  # Numbers of rows that differ only in lower bits share a plan.
+
 
 def grouped_matmul(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
     """`x[r] @ weight[g].T` for each row `r` of group `g`. `sizes` stays on the device."""
@@ -113,9 +115,8 @@ def _multiply(
     formats = dtype_of(x), dtype_of(outputs[0]), transposed
     traits = False, activation is not None, len(weights), len(outputs)
     shape = GroupedShape(*weights[0].shape, *formats, *traits)  # type: ignore[call-arg]
-    # Few numbers of rows are planned for, so that few kernels are built.
-    rows = 1 << (len(x) * 4 // 3).bit_length() - 1
-    plan = grouped_plan(shape, rows, _architecture(x.device))
+    dropped = max(len(x).bit_length() - _PLANNED_BITS, 0)
+    plan = grouped_plan(shape, len(x) >> dropped << dropped, _architecture(x.device))
     strides = tuple(() if w.is_contiguous() else w.stride() for w in operands)
     inputs = compact(x), *operands, *map(compact, scales), _counts(sizes, x)
     launch(programs.grouped_matmul, (shape, activation, plan, strides), *inputs, *outputs)

@@ -141,6 +141,17 @@ class _Tiles:
         """The tiles down a square of the output that one wave covers."""
         return round((self.sms * self.features / self.rows) ** 0.5)
 
+    def steps(self, has_weights: ir.Expr) -> tuple[ir.Expr, ir.Expr | int]:
+        """How many steps of K to take, and the first.
+
+        Rows with no weights need none. But where a dot starts the sum, that would cost every tile a
+        choice between its sum and zeros. So they take one past the end of K, where all is zero.
+        """
+        count = -(-self.shape.k // self.plan.tile_k)
+        if self.shape.is_scaled:
+            return count * has_weights, 0
+        return tirx.max(count * has_weights, 1), tirx.Select(has_weights > 0, 0, count)
+
     def zeros(self) -> tile.Tile:
         return tile.zeros((self.plan.tile_m, self.plan.tile_n), "float32")
 
@@ -196,21 +207,20 @@ def _by_groups(
     """
     groups, rows, depth = T.meta_var((sizes.shape[0], outputs[0].shape[0], tiles.plan.tile_k))
     height, across, band = T.meta_var((tiles.rows, tiles.across, tiles.band))
-    steps = T.meta_var(-(-tiles.shape.k // depth))
     for rank in T.parallel(tiles.plan.cluster_size):
         for item in T.parallel((T.ceildiv(rows, height) + T.min(groups, rows)) * across):
             # The compiler shares this loop among a warp's lanes.
-            group, start, skipped = 0, T.uint32(0), 0
+            passed, start, skipped = 0, T.uint32(0), 0
             rows_so_far, tiles_so_far = T.uint32(0), T.int64(0)
             for g in range(groups):
-                count = T.uint32(T.max(sizes[g], 0))
-                rows_so_far += count
-                tiles_so_far += T.int64((count + T.uint32(height - 1)) // T.uint32(height))
+                held = T.uint32(T.max(sizes[g], 0))
+                rows_so_far += held
+                tiles_so_far += T.int64((held + T.uint32(height - 1)) // T.uint32(height))
                 if tiles_so_far <= T.int64(T.truncdiv(item, across)):
-                    group = g + 1
+                    passed = g + 1
                     start = rows_so_far
                     skipped = T.int32(tiles_so_far)
-            first = T.int32(T.min(start, T.uint32(rows)))
+            group, first = T.min(passed, groups), T.int32(T.min(start, T.uint32(rows)))
             size = T.min(T.Select(group < groups, sizes[group], rows), rows - first)
 
             # A group's tiles are taken in bands of rows, and each band a column at a time.
@@ -225,11 +235,10 @@ def _by_groups(
             row = T.max(top, 0)
             column = T.max(place * tiles.plan.cluster_size + rank, 0) * tiles.features
             if row < rows:
-                # The rows past the last group take one step, past the end of K, where all is zero.
-                past = T.Select(group < groups, 0, steps)
+                count, past = T.meta_var(tiles.steps(T.int32(group < groups)))
                 total, other = tiles.zeros(), tiles.zeros()
-                for step in range(T.max(steps - past, 1)):
-                    at = T.meta_var((row, group, column, T.max(past, 0) + step))
+                for step in range(count):
+                    at = T.meta_var((row, group, column, past + step))
                     part = tiles.load_rows(x.values, picks, row, at[3] * depth, depth)
                     total += tiles.term(part, x, picks, weights[0], *at)
                     if len(weights) > 1:
