@@ -27,7 +27,7 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "band_axis": ("m", "n"),
     "fold": (1, 2, 4, 8, 16),
     **{f"eviction_{side}": ("normal", "first", "last") for side in "abc"},
-    **{f"copy_{side}": ("tma", "vector", "plain", "none") for side in "ab"},
+    **{f"copy_{side}": ("tma", "vector", "plain", "repack", "none") for side in "ab"},
     **{f"read_{side}": ("none", "ldmatrix", "plain") for side in "ab"},
     **{f"swizzle_{side}": (-1, *SWIZZLE_BYTES) for side in "ab"},
 }
@@ -39,7 +39,8 @@ class CopyKind:
 
     Attributes:
         copy: To shared memory, by `tma`, or by threads 16 bytes (`vector`) or an element (`plain`)
-            at a time. A row kernel may have `none`.
+            at a time. With `repack`, TMA loads a product's operand from a copy that a kernel makes
+            first, with aligned rows or in bfloat16 parts. A row kernel may have `none`.
         read: On to registers, by `ldmatrix` or by `plain` loads. With `none`, the MMA reads them.
         swizzle: Its span in bytes, 0 for none. -1 is the widest that fits.
         transpose: The copy turns the tile.

@@ -87,7 +87,7 @@ def test_each_function_of_a_module_is_right():
 FALLBACKS = [
     ((64, 64, 64), "sm_80", "sm_80 has neither wgmma nor tcgen05"),
     ((64, 64, 64), "sm_120", "sm_120 has neither wgmma nor tcgen05"),
-    ((64, 64, 511, "int8"), "sm_90a", "TMA cannot address A"),
+    ((64, 64, 510, "float4_e2m1fn", "float32"), "sm_100a", "TMA cannot address A"),
     ((64, 64, 0), "sm_100a", "0 elements"),
 ]
 

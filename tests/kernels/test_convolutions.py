@@ -62,7 +62,7 @@ def test_topi_with_the_default_plan(machine):
 
 
 @on_each_machine
-@pytest.mark.parametrize("channels", [24, 5], ids=["by_tma", "by_threads"])
+@pytest.mark.parametrize("channels", [24, 5], ids=["by_tma", "repacked"])
 def test_symbolic_sizes(machine, channels):
     form = {"padding": 1, "stride": 2}
     func = planned((N, H, W, C), (16, 3, 3, C), form, PLAIN | {"tile_n": 16})
@@ -118,13 +118,12 @@ def test_a_layer_assembles_with_im2col_loads(batch, side, channels):
 @pytest.mark.parametrize(
     ("x", "w", "form", "reason"),
     [
-        ((1, 9, 9, 3), (8, 3, 3, 3), {"padding": 1}, "multiples of 16 bytes"),
         ((1, 20, 20, 8), (8, 3, 3, 8), {"stride": 9}, "element_strides"),
         ((1, 2, 2, 2, 8), (8, 3, 1, 1, 8), {"padding": [(17, 0), (0, 0), (0, 0)]}, "lower_corner"),
         ((1, 9, 2, 2, 8), (8, 2, 1, 1, 8), {"padding": [(16, 16)], "dilation": 32}, "offsets"),
         ((1, 3, 3, 3, 3, 8), (8, 2, 2, 2, 2, 8), {}, "4 spatial axes"),
     ],
-    ids=["channels", "stride", "padding", "dilation", "rank"],
+    ids=["stride", "padding", "dilation", "rank"],
 )
 def test_what_tma_cannot_load_takes_the_fallback(x, w, form, reason):
     assert reason in tvm_tirx.explain(convolution(x, w, **form), "sm_90a").fallback_reason
@@ -137,10 +136,6 @@ class StockOnCpu:
         args[-1][...] = tensors[-1].numpy()
 
 
-def channels_last(x, w):
-    return x, np.moveaxis(w, -1, 0), lambda y: y
-
-
 def channels_first(x, w):
     return np.moveaxis(x, 1, -1), np.moveaxis(w, 1, -1), lambda y: np.moveaxis(y, -1, 1)
 
@@ -150,7 +145,6 @@ def depthwise(x, w):
 
 
 LOOK_ALIKES = {
-    "TMA cannot address": (topi.nn.conv2d_nhwc, (2, 7, 6, 3), (3, 3, 3, 8), channels_last),
     "channels-last": (topi.nn.conv2d_nchw, (2, 8, 7, 6), (16, 8, 3, 3), channels_first),
     "depthwise": (topi.nn.depthwise_conv2d_nhwc, (2, 7, 6, 8), (3, 3, 8, 1), depthwise),
 }

@@ -304,7 +304,7 @@ def test_sparse_under_other_plans(plan):
 @pytest.mark.parametrize(
     "func, arch, reason",
     [
-        (matmul(64, 64, 64, "float32"), "sm_100a", "allow_tf32"),
+        (mixed_matmul(64, 64, 64, "float32", "float16", "float32"), "sm_100a", "two float32"),
         (mixed_matmul(64, 64, 64, "int8", "int8", "int32"), "sm_103a", "no integer MMA"),
         (mixed_matmul(64, 64, 128, FP4, FP4, "float32"), "sm_90a", "4-bit"),
         (mixed_matmul(64, 64, 64, FP4, FP4, "float32"), "sm_100a", "128 values"),

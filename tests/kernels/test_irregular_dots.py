@@ -195,8 +195,7 @@ def test_float32_is_not_silently_tf32():
         a = tile.load(A, [0, 0], (128, 32))
         tile.store(C, [0, 0], tile.dot(a, a.T))
 
-    with pytest.raises(ScheduleError, match=r"test_irregular_dots.py:\d+: .*allow_tf32"):
-        tvm_tirx.lower(main, "sm_90a")
+    assert "tf32" not in tvm_tirx.explain(main, "sm_90a").cuda
     assert "tf32" in tvm_tirx.explain(main.with_attr("tvm_tirx.allow_tf32", True), "sm_90a").cuda
 
 

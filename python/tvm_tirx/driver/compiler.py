@@ -19,7 +19,7 @@ from ..planner.work import Sizes
 from ..problem import Problem, recognise, recognise_any
 from ..target import TargetLike, accelerated_arch, resolve_target
 from ..tile_ir.tensors import MAX_EXTENT
-from ..transform.normalise import check_precision, is_tile_program, normalise
+from ..transform.normalise import is_tile_program, normalise
 from .partition import Partition, partition
 from .passes import PASSES
 
@@ -152,7 +152,6 @@ def check_examples(func: tirx.PrimFunc, sizes: Sizes) -> None:
 def _source(func: tirx.PrimFunc, arch: str) -> Source:
     """What the planner starts from: a normalised tile program, or else the function's problem."""
     if is_tile_program(func):
-        check_precision(func)
         return normalise(func)
     if SCHEDULE_ATTRIBUTE in func.attrs:
         from ..schedule import with_scheduled_plan  # Most builds need not pay for loading it.

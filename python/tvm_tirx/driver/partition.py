@@ -8,7 +8,6 @@ from itertools import pairwise
 from tvm import ir, s_tir, tirx
 
 from ..ir import collect, seq, statements, variables
-from ..tile_ir.mma import ALLOW_TF32
 
 MAX_NESTS, _MAX_NESTS_A_KERNEL = 128, 12
 
@@ -84,9 +83,7 @@ class _Nests:
 
     def may_contract(self, start: int, end: int) -> bool:
         """A quick test, which spares most runs the recogniser."""
-        tensors = filter(tirx.is_buffer_var, set().union(*self._used[start:end]))
-        has_format = self.func.attrs.get(ALLOW_TF32) or any(x.dtype.bits < 32 for x in tensors)
-        return bool(has_format) and any(self._accumulates[start:end])
+        return any(self._accumulates[start:end])
 
     def part(self, start: int, end: int) -> tirx.PrimFunc:
         inside = set().union(*self._used[start:end])

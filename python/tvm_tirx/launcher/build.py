@@ -22,6 +22,7 @@ from ..ir.rewrite import map_operations, renew_definitions, simplify
 from ..tile_ir.addressing import TensorMap
 from ..transform.kernel import Kernel
 from ..transform.lower_maps import PlacedMap
+from .repack import repack_kernel
 
 _LAUNCH_PARAMETERS = "tirx.kernel_launch_params"
 _DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"
@@ -48,7 +49,7 @@ def build_launcher(func: tirx.PrimFunc) -> tirx.PrimFunc:
     binds = [stmt for stmt in kernel.host if isinstance(stmt, tirx.Bind)]
     body = seq(
         (stmt for stmt in kernel.host if isinstance(stmt, tirx.Bind | tirx.AssertStmt)),
-        when(kernel.names["clusters"] > 0, [encode, launch]),
+        when(kernel.names["clusters"] > 0, [repack_kernel(kernel), encode, launch]),
         [release_scratch() for x in binds if isinstance(as_operation(x.value), Scratch | Counters)],
     )
     launched = func.with_body(body)

@@ -9,6 +9,7 @@ from .machines import Machine, machine_of
 from .work import LINE_BYTES, Transfer, Work, ceil_div
 
 _COPYING_STEPS = 20  # the time of a value that a single warpgroup copies, in instructions
+_REPACK_LAUNCH = 2.5  # what one more kernel and its scratch memory add
 
 
 def estimate_us(plan: Plan, work: Work, arch: str) -> float:
@@ -37,7 +38,7 @@ def estimate_us(plan: Plan, work: Work, arch: str) -> float:
     reads = _dram_reads(plan, work, machine, waves) / machine.dram_bytes
     reads *= 1 + machine.shared_miss * log2(min(readers, 4))
     running = machine.together((waves - 1) * tile + last_steps * step, reads)
-    filling = _mma(plan, work, machine)
+    filling = _mma(plan, work, machine) + repack_us(work.repacked_bytes, machine)
     return filling + running + ending + machine.cluster * log2(plan.cluster_size)
 
 
@@ -73,12 +74,20 @@ def _step(plan: Plan, work: Work, machine: Machine, busy_sms: float, waves: int)
         decoding,
         (work.mma_bytes + received) / machine.shared_bytes,
         zeros * machine.zero_row,
-        by_threads * _COPYING_STEPS / machine.fmas,
+        copying_us(by_threads, machine),
         fetched * busy_sms / machine.l2_load_bytes,
         (machine.latency + mma) / max(plan.stages - 1, 0.5),
         machine.step + copies * machine.copy,
         machine.latency * work.fetches,
     )
+
+
+def repack_us(size_bytes: float, machine: Machine) -> float:
+    return _REPACK_LAUNCH + size_bytes / machine.dram_bytes if size_bytes else 0
+
+
+def copying_us(values: float, machine: Machine) -> float:
+    return values * _COPYING_STEPS / machine.fmas
 
 
 def _mma(plan: Plan, work: Work, machine: Machine) -> float:

@@ -16,6 +16,7 @@ from ..plan import DEFAULTS, Plan
 from ..problem import Problem
 from ..tile_ir import tensors
 from ..tile_ir.registers import CONSUMER_ROWS
+from ..tile_ir.repack import REPACK
 from ..tiling.row_kernels import Folded
 from ..tiling.views import MatrixView
 from .products.describe import check_sizes, grid_sizes, may_stage
@@ -113,6 +114,8 @@ class RowSpace:
 
     def _copy_violations(self, plan: Plan, side: str) -> Iterator[str]:
         kind, (folded, views) = plan.copy_kind(side), self._views(plan.fold)
+        if kind.copy == REPACK:
+            yield f"copy_{side}='repack' needs a contraction"
         if kind.copy == "none" and (kind.read != "none" or kind.swizzle >= 0 or kind.transpose):
             yield f"with copy_{side}='none' there is no tile in shared memory to lay out or read"
         for view in views[side] if kind.copy != "none" else ():

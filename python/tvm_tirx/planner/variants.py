@@ -72,7 +72,7 @@ def _product_variants(
                 plans.insert(0, (problem.m.extent <= size, plan))
 
     def variant(guard: ir.Expr, plan: Plan, is_spare: bool = False) -> Variant:
-        program = product_program(problem, plan, product.arch, product.loads_by_tma)
+        program = product_program(problem, plan, product.arch, product.stores_by_tma)
         return Variant(simplify(guard), plan, program, is_spare)
 
     # Threads cannot stand in for TMA on operands narrower than a byte. The launcher checks those.
@@ -83,8 +83,6 @@ def _product_variants(
     if not proves(aligned):
         product = replace(product, loads_by_tma=proves(loads_aligned), stores_by_tma=False)
         last_fixed = {"cluster_m": 1, "cluster_n": 1, "dependent_launch": usual.dependent_launch}
-        # One consumer leaves the copying threads all the registers that they want.
-        last_fixed |= {} if product.loads_by_tma else {"consumers": 1}
         variants.append(variant(_ALWAYS, best_plan(ProductSpace(product), last_fixed), True))
     if _needs_room(variants[-1].plan, fixed):
         unsplit = best_plan(ProductSpace(product), last_fixed | {"split_k": 1})

@@ -9,11 +9,12 @@ from tvm import ir, tirx
 from ..backend.cuda.warps import Registers
 from ..ir import constant, simplify, substitute, variables
 from ..plan import Plan
+from ..tile_ir import tensors
 
 type Fields = Mapping[str, Any]
 type Sizes = Mapping[str, int]  # example values of symbolic sizes, by name
 
-LINE_BYTES = 128  # of L2
+LINE_BYTES = tensors.LINE_BYTES
 
 
 class Transfer(NamedTuple):
@@ -66,6 +67,7 @@ class Work:
             what it is likely to spill without.
         mma_width: The columns of the widest dot.
         sum_bytes: The sums of one tile, which the CTAs that divide its K exchange.
+        repacked_bytes: What a kernel ahead of this one reads and writes, to repack its operands.
     """
 
     batch: int
@@ -92,6 +94,7 @@ class Work:
     wanted_registers: int = 0
     mma_width: int = 0
     sum_bytes: int = 0
+    repacked_bytes: float = 0
 
     def cluster_grid(self, plan: Plan) -> tuple[int, int]:
         """The rows and columns of clusters that cover one batch."""

@@ -20,7 +20,7 @@ from ..transform.lower_descriptors import lower_descriptors
 from ..transform.work_sources import COUNTERS
 from .arguments import aligned, bind_arguments, flatten_tensors, new_array, with_distinct_names
 from .assertions import assertions_raised
-from .launch import bind_scratch, for_one_launch
+from .launch import bind_scratch, for_one_launch, launches
 from .maths import with_decoded_fp8, with_simulated_maths
 from .tensor_maps import bind_maps
 
@@ -58,17 +58,26 @@ def _simulate(
     kernel = for_one_launch(lowered, sizes, sm_count)
     if collect(kernel.body, tirx.ScopeIdDefStmt):  # else the output is empty
         kernel, arrays = flatten_tensors(with_simulated_maths(with_decoded_fp8(kernel)), inputs)
-        moved = {k: aligned(x) for k, x in arrays.items() if x.ctypes.data % TMA.alignment_bytes}
-        kernel, copies = bind_scratch(kernel, arrays | moved)
-        kernel, maps = bind_maps(kernel, copies)
-        kernel = lower_descriptors(kernel, simulated=True, arch=arch)
-        with assertions_raised(kernel.with_attr("tirx.cuda_arch", arch)) as kernel:
-            outputs = _run(kernel, copies, maps, check)
+        kernel, outputs = bind_scratch(kernel, arrays)
+        for launch in launches(kernel):
+            outputs = _run_launch(launch, outputs, arch, check)
         if np.any(outputs.get(f"tvm_tirx_{COUNTERS}", 0)):
             raise ProtocolError("the kernel did not leave its counters at zero")
         for name, array in arrays.items():
             if array.flags.writeable:
                 array[...] = outputs[name]
+
+
+def _run_launch(
+    kernel: tirx.PrimFunc, arrays: Mapping[str, np.ndarray], arch: str, check: bool
+) -> dict[str, np.ndarray]:
+    """The arrays after one kernel has run on them."""
+    unit = TMA.alignment_bytes
+    arrays = {name: aligned(x) if x.ctypes.data % unit else x for name, x in arrays.items()}
+    kernel, maps = bind_maps(kernel, arrays)
+    kernel = lower_descriptors(kernel, simulated=True, arch=arch)
+    with assertions_raised(kernel.with_attr("tirx.cuda_arch", arch)) as kernel:
+        return dict(_run(kernel, arrays, maps, check))
 
 
 def _run(

@@ -62,6 +62,16 @@ def bind_scratch(
     return lower_host_queries(kernel), arrays | added
 
 
+def launches(func: tirx.PrimFunc) -> Iterator[tirx.PrimFunc]:
+    """A function for each kernel of a folded launcher: any repack, and then the main one."""
+    host: list[tirx.Stmt] = []
+    for stmt in statements(func.body):
+        if isinstance(stmt, tirx.AttrStmt):
+            yield func.with_body(seq(host, stmt))
+        else:
+            host.append(stmt)
+
+
 def _fold(block: tirx.Stmt) -> Iterator[Code]:
     values: dict[ir.Var, ir.Expr] = {}
     for stmt in statements(block):

@@ -1,4 +1,4 @@
-"""Makes parameters of the im2col and fp6 maps, which the simulator cannot encode in host code."""
+"""Makes parameters of the maps that the simulator cannot encode: im2col, fp6 and of scratch."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from tvm import ir, tirx
 
 from ..backend.cuda import op
 from ..backend.cuda.hardware import TMA_DATA_TYPES, TMA_SWIZZLES
-from ..ir import collect, seq, simplify, statements, substitute, variables
+from ..ir import collect, op_name, seq, simplify, statements, substitute, variables
 
 _CONVERTED_TYPES = {  # NumSim's spelling of the driver's types
     "TFLOAT32": {"dtype": "float32", "tma_dtype": "tf32"},
@@ -25,10 +25,8 @@ def bind_maps(
     host = statements(kernel.body)
     for stmt in host:
         call = stmt.value if isinstance(stmt, tirx.Evaluate) else None
-        attrs = getattr(call, "attrs", None)
-        is_fp6 = isinstance(attrs, op.TensorMapEncodeTiledAttr) and attrs.descriptor_dtype.bits == 6
-        if is_fp6 or isinstance(attrs, op.TensorMapEncodeIm2ColAttr):
-            operands = op.operands_of(call)
+        if call is not None and _is_beyond_simulator(call):
+            attrs, operands = call.attrs, op.operands_of(call)
             encoded[operands["tensor_map"]] = _encoded(attrs, operands, arrays)
     kept = [s for s in host[:-1] if variables(s).isdisjoint(encoded)]
     # Parameters are bound by name, and two maps of one tensor have the same.
@@ -36,6 +34,14 @@ def bind_maps(
     body = substitute(seq(kept, host[-1]), renamed)
     func = tirx.PrimFunc([*kernel.params, *renamed.values()], body, attrs=kernel.attrs)
     return func, {renamed[handle].name: value for handle, value in encoded.items()}
+
+
+def _is_beyond_simulator(call: ir.Expr) -> bool:
+    attrs = getattr(call, "attrs", None)
+    if not isinstance(attrs, op.TensorMapEncodeTiledAttr):
+        return isinstance(attrs, op.TensorMapEncodeIm2ColAttr)
+    calls = collect(op.operands_of(call)["address"], ir.Call)
+    return attrs.descriptor_dtype.bits == 6 or "tirx.reinterpret" in map(op_name, calls)
 
 
 def _encoded(attrs: Any, operands: dict[str, Any], arrays: dict[str, np.ndarray]) -> Any:

@@ -10,14 +10,11 @@ from ..backend.cuda import hardware
 from ..backend.cuda.instruction import check_mma
 from ..backend.cuda.warps import has_tensor_memory
 from ..errors import DescriptorError
+from .float32 import PART_DTYPE, PARTIAL_DEPTH
 from .tensors import FP4
 
 E8M0, E4M3 = "float8_e8m0fnu", "float8_e4m3fn"
 ALLOW_TF32 = "tvm_tirx.allow_tf32"
-ROUNDS_TO_TF32 = (
-    "tensor cores would round its float32 operands to tf32; to allow that, set the "
-    f'function attribute "{ALLOW_TF32}"'
-)
 # Hopper's fp8 MMA keeps about 14 bits of a sum (DeepSeek-V3's report, "Increasing Accumulation
 # Precision"), so it sums no more of K than this.
 _FP8_PROMOTION_DEPTH = 128
@@ -33,6 +30,7 @@ class MmaScheme:
             Each spans no more of K than this.
         scale_dtype, scale_block: If set, the MMA itself applies a scale to each block of K.
         sparse: A is 2:4 sparse.
+        in_parts: The operands are float32, and the MMA takes their bfloat16 parts.
     """
 
     sum_dtype: str = "float32"
@@ -40,10 +38,14 @@ class MmaScheme:
     scale_dtype: str = ""
     scale_block: int = 0
     sparse: bool = False
+    in_parts: bool = False
 
     def parts(self, depth: int) -> int:
         """The partial sums that so much of K takes."""
         return max(1, depth // self.promotion_depth) if self.promotion_depth else 1
+
+
+IN_PARTS = MmaScheme(promotion_depth=PARTIAL_DEPTH, in_parts=True)
 
 
 def mma_scheme(arch: str, a: str, b: str, scale_dtypes: set[str], block: int) -> MmaScheme:
@@ -76,6 +78,8 @@ def mma_verdict(
 ) -> tuple[int, str | None]:
     """The depth of this MMA, and why the hardware refuses it if it does."""
     sparse, scale_dtype = scheme.sparse, scheme.scale_dtype or None
+    if scheme.in_parts:  # Threads read A, whichever way it lies.
+        dtypes, mn_major = (PART_DTYPE, PART_DTYPE), (False, mn_major[1])
     try:
         check_mma(arch, (scheme.sum_dtype, *dtypes), mn_major, columns, ctas, sparse, scale_dtype)
         return hardware.mma_depth(arch, *dtypes, sparse=sparse, scale_dtype=scale_dtype), None

@@ -117,6 +117,7 @@ class Store(Operation):
         reduce: Combine with the old value, atomically: `add`, `min`, `max`, `and`, `or` or `xor`.
         every: Of each run of that many columns, only the first is stored. It needs a `mask`.
         matrices: Whether stmatrix may stage the tile.
+        staged: Threads pass it through shared memory, so that they store whole runs of a row.
     """
 
     tile: tirx.Buffer
@@ -131,6 +132,7 @@ class Store(Operation):
     every: int = 1
     eviction: str = "normal"
     matrices: bool = True
+    staged: bool = False
 
 
 class MakeMap(Operation):
@@ -241,6 +243,20 @@ class Reduce(Operation):
     fold: int = 1
 
 
+class Recompute(Operation):
+    """Sum again, term by term in float32, each element of `tile` that is not finite.
+
+    With `every`, the others too. `a` is a term's first factor for a `Row()` of the tile, and `b`
+    its second for a column. In both, `Column()` counts the terms.
+    """
+
+    tile: tirx.Buffer
+    terms: ir.Expr
+    a: ir.Expr
+    b: ir.Expr
+    every: ir.Expr
+
+
 class SyncConsumers(Operation, name="meet"):
     """A barrier: what a work item's threads have read and stored comes before what follows."""
 
@@ -308,7 +324,7 @@ class Elementwise(Statement):
         return body
 
 
-type TileOp = Load | Store | Dot | ScaledDot | Reduce | SumSplits | Elementwise
+type TileOp = Load | Store | Dot | ScaledDot | Reduce | Recompute | SumSplits | Elementwise
 
 
 def new_tile(
@@ -338,6 +354,11 @@ def elementwise(tile: tirx.Buffer, value: Callable[[ir.Var, ir.Var], ir.Expr]) -
 
 def zeros(tile: tirx.Buffer) -> tirx.Stmt:
     return elementwise(tile, lambda *_: tirx.const(0, tile.dtype))
+
+
+def is_zeros(step: Elementwise) -> bool:
+    value = step.value.value if isinstance(step.value, tirx.Cast) else step.value
+    return isinstance(value, tirx.FloatImm | tirx.IntImm) and value.value == 0
 
 
 def is_tile(value: ir.Expr) -> bool:
@@ -375,7 +396,7 @@ def tile_ops(stmt: tirx.Stmt) -> Iterator[TileOp]:
 def written_tile(op: TileOp) -> tirx.Buffer:
     """None for an operation that makes no new value."""
     match op:
-        case Load() | Elementwise() | Reduce():
+        case Load() | Elementwise() | Reduce() | Recompute():
             return op.tile
         case Dot() | ScaledDot():
             return op.result
@@ -392,6 +413,8 @@ def read_tiles(op: TileOp) -> list[tirx.Buffer]:
             return tiles_in(op.value)
         case Reduce():
             return [op.source]
+        case Recompute():
+            return [op.tile, *tiles_in([op.a, op.b])]
         case Load():
             return tiles_in(op.rows)
         case Store():

@@ -11,6 +11,7 @@ from ..backend.cuda.hardware import TMA
 from ..ir import collect, constant, simplify
 
 FP4 = "float4_e2m1fn"
+LINE_BYTES = 128  # of L2
 MAX_EXTENT = 2**31 - 2**16  # TMA takes 32-bit coordinates, and a tile may overhang
 
 

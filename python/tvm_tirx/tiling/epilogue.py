@@ -17,7 +17,7 @@ from .views import MatrixView, Views
 type Results = Mapping[Contraction, tirx.Buffer]
 
 
-def epilogue(tiling: Tiling, views: Views, results: Results) -> Iterator[Code]:
+def epilogue(tiling: Tiling, views: Views, results: Results, by_tma: bool) -> Iterator[Code]:
     """Every output is computed before any is stored, since one may read another's old value."""
     problem = tiling.problem
     writer = _EpilogueWriter(problem, tiling, results)
@@ -26,7 +26,12 @@ def epilogue(tiling: Tiling, views: Views, results: Results) -> Iterator[Code]:
         tile = writer.tile_of(step.result.name, value)
         writer.steps[step.result] = writer.block_maxima(tile) if step.combine else tile
     stores = [writer.store(*pair) for pair in zip(problem.outputs, views.outputs, strict=True)]
-    yield writer.code, stores
+    yield writer.code, stores if by_tma else map(partial(_by_threads, tiling), stores)
+
+
+def _by_threads(tiling: Tiling, store: Store) -> Store:
+    staged = bool(tiling.plan.store_stages) and store.every == 1
+    return replace(store, mask=tirx.const(True, "bool"), staged=staged)
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,18 +38,18 @@ from .weights import decoded_weight
 
 
 def product_program(problem: Problem, plan: Plan, arch: str, by_tma: bool = True) -> tirx.PrimFunc:
-    """Without `by_tma`, the loads ask to be made by threads, which serves any strides."""
+    """Without `by_tma`, the stores ask to be made by threads, which serves any strides."""
     tiling = Tiling(problem, plan, *(problem.m, problem.n)[:: -1 if plan.swap else 1])
     views, scheme = Views(problem), scheme_of(problem, arch)
     totals = {c: tiling.new_tile("sum", c.result.ty.dtype) for c in problem.contractions}
     groups = ({c: totals[c] for c in group} for group in by_depth(problem))
-    loops = [_KLoop(tiling, views, scheme, group, by_tma) for group in groups]
+    loops = [_KLoop(tiling, views, scheme, group) for group in groups]
     body = (
         [(tirx.AllocBuffer(total), zeros(total)) for total in totals.values()],
         [loop.data_checks() for loop in loops] if has_tensor_memory(arch) else None,
         [loop.code() for loop in loops],
         map(SumSplits, totals.values()) if plan.split_k > 1 or plan.stream_k else None,
-        epilogue(tiling, views, totals),
+        epilogue(tiling, views, totals, by_tma),
     )
     return tiling.program(views.all, body)
 
@@ -74,7 +74,6 @@ class _KLoop:
     views: Views
     scheme: MmaScheme
     totals: Mapping[Contraction, tirx.Buffer]
-    by_tma: bool
 
     @property
     def first(self) -> Contraction:
@@ -149,7 +148,6 @@ class _KLoop:
         tile = new_tile(f"{view.name}_tile", rows, columns, view.tensor.dtype)
         load = view.load(tile, self.tiling.starts, tap, window.first_k // packing)
         load = self.tiling.hinted(load, side)
-        load = load if self.by_tma else replace(load, copy="plain")
         return (tirx.AllocBuffer(tile), load), (tile, view.axes[-1] is window.rows)
 
     def _with_side_inputs(

@@ -9,7 +9,7 @@ from tvm import ir
 from ..backend.cuda.hardware import SWIZZLE_BYTES
 from ..errors import Unsupported
 from ..problem import Contraction, Problem
-from ..tile_ir.mma import ALLOW_TF32, ROUNDS_TO_TF32, MmaScheme, mma_scheme
+from ..tile_ir.mma import ALLOW_TF32, IN_PARTS, MmaScheme, mma_scheme
 from .weights import weight_of
 
 
@@ -22,7 +22,9 @@ def scheme_of(problem: Problem, arch: str) -> MmaScheme:
     if len(problem.contractions) > 1 and (scheme.scale_dtype or scheme.sparse):
         raise Unsupported("it has several contractions in a sparse or microscaled format")
     if any("float32" in pair for pair in dtypes) and not problem.func.attrs.get(ALLOW_TF32):
-        raise Unsupported(ROUNDS_TO_TF32)
+        if dtypes != {("float32", "float32")} or scheme != MmaScheme():
+            raise Unsupported("only a plain product of two float32 operands can keep its precision")
+        return IN_PARTS
     return scheme
 
 

@@ -16,9 +16,7 @@ from ..errors import ScheduleError
 from ..ir import Code, collect, constant, map_blocks, seq, statements, substitute, variables
 from ..ir.loops import counted
 from ..tile_ir.hazards import accesses
-from ..tile_ir.mma import ALLOW_TF32, ROUNDS_TO_TF32
 from ..tile_ir.ops import (
-    Dot,
     Load,
     Store,
     TileOp,
@@ -36,12 +34,6 @@ from ..tile_ir.tensors import MAX_EXTENT, may_exceed_int32
 
 def is_tile_program(func: tirx.PrimFunc) -> bool:
     return any(stmt.buffer.scope() == "tile" for stmt in collect(func.body, tirx.AllocBuffer))
-
-
-def check_precision(func: tirx.PrimFunc) -> None:
-    for op in () if func.attrs.get(ALLOW_TF32) else tile_ops(func.body):
-        if isinstance(op, Dot) and op.a.dtype == "float32":
-            raise mistake(op.result, ROUNDS_TO_TF32)
 
 
 def normalise(func: tirx.PrimFunc) -> tirx.PrimFunc:

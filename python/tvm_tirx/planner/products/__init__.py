@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product as every
 
 from ...plan import Plan
-from ..work import Fields, Work, options
+from ..cost import copying_us, repack_us
+from ..machines import machine_of
+from ..work import Fields, Work, ceil_div, options
 from .outlines import least_us, outlines
 from .product import ProductShape
 from .rules import violations
@@ -23,13 +26,30 @@ class ProductSpace:
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         for swap in options(fixed, "swap", [False, True]):
             product = self.product.turned(swap)
-            needed = {"swap": swap, **product.plain_copies}
-            needed |= {} if product.stores_by_tma else {"store_stages": 0}
-            if product.decoded_side != "b" or "swap" in fixed:
-                yield from ((x | needed, least_us(x, product)) for x in outlines(product, fixed))
+            if product.decoded_side == "b" and "swap" not in fixed:
+                continue
+            needed: dict[str, int] = {"swap": swap}
+            needed |= {} if product.stores_by_tma else {"store_stages": int(product.stages_stores)}
+            copies = list(every(*(options(fixed, f"copy_{x}", product.copies(x)) for x in "ab")))
+            for outline in outlines(product, fixed):
+                bound = least_us(outline, product)
+                for a, b in copies:
+                    fields = outline | needed | {"copy_a": a, "copy_b": b}
+                    yield fields, bound if a == b == "tma" else _with_copies(bound, fields, product)
 
     def violations(self, plan: Plan) -> Iterator[str]:
         return violations(plan, self.product.turned(plan.swap))
 
     def work(self, plan: Plan) -> Work:
         return work_of(plan, self.product.turned(plan.swap))
+
+
+def _with_copies(bound: float, fields: Fields, product: ProductShape) -> float:
+    """A lower bound on the time, raised by the repacks and by what threads must copy."""
+    machine, m, n = machine_of(product.arch), product.m, product.n
+    a, b = fields["copy_a"], fields["copy_b"]
+    rows = m * ceil_div(n, fields["tile_n"]) * (a == "plain")
+    rows += n * ceil_div(m, fields["tile_m"]) * (b == "plain")
+    copying = copying_us(product.batch * rows * product.k / machine.sms, machine)
+    repacked = product.repacked_bytes("a", a) + product.repacked_bytes("b", b)
+    return max(bound, copying) + repack_us(repacked, machine)

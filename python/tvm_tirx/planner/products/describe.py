@@ -7,12 +7,14 @@ from tvm import ir, sym, tirx
 
 from ...backend.cuda.warps import BLOCK_SIZES, STAGED_DTYPES, has_tensor_memory, mma_rows
 from ...errors import Unsupported
-from ...ir import collect, constant, simplify
+from ...ir import collect, constant, proves, simplify
+from ...plan import PLAN_ATTRIBUTE
 from ...problem import Contraction, Problem
 from ...tile_ir import tensors
 from ...tile_ir.addressing import tma_refusal
 from ...tile_ir.mma import MmaScheme, mma_verdict, shared_bits
 from ...tile_ir.ops import new_tile
+from ...tile_ir.repack import repacked
 from ...tiling import side_inputs
 from ...tiling.products import by_depth
 from ...tiling.schemes import scheme_of
@@ -22,23 +24,24 @@ from .product import Matrix, ProductShape
 
 _TYPICAL_EXTENT, _TYPICAL_BATCH = 4096, 8  # stand in for sizes known only at launch
 _MAX_OUTPUT_ELEMENTS = 2**39  # so that even the smallest tiles can be counted in 32 bits
+_LEAST_MACS_IN_PARTS = 32**3  # of one matrix; a smaller one leaves most of any tile empty
 
 
 def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
     check_sizes(problem)
     views, scheme, first = Views(problem), scheme_of(problem, arch), problem.contractions[0]
-    operands, loads, refusals = _operands(problem, views, scheme, arch), list[ir.Expr](), []
+    operands, loads = _operands(problem, views, scheme, arch), list[ir.Expr]()
     for view, matrix in operands.items():
         conditions = tensors.tma_conditions(
             view.tensor, False, matrix.bits > view.tensor.dtype.bits
         )
         breaches = [x for x, ok in conditions.items() if isinstance(ok, tirx.IntImm) and not ok]
-        if breaches:
-            operands[view] = replace(matrix, addressable=False)
-            refusals.append((view, f"TMA cannot address {view.name}: {breaches[0]}"))
-        else:
-            loads += conditions.values()
-            _check_windows(view, problem, arch)
+        if breaches and view.tensor.dtype.bits < 8:
+            raise Unsupported(f"TMA cannot address {view.name}: {breaches[0]}")
+        is_sure = all(map(proves, conditions.values()))
+        operands[view] = replace(matrix, addressable=not breaches, surely_addressable=is_sure)
+        loads += () if breaches else conditions.values()
+        _check_windows(view, problem, arch)
     block = problem.blocks.size if problem.blocks else 0
     if block not in (0, *BLOCK_SIZES):
         raise Unsupported(f"a maximum covers {block} columns, and not one of {BLOCK_SIZES}")
@@ -69,9 +72,9 @@ def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
         taps=taps,
         loops=len(by_depth(problem)),
     )
-    for view, refusal in refusals:
-        if view.pixels or view.tap or not product.takes_copy_kinds:
-            raise Unsupported(refusal)
+    is_tiny = product.m * product.n * product.k < _LEAST_MACS_IN_PARTS
+    if scheme.in_parts and is_tiny and PLAN_ATTRIBUTE not in problem.func.attrs:
+        raise Unsupported("its float32 matrices are too small to gain from the tensor cores")
     return product
 
 
@@ -106,6 +109,7 @@ def _operands(
                 bits=shared_bits(*dtypes, scaled=bool(scheme.scale_dtype)),
                 scale_rows=side_inputs.rows_sharing(scale, rows) if scale else 0,
                 reuse=_reuse(view),
+                windowed=bool(contraction.windows),
             )
             if (prologue := contraction.prologue) and prologue.stored in view.axes:
                 matrices[view] = replace(
@@ -134,7 +138,8 @@ def _check_windows(view: MatrixView, problem: Problem, arch: str) -> None:
     tile = new_tile(view.name, mma_rows(arch), LINE_BYTES, view.tensor.dtype)
     starts = dict.fromkeys((*problem.batch, problem.m, problem.n), constant(0))
     load = view.load(tile, starts, constant(view.pixels.windows.taps - 1), constant(0))
-    if refusal := tma_refusal(load, arch, sym.Analyzer()):
+    # Any strides can be repacked, so they are not the question.
+    if refusal := tma_refusal(replace(load, tensor=repacked(view.tensor)), arch, sym.Analyzer()):
         raise Unsupported(f"TMA cannot load the windows of {view.name}: {refusal}")
 
 

@@ -144,6 +144,8 @@ def _depths(product: ProductShape, tiles: int, fixed: Fields) -> list[int]:
     depths = [span, 2 * span] if product.channels > span and deeper_pays else [span]
     # Each tap ends in a step that is partly zeros, which a shallower step spares.
     shallow = [depth for depth in (span // 2, span // 4) if -product.channels % span >= depth]
+    if product.scheme.in_parts:
+        return depths
     if product.packs_a(fixed.get("read_a", "none")):  # Its tiles take registers.
         return [span, span // 2, span // 4]
     return depths + shallow if product.taps > 1 else depths

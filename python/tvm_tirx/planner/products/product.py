@@ -7,9 +7,12 @@ from typing import Self
 from tvm import ir
 
 from ...backend.cuda.hardware import TMA
+from ...backend.cuda.warps import STAGED_DTYPES
+from ...tile_ir.float32 import PART_DTYPE, PARTS, PRODUCTS
 from ...tile_ir.mma import MmaScheme, mma_verdict
+from ...tile_ir.repack import REPACK
 from ...tile_ir.scale_words import SCALES_A_WORD
-from ..work import ceil_div
+from ..work import LINE_BYTES, ceil_div
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,9 @@ class Matrix:
         scale_rows: How many rows share a block scale, if there are any.
         reuse: How many times an element counts in the matrix, as one of overlapping windows does.
         groups: For one that a prologue computes, the steps of K that share each scale or offset.
-        addressable: Its static sizes and strides do not rule out TMA.
+        addressable, surely_addressable: Its static sizes and strides do not rule out TMA, or
+            leave no doubt of it.
+        windowed: It is an operand of a convolution.
     """
 
     dtype: str
@@ -34,6 +39,8 @@ class Matrix:
     reuse: float = 1
     groups: tuple[int, ...] = ()
     addressable: bool = True
+    surely_addressable: bool = True
+    windowed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +52,7 @@ class ProductShape:
         sparse_side, decoded_side: The operand that is 2:4 sparse, or that a prologue computes.
         epilogue_loads, epilogue_calls: How many tensor reads and function calls the epilogue has.
         copies_side_inputs: Threads fill the tiles of scales or positions.
+        loads_by_tma, stores_by_tma: TMA may load all that is addressable, and store the outputs.
         block: The epilogue takes maxima over runs of this many along N.
         taps: K has this many runs of channels, and no tile spans two.
         loops: How many different depths the products have.
@@ -84,11 +92,37 @@ class ProductShape:
         sparse, decoded = other[self.sparse_side], other[self.decoded_side]
         return replace(turned, sparse_side=sparse, decoded_side=decoded)
 
-    @cached_property
-    def plain_copies(self) -> dict[str, str]:
-        """The fields that hand to threads each side that TMA cannot address."""
-        sides = {"copy_a": self.a, "copy_b": self.b}
-        return {name: "plain" for name, x in sides.items() if not all(m.addressable for m in x)}
+    def suits_tma(self, side: str) -> bool:
+        """Whether TMA can load that side's operands where they lie."""
+        matrices: tuple[Matrix, ...] = getattr(self, side)
+        return all(x.addressable if self.loads_by_tma else x.surely_addressable for x in matrices)
+
+    def copies(self, side: str) -> list[str]:
+        """The copies that are worth weighing for one side."""
+        if self.suits_tma(side):
+            return ["tma", REPACK] if self.scheme.in_parts and side == "b" else ["tma"]
+        by_threads = self.takes_copy_kinds and not any(x.windowed for x in self.a + self.b)
+        return [REPACK, "plain"] if by_threads else [REPACK]
+
+    def loaded(self, side: str, copy: str) -> tuple[Matrix, ...]:
+        """The matrices that the kernel loads for one side."""
+        matrices: tuple[Matrix, ...] = getattr(self, side)
+        if copy != REPACK:
+            return matrices
+        if self.scheme.in_parts and side == "b":
+            matrices = tuple(replace(x, dtype=PART_DTYPE, bits=16) for x in matrices) * PARTS
+        return tuple(replace(x, alignment_bytes=LINE_BYTES) for x in matrices)
+
+    def repacked_bytes(self, side: str, copy: str) -> float:
+        """What a repack of one side reads and writes."""
+        matrices = getattr(self, side) + self.loaded(side, copy) if copy == REPACK else ()
+        values = self.batch * (self.m if side == "a" else self.n) * self.k
+        return values * sum(x.bits / x.reuse for x in matrices) / 8
+
+    @property
+    def stages_stores(self) -> bool:
+        """Whether the outputs can pass through shared memory."""
+        return all(output.dtype in STAGED_DTYPES for output in self.outputs)
 
     @property
     def takes_copy_kinds(self) -> bool:
@@ -113,6 +147,8 @@ class ProductShape:
     @cached_property
     def macs_a_value(self) -> float:
         """The tensor cores' work for one output and one step of K, counted as for 16 bits."""
+        if self.scheme.in_parts:
+            return self.results * len(PRODUCTS)
         return self.results * max(self.a[0].bits, self.b[0].bits) / 16 / (1 + self.scheme.sparse)
 
     @cached_property
@@ -138,7 +174,7 @@ class ProductShape:
 
     def packs_a(self, read_a: str) -> bool:
         """Whether the consumers' threads hand A to the MMA."""
-        return bool(self.decoded_side) or read_a != "none"
+        return bool(self.decoded_side) or self.scheme.in_parts or read_a != "none"
 
     def scales_by_column(self, tile_n: int) -> bool:
         """Whether the columns of one tile may have different block scales."""

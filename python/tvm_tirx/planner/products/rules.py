@@ -1,15 +1,19 @@
 """Which plans a product can have, decided before any code exists. It is turned as the plan says."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product as every
 
 from ...backend.cuda.hardware import TMA
 from ...backend.cuda.warps import has_tensor_memory, mma_rows
 from ...plan import TMA_COPY, Plan
+from ...tile_ir.repack import REPACK
 from ...tile_ir.scale_words import SCALE_ROWS
 from ...transform.multicast import multicast_group
 from ..resources import copy_kind_violations
 from .product import ProductShape
+
+_PACKED = "float4", "float6"
 
 
 def violations(plan: Plan, product: ProductShape) -> Iterator[str]:
@@ -18,20 +22,25 @@ def violations(plan: Plan, product: ProductShape) -> Iterator[str]:
 
 
 def _copies(plan: Plan, product: ProductShape) -> Iterator[str]:
-    kinds = plan.copy_kind("a"), plan.copy_kind("b")
-    if plan.cta_group > 1 and not product.loads_by_tma:
-        yield "cta_group=2 needs operands that TMA can address"
-    if plan.store_stages and not product.stores_by_tma:
-        yield "store_stages must be 0, since TMA cannot address the output"
+    kinds = [plan.copy_kind(side) for side in "ab"]
+    if plan.store_stages and not product.stages_stores:
+        yield "store_stages must be 0, since the output's dtype cannot be staged"
     if plan.fold > 1:
         yield "only a row kernel folds its rows"
     takes_turns = plan.ping_pong and has_tensor_memory(product.arch)
     if product.packs_a(plan.read_a) and (plan.cta_group > 1 or takes_turns):
         yield "an A that threads write to tensor memory needs cta_group=1 and no ping_pong"
-    for field in product.plain_copies:
-        if getattr(plan, field) != "plain":
-            yield f"{field} must be 'plain', since TMA cannot address that operand"
-    if kinds == (TMA_COPY, TMA_COPY):
+    for side, kind in zip("ab", kinds, strict=True):
+        if not product.suits_tma(side) and kind.copy not in (copies := product.copies(side)):
+            allowed = " or ".join(map(repr, copies))
+            yield f"copy_{side} must be {allowed}, since TMA cannot address that operand"
+        if kind.copy == REPACK and any(x.dtype.startswith(_PACKED) for x in getattr(product, side)):
+            yield f"copy_{side}='repack' needs values of whole bytes"
+    if product.scheme.in_parts and plan.ping_pong and plan.copy_b != REPACK:
+        yield "ping_pong needs copy_b='repack', or else the consumers split B together"
+    # After a repack, TMA loads as usual.
+    kinds = [replace(kind, copy="tma") if kind.copy == REPACK else kind for kind in kinds]
+    if kinds == [TMA_COPY, TMA_COPY]:
         return
     if not product.takes_copy_kinds:
         yield "only dense, unscaled 16-bit operands can be copied by other means than TMA"
@@ -79,17 +88,18 @@ def _shape(plan: Plan, product: ProductShape) -> Iterator[str]:
             yield f"tile_n={plan.tile_n} is not an MMA's width: {refusal}"
         if plan.tile_k % depth:
             yield f"tile_k={plan.tile_k} must be a multiple of the MMA's depth, {depth}"
+    loaded_depth = plan.tile_k // product.scheme.parts(plan.tile_k)
     for matrices, axis, width, swizzle in (
-        (product.a, "n", plan.tile_m, plan.swizzle_a),
-        (product.b, "m", plan.tile_n // plan.cta_group, plan.swizzle_b),
+        (product.loaded("a", plan.copy_a), "n", plan.tile_m, plan.swizzle_a),
+        (product.loaded("b", plan.copy_b), "m", plan.tile_n // plan.cta_group, plan.swizzle_b),
     ):
         group = multicast_group(plan, axis)
         for matrix in matrices:
-            rows, columns = (plan.tile_k, width) if matrix.transposed else (width, plan.tile_k)
+            rows, columns = (loaded_depth, width)[:: 1 if matrix.transposed else -1]
             span = columns * matrix.bits // 8 if swizzle < 0 else swizzle or TMA.alignment_bytes
             if not group.can_share(rows, span):
                 yield f"cluster_{axis} needs {rows} rows to divide into {group.size} aligned runs"
     for output in product.outputs:
         is_ragged = plan.tile_n * output.bits % (8 * TMA.alignment_bytes)
-        if plan.store_stages and not output.transposed and is_ragged:
+        if plan.store_stages and product.stores_by_tma and not output.transposed and is_ragged:
             yield f"a TMA store needs rows of 16 bytes; tile_n={plan.tile_n} needs store_stages=0"

@@ -1,5 +1,6 @@
 """The work of the tile program that `tiling` would write for a product, without writing it."""
 
+from dataclasses import replace
 from math import gcd
 
 from ...backend.cuda.warps import (
@@ -12,10 +13,13 @@ from ...backend.cuda.warps import (
     mma_rows,
 )
 from ...plan import Plan
+from ...tile_ir.float32 import PARTIAL_DEPTH, PARTS
 from ...tile_ir.ops import PACKED_SLOTS
 from ...tile_ir.registers import SPARE_REGISTERS, SUBTILE_REGISTERS
+from ...tile_ir.repack import REPACK
 from ...tile_ir.scale_words import SCALE_ROWS
 from ...tile_ir.stream_k import RECEIVED_VALUES
+from ..resources import slot_bytes
 from ..work import Transfer, Work
 from .product import Matrix, ProductShape
 
@@ -23,12 +27,15 @@ from .product import Matrix, ProductShape
 _QUANTISING_STEPS, _DECODING_STEPS, _COLUMN_SCALING_STEPS = 16, 4, 12
 _STEP_REGISTERS = 16  # for each load of the epilogue; a call or a direct store takes twice that
 _SCALE_REGISTERS = 8
+_SPLITTING_STEPS = 9  # for a float32, and twice that if its parts go to shared memory
+_LEAST_MMA_COLUMNS = 32  # Fewer take as long, while the MMA reads its A from registers.
 
 
 def work_of(plan: Plan, product: ProductShape) -> Work:
     m, n, k, scheme = plan.tile_m, plan.tile_n, plan.tile_k, product.scheme
     blocks, parts, results = m // mma_rows(product.arch), scheme.parts(k), product.results
-    a_bytes, b_bytes = m * product.a_bits * k // 8, n // plan.cta_group * product.b_bits * k // 8
+    a, b = product.loaded("a", plan.copy_a), product.loaded("b", plan.copy_b)
+    a_bytes, b_bytes = m * product.a_bits * k // 8, n // plan.cta_group * _bits(b) * k // 8
     scales = (m + n) * k // scheme.scale_block if scheme.scale_block else 0
     packed = blocks * k // 2 * len(product.a) * product.packs_a(plan.read_a)
     inbox = (plan.split_k - 1) * results * inbox_strips(m, plan.split_k) * STRIP_ROWS * n * 4
@@ -42,12 +49,12 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         traits = matrix.alignment_bytes, times, matrix.reuse, copy == "plain"
         return Transfer(rows, columns, matrix.bits, axis, *traits)
 
-    loads = [load(matrix, "m", m, plan.copy_a) for matrix in product.a]
-    loads += [load(matrix, "n", n, plan.copy_b) for matrix in product.b]
-    by_tma = [product.loads_by_tma and copy == "tma" for copy in (plan.copy_a, plan.copy_b)]
+    loads = [load(matrix, "m", m, plan.copy_a) for matrix in a]
+    loads += [load(matrix, "n", n, plan.copy_b) for matrix in b]
+    by_tma = [copy in ("tma", REPACK) for copy in (plan.copy_a, plan.copy_b)]
     copier = product.copies_side_inputs or not all(by_tma)
     helpers = copier + (any(by_tma) or on_blackwell)
-    return Work(
+    work = Work(
         product.batch,
         product.m,
         product.n,
@@ -76,7 +83,34 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         wanted_registers=registers + _early_loads(plan, product),
         mma_width=n,
         sum_bytes=m * n * results * 4,
+        repacked_bytes=sum(map(product.repacked_bytes, "ab", (plan.copy_a, plan.copy_b))),
     )
+    return _in_parts(work, plan, product) if scheme.in_parts else work
+
+
+def _bits(matrices: tuple[Matrix, ...]) -> int:
+    return sum(matrix.bits for matrix in matrices)
+
+
+def _in_parts(work: Work, plan: Plan, product: ProductShape) -> Work:
+    """The work with that of splitting float32: A always, and B unless it is repacked."""
+    m, n, k, parts = plan.tile_m, plan.tile_n, plan.tile_k, product.scheme.parts(plan.tile_k)
+    blocks, consumers = m // mma_rows(product.arch), plan.cooperating_consumers
+    work = replace(
+        work,
+        macs=m * max(n, _LEAST_MMA_COLUMNS) * k * product.macs_a_value,
+        mma_bytes=m * k * product.a_bits / 8 + blocks * n * k * 2 * product.macs_a_value,
+        before_dot=m * k * len(product.a) * _SPLITTING_STEPS,
+        after_dot=m * n * product.results * parts,
+        other_columns=PARTS * blocks * k // 2 * len(product.a),
+    )
+    if plan.copy_b == REPACK:
+        return work
+    # Every warp splits as many of B's values as the fullest, and the consumers wait for them all.
+    held = -(-max(n, PARTIAL_DEPTH) // m) * m * min(n, PARTIAL_DEPTH) * parts * len(product.b)
+    in_step = (work.before_dot + work.after_dot + held * 2 * _SPLITTING_STEPS) * consumers**2
+    tiles = len(product.b) * PARTS * parts * slot_bytes(n * k // parts, 16)
+    return replace(work, before_dot=0, after_dot=in_step, other_bytes=work.other_bytes + tiles)
 
 
 def _registers(plan: Plan, product: ProductShape) -> int:
@@ -88,7 +122,8 @@ def _registers(plan: Plan, product: ProductShape) -> int:
     )
     if on_blackwell:
         dots = min(SUBTILE_REGISTERS, plan.tile_n // 2) * product.results
-    steps = product.epilogue_loads + 2 * (product.epilogue_calls + (not plan.store_stages))
+    stored_by_threads = not (plan.store_stages and product.stores_by_tma)
+    steps = product.epilogue_loads + 2 * (product.epilogue_calls + stored_by_threads)
     epilogue = _STEP_REGISTERS * min(steps, 3)
     epilogue = max(epilogue, (RECEIVED_VALUES + _STEP_REGISTERS) * bool(plan.stream_k))
     if product.block:  # Subtiles are twice as wide, and wait for their maxima.
@@ -112,5 +147,7 @@ def _early_loads(plan: Plan, product: ProductShape) -> int:
 def _prologue_registers(plan: Plan, product: ProductShape) -> int:
     """A packed in pairs, and for two rows of each strip, this step's groups and the next one's."""
     strips = plan.tile_m // (plan.cooperating_consumers * WARPGROUP_WARPS * STRIP_ROWS)
+    if product.scheme.in_parts:
+        return strips * len(product.a) * PARTS * plan.tile_k // 4 - 8
     groups = sum(plan.tile_k // gcd(plan.tile_k, size) for a in product.a for size in a.groups)
     return _STEP_REGISTERS + strips * (len(product.a) * plan.tile_k // 4 + 4 * groups)

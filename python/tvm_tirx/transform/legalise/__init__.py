@@ -26,6 +26,7 @@ from tvm import ir, tirx
 
 from ...plan import PLAN_ATTRIBUTE, requested_fields
 from ...target import architecture
+from ...tile_ir.mma import ALLOW_TF32
 from ...tile_ir.program import OWN_ELEMENTS, Program
 from .arrange_positions import arrange_positions
 from .choose_copies import choose_copies, follow_hints, read_vectors
@@ -39,7 +40,9 @@ from .pack_in_pieces import pack_in_pieces
 from .pair_steps import pair_steps, paired_depths
 from .place_tiles import place_tiles
 from .promote_sums import promote_sums
+from .repack_operands import repack_operands
 from .separate_values import separate_values
+from .split_float32 import split_float32
 from .start_sums import start_sums
 
 type Step = Callable[[Program, str], tirx.Stmt]
@@ -64,19 +67,20 @@ PLACEMENT_STEPS: tuple[Step, ...] = (
 
 
 def legalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    arch, is_own = architecture(func.attrs["target"]), OWN_ELEMENTS in func.attrs
+    arch = architecture(func.attrs["target"])
+    flags = tuple(name for name in (OWN_ELEMENTS, ALLOW_TF32) if func.attrs.get(name))
     tile_k = requested_fields(func).get("tile_k", 0)
     paired_k = tile_k if tile_k in paired_depths(func) else 0
-    body = _legalised(tuple(func.params), func.body, arch, is_own, paired_k)
+    body = _legalised(tuple(func.params), func.body, arch, flags, paired_k)
     return func.with_body(body).without_attr(OWN_ELEMENTS)
 
 
 @lru_cache(maxsize=8)  # The planner and the launcher read the result too.
 def _legalised(
-    params: tuple[ir.Var, ...], body: tirx.Stmt, arch: str, is_own: bool, paired_k: int
+    params: tuple[ir.Var, ...], body: tirx.Stmt, arch: str, flags: tuple[str, ...], paired_k: int
 ) -> tirx.Stmt:
     """The arguments are all that the steps read of a function."""
-    attrs: dict[str, object] = {OWN_ELEMENTS: True} if is_own else {}
+    attrs: dict[str, object] = dict.fromkeys(flags, True)
     attrs |= {PLAN_ATTRIBUTE: {"tile_k": paired_k}} if paired_k else {}
     func = tirx.PrimFunc(params, body).with_attr(attrs)
     return _run(PLACEMENT_STEPS, legalise_formats(func, arch), arch).body
@@ -84,6 +88,7 @@ def _legalised(
 
 def legalise_formats(func: tirx.PrimFunc, arch: str) -> tirx.PrimFunc:
     """The first half, which leaves only plain dots, and narrow tiles only as their operands."""
+    func = repack_operands(split_float32(func))
     return decode_narrow_tiles(_run(FORMAT_STEPS, func, arch))
 
 

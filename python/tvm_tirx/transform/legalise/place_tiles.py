@@ -10,8 +10,9 @@ A dot's A may stay `packed` in registers, or in tensor memory. The other tiles r
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import tvm_ffi
@@ -26,6 +27,7 @@ from ...tile_ir.ops import (
     Dot,
     Elementwise,
     Load,
+    Recompute,
     Reduce,
     Store,
     SyncConsumers,
@@ -141,7 +143,11 @@ class _TileHomes:
                 names = names[op.a.scope() == "packed" :]
                 op = replace(op, **{name: self._for_dot(op, name, copies) for name in names})
             case Elementwise():
-                op = self._for_threads(op, copies)
+                own = partial(_is_own_element, op)
+                op = replace(op, value=self._for_threads(op.value, own, copies))
+            case Recompute():
+                a, b = self._for_threads(ir.Tuple([op.a, op.b]), lambda _: False, copies).fields
+                op = replace(op, a=a, b=b)
             case Reduce():
                 op = replace(op, source=self._in_registers(op.source, copies))
             case Store() if op.mask is None and (op.tensor in self.mapped or not is_plain(op)):
@@ -198,7 +204,7 @@ class _TileHomes:
         if isinstance(writer, Elementwise) and not others:
             if not tiles_in(writer.value):
                 return self._twin(tile, reader, "shared")
-            if len(self.uses.readers[tile]) == read_tiles(dot).count(tile) == 1:
+            if all(_reads_alike(dot, other, name) for other in self.uses.readers[tile]):
                 return self._twin(tile, reader, "packed" if packs else "shared")
         return _copied(
             tile, tile_like(tile, scope="packed" if packs else "shared"), _ONE_SLOT, copies
@@ -209,23 +215,37 @@ class _TileHomes:
             return tile
         return _copied(self._twin(tile, "threads", "shared"), tile_like(tile), {}, copies)
 
-    def _for_threads(self, step: Elementwise, copies: list[Code]) -> Elementwise:
+    def _for_threads(
+        self, value: ir.Expr, is_own: Callable[[ir.TensorLoad], bool], copies: list[Code]
+    ) -> ir.Expr:
         notes, exchanged = _ONE_SLOT | {EXCHANGE: next(self.steps)}, {}
 
         def read(load: ir.TensorLoad) -> ir.Expr:
             tile = load.source
             if is_tile(tile) and self._is_loaded(tile):
                 return self._twin(tile, "threads", "shared")[tuple(load.indices)]
-            if not is_tile(tile) or _is_own_element(step, load):
+            if not is_tile(tile) or is_own(load):
                 return load
             if tile not in exchanged:
                 exchanged[tile] = _copied(tile, tile_like(tile, scope="shared"), notes, copies)
             return exchanged[tile][tuple(load.indices)]
 
-        return replace(step, value=tvm_ffi.structural_map(step.value, (ir.TensorLoad, read)))
+        return tvm_ffi.structural_map(value, (ir.TensorLoad, read))
 
 
 _DOT_INPUTS = "a", "b", "positions", "scales_a", "scales_b"
+
+
+def _reads_alike(dot: Dot, other: TileOp, name: str) -> bool:
+    """Whether `other` is a dot that has that input once and in the same way."""
+    tile, turn = getattr(dot, name), f"transpose_{name}"
+    return (
+        isinstance(other, Dot)
+        and read_tiles(other).count(tile) == 1
+        and tile.same_as(getattr(other, name))
+        and getattr(other, turn, None) == getattr(dot, turn, None)
+        and bool(other.side_inputs) == bool(dot.side_inputs)
+    )
 
 
 def _copied(

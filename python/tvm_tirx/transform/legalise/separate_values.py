@@ -9,7 +9,16 @@ from dataclasses import replace
 from tvm import tirx
 
 from ...ir import Code, map_blocks, seq, statements, substitute, variables
-from ...tile_ir.ops import Dot, Store, TileOp, as_tile_op, is_tile, tile_like, written_tile
+from ...tile_ir.ops import (
+    Dot,
+    Recompute,
+    Store,
+    TileOp,
+    as_tile_op,
+    is_tile,
+    tile_like,
+    written_tile,
+)
 from ...tile_ir.program import Program
 
 
@@ -39,7 +48,7 @@ def _separate(block: tirx.Stmt) -> Iterator[Code]:
 
 
 def _overwrites(op: TileOp) -> bool:
-    return op.overwrites if isinstance(op, Dot) else not isinstance(op, Store)
+    return op.overwrites if isinstance(op, Dot) else not isinstance(op, Store | Recompute)
 
 
 def _into(stmt: tirx.Stmt, tile: tirx.Buffer) -> tirx.Stmt:

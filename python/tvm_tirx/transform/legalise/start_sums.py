@@ -10,7 +10,7 @@ The sum can then stay in tensor memory. Where `n` may be 0, later readers get `t
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tvm import ir, tirx
+from tvm import tirx
 
 from ...ir import (
     Code,
@@ -29,6 +29,7 @@ from ...tile_ir.ops import (
     SumSplits,
     as_tile_op,
     elementwise,
+    is_zeros,
     tile_like,
     tile_ops,
     written_tile,
@@ -47,16 +48,11 @@ def _start(block: tirx.Stmt) -> Iterator[Code]:
     while rest:
         stmt = rest.pop(0)
         op = as_tile_op(stmt)
-        zeroed = op.tile if isinstance(op, Elementwise) and _is_zero(op.value) else None
+        zeroed = op.tile if isinstance(op, Elementwise) and is_zeros(op) else None
         if zeroed in own and (started := _without_zeros(rest, zeroed)):
             rest = started
         else:
             yield stmt if op else map_blocks(stmt, _start)
-
-
-def _is_zero(value: ir.Expr) -> bool:
-    value = value.value if isinstance(value, tirx.Cast) else value
-    return isinstance(value, tirx.FloatImm | tirx.IntImm) and value.value == 0
 
 
 def _without_zeros(rest: list[tirx.Stmt], total: tirx.Buffer) -> list[tirx.Stmt] | None:

@@ -39,6 +39,7 @@ from .hopper import Hopper
 from .memory import GlobalMemory
 from .mma import TensorCores
 from .operands import fill_by_threads
+from .recompute import recompute
 from .tma import load_by_tma, store_tile_by_tma
 
 
@@ -126,6 +127,8 @@ def _lower_statement(
             return cores.dot(replace(op, accumulate=memory.read_all(op.accumulate)))
         case ops.Reduce():
             return reduce_rows(op, cores)
+        case ops.Recompute():
+            return recompute(op, cores, memory)
     match stmt:
         case tirx.Bind():
             return _bind(memory.read_all(stmt))

@@ -14,7 +14,16 @@ from ...ir.operation import as_operation
 from ...ir.rewrite import operations, substitute
 from ...tile_ir.ops import Elementwise, Exp2, Reciprocal, Reduce, Require, is_tile, shape
 from ..layouts import FragmentLayout
-from .memory import GlobalMemory, from_lane, pack_pair, read_shared, shared_element, write_shared
+from .memory import (
+    PAIR_TYPES,
+    GlobalMemory,
+    from_lane,
+    halves_of,
+    pack_pair,
+    read_shared,
+    shared_element,
+    write_shared,
+)
 from .mma import TensorCores
 from .subtile import Subtile, subtiles_of
 
@@ -93,8 +102,8 @@ def with_instructions(expr: ir.Expr) -> tuple[Code, ir.Expr]:
 def compute_subtile(op: Elementwise, elements: ElementReader, subtile: Subtile) -> Iterator[Code]:
     """Run an elementwise step on one subtile, into registers or shared memory."""
     cores, packed = elements.cores, op.tile.scope() == "packed"
-    # A pair is rounded by one instruction.
-    rounded = packed and isinstance(op.value, tirx.Cast)
+    # One instruction rounds a pair, in a quarter of the time that a single value takes.
+    rounded = isinstance(op.value, tirx.Cast) and (packed or _rounds_to_halves(op))
     formula = op.value.value if rounded else op.value
     unpacked = local("unpacked", formula.ty.dtype, subtile.values)
 
@@ -106,18 +115,26 @@ def compute_subtile(op: Elementwise, elements: ElementReader, subtile: Subtile) 
             return first, when(inside, write_shared(address, result))
         if not isinstance(inside, tirx.IntImm):
             result = tirx.if_then_else(inside, result, tirx.const(0, result.ty.dtype))
-        if packed:
+        if packed or rounded:
             return first, tirx.BufferStore(unpacked, result, [value])
         return first, tirx.BufferStore(cores.registers[op.tile], result, [subtile.register(value)])
 
-    def pack(pair: ir.Expr) -> Code:
-        word = cores.registers[op.tile][subtile.register(0) // 2 + pair]
-        return pack_pair(word, unpacked[2 * pair], unpacked[2 * pair + 1], op.tile.dtype)
+    def pack(pair: ir.Expr) -> Iterator[Code]:
+        registers, word = cores.registers[op.tile], local("pair", "uint32")
+        target = registers[subtile.register(0) // 2 + pair] if packed else word[0]
+        yield None if packed else tirx.AllocBuffer(word)
+        yield pack_pair(target, unpacked[2 * pair], unpacked[2 * pair + 1], op.tile.dtype)
+        for i, half in enumerate(() if packed else halves_of(word[0], op.tile.dtype)):
+            yield tirx.BufferStore(registers, half, [subtile.register(2 * pair + i)])
 
-    yield tirx.AllocBuffer(unpacked) if packed else None, subtile.for_each_value(compute)
-    if packed:
-        yield unrolled(subtile.values // 2, pack, "pair")
-        yield cores.write(op.tile, subtile)
+    yield tirx.AllocBuffer(unpacked) if packed or rounded else None, subtile.for_each_value(compute)
+    yield unrolled(subtile.values // 2, pack, "pair") if packed or rounded else None
+    yield cores.write(op.tile, subtile) if packed else None
+
+
+def _rounds_to_halves(cast: Elementwise) -> bool:
+    is_held = cast.tile.scope() == "fragment" and str(cast.tile.dtype) in PAIR_TYPES
+    return is_held and str(cast.value.value.ty) == "float32"
 
 
 def reduce_rows(op: Reduce, cores: TensorCores) -> Code:

@@ -55,7 +55,11 @@ class GlobalMemory:
         return zero, ptx(load, register, address, pred=inside, preserve_dst=True)
 
     def pointer(self, element: ir.TensorLoad) -> ir.Expr:
-        return self._flat_view(element.source).ptr_to([_locate(element.source, element.indices)[1]])
+        return self.address(element.source, _locate(element.source, element.indices)[1])
+
+    def address(self, tensor: tirx.Buffer, offset: ir.Expr) -> ir.Expr:
+        """Of the element so many from the start of the tensor's data."""
+        return self._flat_view(tensor).ptr_to([offset])
 
     def write(
         self, tensor: tirx.Buffer, indices: Sequence[ir.Expr], value: ir.Expr, reduce: str = ""
@@ -145,6 +149,12 @@ def pack_pair(word: ir.TensorLoad, low: ir.Expr, high: ir.Expr, dtype: str) -> C
         return tirx.BufferStore(word.source, pack([low, high]), word.indices)
     convert = f"cvt.rn.{PAIR_TYPES[str(dtype)]}.f32"
     return ptx(convert, word, high.astype("float32"), low.astype("float32"))
+
+
+def halves_of(word: ir.Expr, dtype: str) -> list[ir.Expr]:
+    """The two 16-bit values in a word, the lower first."""
+    halves = (word >> constant(shift, "uint32") for shift in (0, 16))
+    return [tirx.reinterpret(dtype, half.astype("uint16")) for half in halves]
 
 
 def read_shared(address: ir.Expr, dtype: tvm_ffi.dtype) -> tuple[Code, ir.Expr]:

@@ -9,7 +9,7 @@ from ...ir.build import Code, constant, local, ptx, ptx_result, unrolled
 from ...ir.rewrite import simplify, substitute, variables
 from ...tile_ir.ops import Elementwise, is_tile
 from .elements import ElementReader
-from .memory import PAIR_TYPES, pack, pack_pair
+from .memory import PAIR_TYPES, halves_of, pack, pack_pair
 from .nibbles import nibbles_of
 from .subtile import Subtile
 
@@ -39,9 +39,8 @@ def read_matrices(op: Elementwise, elements: ElementReader, subtile: Subtile) ->
         if op.tile.scope() == "packed":
             yield [tirx.BufferStore(registers, words[i], [first // 2 + i]) for i in range(4)]
             return
-        for i in range(8):
-            half = (words[i // 2] >> constant(i % 2 * 16, "uint32")).astype("uint16")
-            yield tirx.BufferStore(registers, tirx.reinterpret(op.tile.dtype, half), [first + i])
+        halves = (half for i in range(4) for half in halves_of(words[i], op.tile.dtype))
+        yield [tirx.BufferStore(registers, half, [first + i]) for i, half in enumerate(halves)]
 
     yield unrolled(subtile.width // 16, read)
     if op.tile.scope() == "packed":

@@ -21,6 +21,7 @@ from .elements import ElementReader
 from .memory import PAIR_TYPES, GlobalMemory, as_bits, pack_pair, store_shared
 from .subtile import Subtile
 from .tma import cache_hint, coordinates, store_opcode
+from .unaligned_stores import store_along_rows
 
 type Address = Callable[[ir.Expr, ir.Expr], ir.Expr]
 
@@ -55,7 +56,7 @@ def is_staged(op: Store, kernel: Kernel) -> bool:
     One with a mask does if that takes or leaves whole rows, and TMA stores such tiles to the tensor
     elsewhere in the kernel, as at the edge of ragged data. Then the launcher aligns the tensor.
     """
-    if not kernel.plan.store_stages or op.mask is None:
+    if not kernel.plan.store_stages or op.mask is None or op.staged:
         return bool(kernel.plan.store_stages)
 
     def form(store: Store) -> list[object]:
@@ -91,6 +92,10 @@ def store_staged(op: Store, elements: ElementReader, subtile: Subtile) -> Code:
     if str(dtype) in _BYTE_PAIR_TYPES and str(op.tile.dtype) in ("float32", *PAIR_TYPES):
         stage = _stage_byte_pairs
     top = subtile.layout.first_row(subtile.strip)
+    if op.staged:  # No other unit reads the slot, so the warp keeps it.
+        along_rows = store_along_rows(op, elements.memory, subtile, staged, start)
+        code = stage(op, registers, subtile, address), along_rows
+        return when(op.enabled, when(subtile.layout.holds(top, 0), code))
     fill = Acquire(STAGING), stage(op, registers, subtile, address), Publish(STAGING)
     if op.mask is None:
         tensor_map = TensorMap(op.tensor, rows, columns, staged.swizzle, written=True).call()

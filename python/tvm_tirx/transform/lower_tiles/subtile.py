@@ -9,6 +9,8 @@ from ...backend.cuda.warps import SUBTILE_ROW_BYTES
 from ...ir import Code, constant, pinned, unrolled
 from ..layouts import FragmentLayout
 
+_FEW_COLUMNS = 32  # whose addresses a thread can keep in registers
+
 
 @dataclass(frozen=True, eq=False)
 class Subtile:
@@ -48,7 +50,7 @@ class Subtile:
         """An unrolled loop of `body(value, row, column)` over the thread's values."""
         # Without the pin, the compiler works out all subtiles' addresses first, and spills them.
         lane = self.layout.kernel.lane
-        pin, lane = pinned("lane", lane) if self.width > 1 else (None, lane)
+        pin, lane = pinned("lane", lane) if self.layout.columns > _FEW_COLUMNS else (None, lane)
         return pin, unrolled(self.values, lambda value: body(value, *self.place(lane, value)))
 
 
