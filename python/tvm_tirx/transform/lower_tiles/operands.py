@@ -8,7 +8,7 @@ from tvm import ir, tirx
 
 from ...backend.cuda.warps import WARP_THREADS, WARPGROUP_WARPS
 from ...ir.build import Code, divide, local, pinned, ptx, rolled, unrolled, when
-from ...ir.rewrite import substitute
+from ...ir.rewrite import collect, substitute, variables
 from ...tile_ir.copies import is_inside
 from ...tile_ir.ops import VECTORS, Elementwise
 from ..kernel import Kernel
@@ -19,12 +19,38 @@ from .memory import GlobalMemory, pack, shared_element, store_shared
 _VECTOR_BITS = 128
 _THREADS = WARPGROUP_WARPS * WARP_THREADS
 _PAIRS_IN_FLIGHT = 24  # two registers each, of the 96 that a copier has
+_BYTES_AHEAD, _PREFETCH_BYTES = 32 << 10, 64
 
 
 def fill_by_threads(kernel: Kernel, memory: GlobalMemory, op: Elementwise) -> Code:
     is_copy = isinstance(op.value, ir.TensorLoad) and VECTORS not in kernel.notes(op.tile)
-    fill = _copy_by_pairs if is_copy and op.tile.dtype.bits == 16 else _fill_by_vectors
-    return fill(kernel, memory, op)
+    if is_copy and op.tile.dtype.bits == 16:
+        return _prefetch(kernel, memory, op), _copy_by_pairs(kernel, memory, op)
+    return _fill_by_vectors(kernel, memory, op)
+
+
+def _prefetch(kernel: Kernel, memory: GlobalMemory, op: Elementwise) -> Code:
+    """Ask L2 for a later step's tile, since registers hold too few loads for DRAM's latency."""
+    moving = variables(op.value) - {op.row, op.column}
+    loops = [x for x in collect(kernel.device, tirx.For) if x.loop_var in moving]
+    if not loops:
+        return None
+    step, end = loops[-1].loop_var, loops[-1].min + loops[-1].extent
+    layout = SharedLayout.of(kernel.allocations[op.tile])
+    distance, gap = -(-_BYTES_AHEAD // layout.size_bytes), _PREFETCH_BYTES * 8 // layout.bits
+    per_row = -(-layout.columns // gap) + 1  # A row may start anywhere in a line.
+    first = tirx.Select(step > loops[-1].min, step + distance, step + 1)
+
+    def ask(ahead: ir.Expr, turn: ir.Expr) -> Code:
+        row, place = divide(turn * _THREADS + _thread(kernel), per_row)
+        at = op.at(row, tirx.min(place * gap, layout.columns - 1)) | {step: first + ahead}
+        element = substitute(op.value, at)
+        element = element.source[tuple(map(memory.read_all, element.indices))]
+        wanted = tirx.all(row < layout.rows, is_inside(element.source, element.indices))
+        return when(wanted, ptx("prefetch.global.L2", memory.pointer(element)))
+
+    turns, count = -(-layout.rows * per_row // _THREADS), tirx.min(step + distance + 1, end) - first
+    return rolled(count, lambda ahead: rolled(turns, partial(ask, ahead), "turn"), "ahead")
 
 
 def _copy_by_pairs(kernel: Kernel, memory: GlobalMemory, op: Elementwise) -> Code:
