@@ -1,5 +1,6 @@
 """Draws the text of a loop program, a `te` graph or a tile program, with arguments for it."""
 
+import contextlib
 import itertools
 import random
 from dataclasses import dataclass, field
@@ -24,10 +25,21 @@ WIDE_CONSTANTS = (12582912.0, 1e-38, 1e30, 1.3591409142295225)
 MOST_STEPS = 60_000
 
 
+@contextlib.contextmanager
+def naming(title):
+    """Adds a program's title to any exception."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(title)
+        raise
+
+
 @dataclass
 class Drawn:
     """`expected` has each array of the `arguments` as the program must leave it."""
 
+    title: str  # how to draw it again, its sizes and its text
     text: str
     func: tvm.tirx.PrimFunc
     arguments: list
@@ -36,13 +48,13 @@ class Drawn:
     def check(self, run):
         """`run(arguments)` calls the built program."""
         arguments = [x.copy() if isinstance(x, np.ndarray) else x for x in self.arguments]
-        run(arguments)
         arrays = (x for x in arguments if isinstance(x, np.ndarray))
-        for actual, expected in zip(arrays, self.expected, strict=True):
-            if str(actual.dtype) in FLOATS:
-                actual, expected = actual.astype("float64"), expected.astype("float64")
-            scalars = [x for x in self.arguments if not isinstance(x, np.ndarray)]
-            np.testing.assert_array_equal(actual, expected, f"with {scalars}:\n{self.text}")
+        with naming(self.title):
+            run(arguments)
+            for actual, expected in zip(arrays, self.expected, strict=True):
+                if str(actual.dtype) in FLOATS:
+                    actual, expected = actual.astype("float64"), expected.astype("float64")
+                np.testing.assert_array_equal(actual, expected)
 
 
 def draw(kind, seed):
@@ -60,7 +72,10 @@ def draw(kind, seed):
         arrays = [x for x in arguments if isinstance(x, np.ndarray)]
         is_idle = all(a.tobytes() == b.tobytes() for a, b in zip(arrays, expected, strict=True))
         if not is_idle or rng.random() < 0.1:
-            return Drawn(text, writer.parse(text), arguments, expected)
+            scalars = [x for x in arguments if not isinstance(x, np.ndarray)]
+            title = f"draw({kind!r}, {seed!r}), with {writer.sizes} and {scalars}:\n{text}"
+            with naming(title):
+                return Drawn(title, text, writer.parse(text), arguments, expected)
 
 
 @dataclass

@@ -7,7 +7,7 @@ import os
 
 import pytest
 import tvm
-from drawing import draw
+from drawing import draw, naming
 from machines import CPU, GPU, SIMULATOR
 from serial_threads import THREADS
 
@@ -40,12 +40,38 @@ def test_tiles_in_the_simulator(number):
     check(SIMULATOR, draw("tiles", f"{SEED} {number}"))
 
 
+@pytest.fixture
+def own_context(request):
+    """Ends the process if the test has lost its CUDA context. pytest-xdist starts another."""
+    import torch
+
+    yield
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        if hasattr(request.config, "workerinput"):
+            os._exit(1)
+        request.session.shouldfail = "the CUDA context is lost"
+
+
+def build_together(programs):
+    """If that fails, each is built alone to find the one at fault."""
+    functions = {name: x.func.with_attr("global_symbol", name) for name, x in programs.items()}
+    try:
+        return tvm.tirx.build(tvm.IRModule(functions), device_target(), pipeline="tvm_tirx")
+    except Exception:
+        for drawn in programs.values():
+            with naming(drawn.title):
+                GPU.build(drawn.func)
+        raise
+
+
 @pytest.mark.gpu
+@pytest.mark.usefixtures("own_context")
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_on_the_gpu(batch):
     """They are built together, since NVRTC takes longer over its headers than over one."""
     programs = {f"drawn_{i}": draw(kind, f"{SEED} {batch} {i}") for i, kind in enumerate(BATCH)}
-    functions = {name: x.func.with_attr("global_symbol", name) for name, x in programs.items()}
-    library = tvm.tirx.build(tvm.IRModule(functions), device_target(), pipeline="tvm_tirx")
+    library = build_together(programs)
     for name, drawn in programs.items():
         drawn.check(lambda arguments, name=name: GPU.call(library[name], arguments))
