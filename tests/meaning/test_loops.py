@@ -279,6 +279,86 @@ def test_a_guarded_sum_touches_nothing_where_its_guard_fails(machine):
 
 
 @for_loops
+@pytest.mark.parametrize("length", [0, 130])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_total_whose_place_exists_only_if_its_loop_runs(machine, dtype, length):
+    @T.prim_func
+    def main(
+        X: T.Buffer((33, N), dtype), Y: T.Buffer((N, 33), dtype), Z: T.Buffer((33, 33, N), dtype)
+    ):
+        for k, i in T.grid(N, 33):
+            Y[(i + 5) % N, i] += X[i, k]
+        for i, j, k in T.grid(33, 33, N):
+            Z[i, j, 140 % N] += X[i, k] * X[j, k]
+
+    x = random(33, length, dtype=dtype)
+    y, z = np.ones((length, 33), dtype), np.ones((33, 33, length), dtype)
+    machine.run(main, [x, y, z])
+    expected = np.ones_like(y), np.ones_like(z)
+    if length:
+        expected[0][range(5, 38), range(33)] += x.sum(1)
+        expected[1][:, :, 10] += x @ x.T
+    np.testing.assert_array_equal(y, expected[0])
+    np.testing.assert_array_equal(z, expected[1])
+
+
+@for_loops
+@pytest.mark.parametrize("length", [0, 100])
+def test_a_total_whose_place_is_loaded_only_if_needed(machine, length):
+    @T.prim_func
+    def main(
+        X: T.Buffer((32, N), "float64"),
+        L: T.Buffer((32,), "int64"),
+        Y: T.Buffer((32, 32, 3), "float64"),
+    ):
+        for i, k in T.grid(32, N):
+            Y[i, 0, L[L[i]]] += X[i, k]
+        for i, j, k in T.grid(32, 32, N):
+            Y[i, j, L[L[i]]] += X[i, k] * X[j, k]
+
+    x, y = random(32, length, dtype="float64"), np.ones((32, 32, 3))
+    expected = y.copy()
+    expected[:, 0, 2] += x.sum(1)
+    expected[:, :, 2] += x @ x.T
+    machine.run(main, [x, np.full(32, 2 if length else 2**44, "int64"), y])
+    np.testing.assert_array_equal(y, expected)
+
+
+@T.prim_func
+def dividing(
+    X: T.Buffer((N,), "float16"), Y: T.Buffer((8, 8), "float16"), Z: T.Buffer((N,), "float16")
+):
+    for i in range(N):
+        for j in range(8 // N):
+            Y[i, j] = X[i]
+    for i in range(N):
+        for j in range(8 // N):
+            kept = T.alloc_buffer((j + 1,), "float16")
+            kept[j] = Y[i, j]
+            Y[i, j] += kept[j]
+    for i in range(N):
+        Z[7 % N] += X[i]
+
+
+@for_loops
+@pytest.mark.parametrize("length", [0, 3])
+def test_a_bound_and_a_shape_that_exist_only_if_their_loop_runs(machine, length):
+    x, y = np.arange(1, 1 + length, dtype="float16"), np.zeros((8, 8), "float16")
+    expected = y.copy()
+    expected[:length, :2] = 2 * x[:, None]
+    machine.run(dividing, [x, y, z := np.zeros_like(x)])
+    np.testing.assert_array_equal(y, expected)
+    assert z.tolist() == [0, 6, 0][:length]
+
+
+def test_nvvm_sees_no_remainder_by_a_size_that_may_be_zero():
+    library = tirx.build(dividing, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
+    source = library.imports[0].inspect_source()
+    guarded = re.findall(r"if \(N_ == 0\) {[^}]*} else {[^}]*7 % N_", source)
+    assert len(guarded) == source.count("7 % N_") > 0
+
+
+@for_loops
 def test_a_guarded_division_is_made_only_if_needed(machine):
     @T.prim_func
     def main(Y: T.Buffer((4,), "int32"), s: T.int32):

@@ -20,6 +20,7 @@ from .loops import aliased_buffers, count_loops, to_plain_loops
 from .narrow_types import remove_narrow_types
 from .overlap import overlap_checks
 from .placement import place_buffers, share_large_buffers, widen_offsets
+from .speculation import with_movable_bounds
 from .sums import carry_sums, sums_in_16_bits
 from .temporaries import inline_temporaries
 
@@ -64,9 +65,9 @@ def _schedule(func: PrimFunc, helpers: set[GlobalVar]) -> PrimFunc:
     func = func.with_body(inline_temporaries(func.body, aliased))
     if is_for_gpu:
         body = share_large_buffers(bindings_in_registers(func.body, has_halves))
-        body = place_buffers(Splitter(aliased, helpers).launch_all(body))
+        body = place_buffers(Splitter(aliased, helpers).launch_all(with_movable_bounds(body)))
     else:
-        body = carry_sums(func.body, aliased)
+        body = carry_sums(with_movable_bounds(func.body), aliased)
     body = seq(overlap_checks(func, aliased), widen_offsets(body))
     return remove_narrow_types(func.with_body(body))
 

@@ -16,6 +16,7 @@ from tvm.tirx import AllocBuffer, AttrStmt, Buffer, BufferStore, Stmt
 from ..ir import Access, collect, map_accesses, seq, substitute, variables
 from . import syntax
 from .grid import new_buffer
+from .speculation import speculated
 
 _MOST_ELEMENTS_PER_THREAD = 4096
 
@@ -33,6 +34,8 @@ def share_large_buffers(body: Stmt) -> Stmt:
         fits = is_small(buffer) and math.prod(map(int, buffer.shape)) <= _MOST_ELEMENTS_PER_THREAD
         if fits or not syntax.is_invariant(buffer.shape, varying):
             return allocation
+        if not tvm_ffi.structural_equal(shape := speculated(buffer.shape), list(buffer.shape)):
+            moved[buffer] = _in_scope(buffer, "global", shape)
         hoisted.append(allocation)
         return tirx.Evaluate(0)
 
@@ -103,7 +106,12 @@ def is_small(buffer: Buffer) -> bool:
     return static and not buffer.strides and math.prod(map(int, buffer.shape)) < 2**31
 
 
-def _in_scope(buffer: Buffer, scope: str) -> Buffer:
+def _in_scope(buffer: Buffer, scope: str, shape: list[Expr] | None = None) -> Buffer:
     return tirx.decl_buffer(
-        buffer.shape, buffer.dtype, buffer.name, strides=buffer.strides, scope=scope, layout=None
+        shape or buffer.shape,
+        buffer.dtype,
+        buffer.name,
+        strides=buffer.strides,
+        scope=scope,
+        layout=None,
     )

@@ -7,11 +7,13 @@ from tvm import ir, tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer, BufferStore, For, Stmt
 
-from ..ir.build import identity
+from ..ir.build import identity, when
 from ..ir.rewrite import collect, dtype_of, variables
+from ..tile_ir.copies import is_inside
 from . import syntax
 from .grid import IterationSpace, new_buffer
 from .independence import hoist_independent
+from .speculation import speculated
 
 # By the operation that takes in a term, the one that joins two partial results.
 _JOINS = {tirx.Add: tirx.Add, tirx.Sub: tirx.Add, tirx.Min: tirx.Min, tirx.Max: tirx.Max}
@@ -54,8 +56,10 @@ class Total:
         return BufferStore(into.source, joined, into.indices)
 
     def finish(self, partial: Expr) -> Stmt:
-        """Adds the result of all the terms to the element."""
-        return self.join(tirx.BufferLoad(self.store.buffer, self.store.indices), partial)
+        """Adds the result of all the terms to the element, though the store may never have run."""
+        buffer, indices = self.store.buffer, speculated(self.store.indices)
+        element = tirx.BufferLoad(buffer, indices)
+        return when(is_inside(buffer, indices), self.join(element, partial))
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,6 @@ from tvm.tirx import AllocBuffer, Buffer, BufferStore, For, Stmt
 
 from ..backend.cuda.hardware import SM
 from ..ir import Code, collect, constant, divide, map_accesses, seq, serial, when
-from ..tile_ir.copies import is_inside
 from .grid import THREADS, IterationSpace, barrier, launch, new_buffer
 from .placement import is_small
 from .reductions import SharedLoops, Total
@@ -130,7 +129,7 @@ class _ThreadBlock:
             gather.append(self._take(total, partial, parts, thread, self.lanes, leaders))
             finish += [
                 self._take(total, partial, parts, thread, leaders, 1),
-                when(is_inside(total.store.buffer, total.store.indices), total.finish(partial[0])),
+                total.finish(partial[0]),
             ]
         yield publish, barrier(), when(lane < leaders, [gather, publish]), barrier()
         yield thread.if_first(finish)

@@ -18,6 +18,7 @@ from ..ir import collect, dtype_of, seq, variables, when
 from ..tile_ir.copies import is_inside
 from . import syntax
 from .independence import hides_effects, hoist_independent
+from .speculation import speculated
 
 
 def carry_sums(body: Stmt, aliased: set[Buffer]) -> Stmt:
@@ -119,7 +120,7 @@ def _tested_for_zero(test: Expr) -> Expr:
 
 
 def _carry_in_register(loop: For, store: BufferStore, mutator: tvm_ffi.StructuralMutator) -> Stmt:
-    buffer, indices = store.buffer, store.indices
+    buffer, indices = store.buffer, speculated(store.indices)
     total = tirx.decl_buffer((1,), "float32", f"{buffer.name}_sum", scope="local", layout=None)
     # The loop may guard its accesses, and the load and store that we add stand outside it.
     inside = is_inside(buffer, indices)
