@@ -12,6 +12,7 @@ from tvm import te, tirx
 from tvm.script import tirx as T
 
 import tvm_tirx
+from tvm_tirx.planner.portfolio import MOST_KERNELS
 
 HOPPER = {"kind": "cuda", "arch": "sm_90a"}
 
@@ -133,9 +134,9 @@ def test_the_lowered_module_is_explicit_tirx_that_parses_back_and_builds(arch):
 
 def test_a_symbolic_m_gets_a_few_kernels_chosen_by_size():
     report = tvm_tirx.explain(matmul("m", 4096, 4096), HOPPER)
-    assert 2 <= len(report.plans) <= 4
+    assert 2 <= len(report.plans) <= MOST_KERNELS
     assert report.plans[0].tile_m * report.plans[0].tile_n < report.plan.tile_m * report.plan.tile_n
-    assert "if m <= 16" in str(report)
+    assert "if m <= " in str(report)
 
 
 def sum_of_products(depths, name="x"):

@@ -86,7 +86,8 @@ def test_a_plan_is_a_value_that_prints_as_its_constructor():
 
 
 def test_a_small_output_with_a_deep_sum_splits_k():
-    assert tvm_tirx.explain(matmul(64, 192, 20000), "sm_90a").plan.split_k > 1
+    plan = tvm_tirx.explain(matmul(64, 192, 20000), "sm_90a").plan
+    assert plan.split_k > 1 or plan.stream_k
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])

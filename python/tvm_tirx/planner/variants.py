@@ -1,17 +1,25 @@
 """The kernels that one function needs, each with the sizes and alignments that it serves."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from math import inf, prod
+from typing import Any, cast
 
 from tvm import ir, tirx
 
-from ..ir import proves, simplify
+from ..ir import constant, proves, simplify, variables
 from ..ir.host_queries import MaxCluster
+from ..ir.rewrite import map_operations
 from ..plan import PLAN_ATTRIBUTE, Plan, requested_fields
 from ..problem import Problem
+from ..tile_ir.ops import OwnSteps
+from ..tile_ir.tensors import all_of
 from ..tiling.products import product_program
 from ..tiling.row_kernels import row_kernel_program
+from .portfolio import Choice, Span, portfolio
 from .products import ProductSpace
 from .products.describe import describe
+from .products.product import ProductShape
 from .row_kernels import RowSpace
 from .search import best_plan
 from .tile_programs import TileSpace
@@ -19,7 +27,6 @@ from .work import Fields, PlanSpace, Sizes
 
 type Source = Problem | tirx.PrimFunc  # the latter a user's tile program, normalised
 
-_SIZE_CLASSES = (16, 128, 768)  # the largest M of each, where M is known only at launch
 _SURE_CLUSTER = 2  # CTAs: no part of a GPU is smaller than one pair of SMs
 _ALWAYS = tirx.const(True, "bool")
 
@@ -48,11 +55,11 @@ def fixed_fields(source: Source) -> Fields:
 
 def plan_variants(source: Source, arch: str) -> list[Variant]:
     space, fixed = space_of(source, arch, {}), fixed_fields(source)
+    if isinstance(space, ProductSpace):
+        return _product_variants(cast(Problem, source), space.product, fixed)
     plan = best_plan(space, fixed)
     if not isinstance(source, Problem):
         return [Variant(_ALWAYS, plan, source.with_attr(PLAN_ATTRIBUTE, plan))]
-    if isinstance(space, ProductSpace):
-        return _product_variants(source, space, plan, fixed)
     assert isinstance(space, RowSpace)
     variants = [Variant(space.guard(plan), plan, row_kernel_program(source, plan))]
     if not proves(variants[0].guard):
@@ -62,32 +69,62 @@ def plan_variants(source: Source, arch: str) -> list[Variant]:
     return variants
 
 
-def _product_variants(
-    problem: Problem, space: ProductSpace, usual: Plan, fixed: Fields
-) -> list[Variant]:
-    product, plans = space.product, [(_ALWAYS, usual)]
-    if not isinstance(problem.m.extent, tirx.IntImm):
-        for size in reversed(_SIZE_CLASSES):
-            if (plan := best_plan(ProductSpace(replace(product, m=size)), fixed)) != plans[0][1]:
-                plans.insert(0, (problem.m.extent <= size, plan))
+def _product_variants(problem: Problem, product: ProductShape, fixed: Fields) -> list[Variant]:
+    sizes = {"m": problem.m.extent, "n": problem.n.extent}
+    if len(problem.contractions) == 1 == product.taps:
+        sizes["k"] = problem.contractions[0].k.extent
+    sizes["batch"] = prod((axis.extent for axis in problem.batch), start=constant(1, "int64"))
+    # The launcher chooses by the first symbolic size. Any others are taken to be typical.
+    name, size = next((x for x in sizes.items() if variables(x[1])), ("", None))
+    if name:
+        choices = portfolio(partial(_space_at, product, name), fixed)
+    else:
+        choices = [Choice(best_plan(ProductSpace(product), fixed), [], [])]
 
     def variant(guard: ir.Expr, plan: Plan, is_spare: bool = False) -> Variant:
         program = product_program(problem, plan, product.arch, product.stores_by_tma)
-        return Variant(simplify(guard), plan, program, is_spare)
+        return Variant(guard, plan, program, is_spare)
+
+    def chosen(choice: Choice, condition: ir.Expr) -> Variant:
+        made = variant(all_of([aligned, condition]), choice.plan)
+        gain = tirx.Select(_within(size, choice.unstreamed), 0, choice.plan.stream_k)
+        return _with_least_gain(made, gain) if choice.unstreamed else made
 
     # Threads cannot stand in for TMA on operands narrower than a byte. The launcher checks those.
     whole_bytes = all(m.buffer.dtype.bits >= 8 for c in problem.contractions for m in (c.a, c.b))
     loads_aligned = product.loads_aligned if whole_bytes else _ALWAYS
     aligned = simplify(tirx.all(loads_aligned, product.stores_aligned))
-    variants, last_fixed = [variant(tirx.all(aligned, x), plan) for x, plan in plans], dict(fixed)
+    conditions = [*(_within(size, choice.spans) for choice in choices[:-1]), _ALWAYS]
+    variants, last_fixed = list(map(chosen, choices, conditions)), dict(fixed)
     if not proves(aligned):
         product = replace(product, loads_by_tma=proves(loads_aligned), stores_by_tma=False)
-        last_fixed = {"cluster_m": 1, "cluster_n": 1, "dependent_launch": usual.dependent_launch}
+        last_fixed = {"cluster_m": 1, "cluster_n": 1, "stream_k": 0}
+        last_fixed["dependent_launch"] = choices[-1].plan.dependent_launch
         variants.append(variant(_ALWAYS, best_plan(ProductSpace(product), last_fixed), True))
     if _needs_room(variants[-1].plan, fixed):
         unsplit = best_plan(ProductSpace(product), last_fixed | {"split_k": 1})
         variants.append(variant(_ALWAYS, unsplit, True))
     return [*(_if_it_has_room(variant, fixed) for variant in variants[:-1]), variants[-1]]
+
+
+def _space_at(product: ProductShape, name: str, size: Any) -> ProductSpace:
+    return ProductSpace(replace(product, **{name: size}))
+
+
+def _within(size: ir.Expr, spans: list[Span]) -> ir.Expr:
+    def holds(span: Span) -> ir.Expr:
+        above = [size > int(span.after)] if span.after > -inf else []
+        return all_of([*above, *([size <= int(span.last)] if span.last < inf else [])])
+
+    return tirx.any(tirx.const(False), *map(holds, spans))
+
+
+def _with_least_gain(variant: Variant, gain: ir.Expr) -> Variant:
+    """The launcher computes what stream-K must gain, in place of the plan's constant."""
+    body = map_operations(
+        variant.program.body, OwnSteps, lambda op: replace(op, least_gain=gain).call()
+    )
+    return replace(variant, program=variant.program.with_body(body))
 
 
 def _needs_room(plan: Plan, fixed: Fields) -> bool:
@@ -99,4 +136,4 @@ def _if_it_has_room(variant: Variant, fixed: Fields) -> Variant:
     if not _needs_room(variant.plan, fixed):
         return variant
     has_room = MaxCluster().call() >= variant.plan.cluster_size
-    return replace(variant, guard=simplify(tirx.all(variant.guard, has_room)))
+    return replace(variant, guard=all_of([variant.guard, has_room]))

@@ -69,6 +69,7 @@ def _loops(state: State, plan: Plan) -> Iterator[Call]:
         yield from [("split", "*".join(grid), 2)] if plan.ping_pong else []
     yield from [("set_stages", plan.accumulators)] if plan.accumulators > 1 else []
     yield from [("rfactor", steps[0])] if parts > 1 else []
+    yield from [("stream_k", plan.stream_k)] if plan.stream_k else []
 
 
 def _loads(problem: Problem, tensor: Tensor, plan: Plan, side: str) -> list[Step]:

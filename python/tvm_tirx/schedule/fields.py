@@ -76,6 +76,7 @@ class _Reader:
             yield from (("fold", extent) for extent in parts)
         elif nest.having(LoopRole.STEPS):
             yield "split_k", prod(parts)
+        yield from [("stream_k", nest.least_gain)] if nest.least_gain else []
 
     def order(self) -> Iterator[Claim]:
         nest, bands = self.nest, self.bands

@@ -59,6 +59,7 @@ class Nest:
     bindings: dict[ScheduledLoop, str] = field(default_factory=dict)
     order: list[tuple[ScheduledLoop, ScheduledLoop]] = field(default_factory=list)
     starts: dict[str, int] = field(default_factory=dict)  # where each root's tiles begin
+    least_gain: int = 0  # of stream-K, if it is asked for
 
     @classmethod
     def of(cls, problem: Problem) -> "Nest":

@@ -14,7 +14,7 @@ from .tensors import Graph, Tensor
 _PRIMITIVES = (
     *("split", "merge", "reorder", "parallelize", "rfactor", "cache_after", "cache_before"),
     *("set_memory_type", "set_allocation_domain", "swizzle", "set_stages"),
-    *("set_device_mesh", "swizzle1d"),
+    *("set_device_mesh", "swizzle1d", "stream_k"),
 )
 _BINDABLE = {
     "block": (*GRID, LoopRole.WHOLE, LoopRole.PARTS),
@@ -167,6 +167,11 @@ class State:
         if not (self.is_in_shared_memory(tensor) or tensor.reduces == "k"):
             raise Refusal(f"{tensor.name} is neither in shared memory nor a contraction's sum")
         tensor.stages = count("the stages", stages)
+
+    def stream_k(self, tensor: Tensor, least_gain: int) -> None:
+        if tensor.reduces != "k":
+            raise Refusal(f"{tensor.name} is not a contraction's sum")
+        self.nest.least_gain = count("the least gain", least_gain)
 
     def set_device_mesh(self, _: Tensor, devices: int) -> None:
         if self._number:

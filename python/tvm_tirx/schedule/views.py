@@ -264,6 +264,10 @@ class TensorView:
         assert self._tensor.partial
         return self.schedule[self._tensor.partial.name]
 
+    def stream_k(self, least_gain: int = 1) -> None:
+        """Divide the last wave's tiles along K among all clusters, if that saves so many steps."""
+        self._step("stream_k", least_gain)
+
     def cache_after(self, kind: str | None = None, hint: str | None = None) -> "TensorView":
         """Returns the copy that its readers then read."""
         self._step("cache_after", *_given(kind, hint))

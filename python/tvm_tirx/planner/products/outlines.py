@@ -1,6 +1,6 @@
 """The tiles, consumers, clusters and splits that are worth weighing for a product."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product as every
 from math import ceil, inf, log2
 from typing import Any
@@ -14,12 +14,14 @@ from ..machines import machine_of
 from ..work import Fields, ceil_div, options
 from .product import ProductShape
 
-_WIDTHS = range(8, SM.max_mma_columns + 1, 8)
+WIDTHS = range(8, SM.max_mma_columns + 1, 8)
 _MOST_STREAMED_WAVES = 8  # After so many, the last one matters little.
 _MOST_VALUES = SM.warpgroup_warps * SM.warp_threads * (SM.max_thread_registers - SPARE_REGISTERS)
 
 
-def outlines(product: ProductShape, fixed: Fields) -> Iterator[dict[str, Any]]:
+def outlines(
+    product: ProductShape, fixed: Fields, widths: Sequence[int]
+) -> Iterator[dict[str, Any]]:
     sms = machine_of(product.arch).sms
     for consumers, (cluster_m, cluster_n, cta_group) in every(
         _consumer_arrangements(product, fixed), _clusters(product, fixed)
@@ -27,7 +29,7 @@ def outlines(product: ProductShape, fixed: Fields) -> Iterator[dict[str, Any]]:
         rows = ceil_div(product.m, consumers["tile_m"] * cluster_m) * cluster_m
         if not fixed and _has_idle_rows(product, consumers, cluster_m):
             continue
-        for tile_n in options(fixed, "tile_n", _widths(product.n, cluster_n)):
+        for tile_n in options(fixed, "tile_n", _widths(widths, product.n, cluster_n)):
             tiles = product.batch * rows * ceil_div(product.n, tile_n * cluster_n) * cluster_n
             # Splitting K pays only while it puts idle SMs to work.
             splits = [1] + [
@@ -48,21 +50,22 @@ def outlines(product: ProductShape, fixed: Fields) -> Iterator[dict[str, Any]]:
                     "split_k": split_k,
                 }
                 yield outline | {"stream_k": fixed.get("stream_k", 0)}
-                if split_k == 1 and "stream_k" not in fixed:
+                if split_k == 1 and may_stream(fixed):
                     gain, size = least_gain(outline, product), cluster_m * cluster_n
                     last_wave = tiles % sms // size, product.steps(tile_k), sms // size
                     if tiles < _MOST_STREAMED_WAVES * sms and streaming_clusters(*last_wave, gain):
                         yield outline | {"stream_k": gain}
 
 
+def may_stream(fixed: Fields) -> bool:
+    """Whether it is ours to choose. Whoever fixes `split_k` has said how K is divided."""
+    return "stream_k" not in fixed and "split_k" not in fixed
+
+
 def least_gain(outline: Fields, product: ProductShape) -> int:
     """The steps that stream-K's combine is worth."""
-    m, n, k, machine = (
-        outline["tile_m"],
-        outline["tile_n"],
-        outline["tile_k"],
-        machine_of(product.arch),
-    )
+    m, n, k = outline["tile_m"], outline["tile_n"], outline["tile_k"]
+    machine = machine_of(product.arch)
     loads = (m * product.a_bits + n * product.b_bits) * k / 8 / machine.shared_bytes
     step = max(m * n * k * product.macs_a_value / machine.macs, 2 * loads, machine.step)
     return ceil(combine_us(m * n * product.results * 4, machine) / step)
@@ -127,9 +130,9 @@ def _clusters(product: ProductShape, fixed: Fields) -> Iterator[tuple[int, int, 
                 yield cluster_m, cluster_n, cta_group
 
 
-def _widths(n: int, cluster_n: int) -> list[int]:
+def _widths(widths: Sequence[int], n: int, cluster_n: int) -> list[int]:
     """Widths that every MMA has, and the narrowest one for each number of tiles."""
-    narrowest = {ceil_div(n, width * cluster_n): width for width in reversed(_WIDTHS)}
+    narrowest = {ceil_div(n, width * cluster_n): width for width in reversed(widths)}
     return sorted({*narrowest.values(), 32, 64, 128, 256})
 
 

@@ -1,0 +1,151 @@
+"""A few kernels that together serve every value of a symbolic size, and where each one runs.
+
+The search supplies plans that are best at some size. Of those, the ones are kept that most reduce
+the time lost against the best at each size. The cost model then ranks them on a fine grid, which
+becomes the launcher's table.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import groupby
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..plan import Plan
+from .cost import estimate_us
+from .products import ProductSpace
+from .products.outlines import least_gain, may_stream
+from .search import NoPlan, best_plan, ranked_plans
+from .work import Fields
+
+MOST_KERNELS = 5
+_WORTH_A_KERNEL = 1.015  # what one more must gain, for the time that it takes to build
+_WORTH_A_CHANGE = 1.01  # and what a new row of the table must
+_WORST_CASE_WEIGHT = 8  # the power of the mean over the sizes
+_SEARCHED = 8, 32, 64, 128, 256, 512, 1024, 2048, 8192
+_WIDTHS = 8, 16, 32, 48, 64, 96, 128, 160, 192, 256  # A finer choice would suit only one size.
+_OUTLINE = (
+    *("tile_m", "tile_n", "tile_k", "consumers", "ping_pong", "swap", "copy_a", "copy_b"),
+    *("cluster_m", "cluster_n", "cta_group", "split_k", "stream_k"),
+)
+_WEIGHED = [round(2 ** (third / 3 + 1 / 6)) for third in (0, 3, 6, *range(9, 42))]
+_TABULATED = sorted({(8 << octave) * step for octave in range(8) for step in range(1, 33)})
+
+
+class Span(NamedTuple):
+    """The sizes above `after`, up to and with `last`. The ends of a table are infinite."""
+
+    after: float
+    last: float
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A kernel, the sizes that it serves, and those of them at which it does without stream-K."""
+
+    plan: Plan
+    spans: list[Span]
+    unstreamed: list[Span]
+
+
+def portfolio(space_at: Callable[[int], ProductSpace], fixed: Fields) -> list[Choice]:
+    """The kernels, in the order of the largest sizes that they serve."""
+    space_at = cache(space_at)
+
+    def timings(plan: Plan, size: int) -> dict[Plan, float]:
+        """The launcher can turn stream-K off, unless it was asked for."""
+        space = space_at(size)
+        forms = {plan, plan if "stream_k" in fixed else _unstreamed(plan)}
+        work = space.work(plan)
+        return {form: estimate_us(form, work, space.arch) for form in forms}
+
+    plans = list(_candidates(space_at, fixed))
+    if len(plans) == 1:
+        return [Choice(plans[0], [Span(-inf, inf)], [])]
+    times = np.array([[min(timings(x, size).values()) for size in _WEIGHED] for x in plans])
+    # A kernel that can stream takes longer to build, so it must win outright.
+    times *= np.array([[1.005 if plan.stream_k else 1] for plan in plans])
+    kept = [plans[number] for number in _cover(times / times.min(axis=0))]
+
+    table: list[tuple[Plan, Plan]] = []
+    for size in _TABULATED:
+        now = {(x, form): time for x in kept for form, time in timings(x, size).items()}
+        best = min(now, key=now.__getitem__)
+        stays = table and now[table[-1]] < now[best] * _WORTH_A_CHANGE
+        table.append(table[-1] if stays else best)
+    # Beyond the table, only the launcher's own count of the last wave can tell whether to stream.
+    table[-1] = table[-1][0], table[-1][0]
+    choices = [_choice(plan, table, space_at, fixed) for plan in dict(table)]
+    return sorted(choices, key=lambda choice: choice.spans[-1])
+
+
+def _candidates(space_at: Callable[[int], ProductSpace], fixed: Fields) -> Iterator[Plan]:
+    """The best few at each of some sizes, and their tiles with stream-K in place of any split."""
+    seen = set()
+    for space in map(space_at, _SEARCHED):
+        ranked = ranked_plans(replace(space, widths=_WIDTHS), fixed, 3)
+        for plan in (found.plan for found in ranked if found[:2] == ranked[0][:2]):
+            outline = _outline(plan)
+            gain = least_gain(outline, space.product.turned(plan.swap))
+            streamed = [{"stream_k": gain, "split_k": 1}] * may_stream(fixed)
+            for change in {"stream_k": 0}, *streamed:
+                if (key := tuple((fields := {**outline, **change, **fixed}).items())) not in seen:
+                    seen.add(key)
+                    with suppress(NoPlan):
+                        (twin,) = ranked_plans(space, fields, 1)
+                        yield from [twin.plan] if twin[:2] <= ranked[0][:2] else []
+
+
+def _outline(plan: Plan) -> dict[str, Any]:
+    return {name: getattr(plan, name) for name in _OUTLINE}
+
+
+def _cover(losses: np.ndarray) -> list[int]:
+    """The few rows whose least value in each column is lowest, found by adding and swapping."""
+    losses = losses**_WORST_CASE_WEIGHT
+
+    def best_with(rows: list[int]) -> tuple[float, int]:
+        means = np.minimum(losses, losses[rows].min(axis=0, initial=inf)).mean(axis=1)
+        return means.min() ** (1 / _WORST_CASE_WEIGHT), int(means.argmin())
+
+    kept, loss = list[int](), inf
+    while len(kept) < MOST_KERNELS:
+        rows = [*kept, best_with(kept)[1]]
+        for _ in range(2 * len(rows)):
+            lower, row = best_with(rows[1:])
+            rows = [*rows[1:], row]
+        if lower * _WORTH_A_KERNEL > loss:
+            break
+        kept, loss = rows, lower
+    return kept
+
+
+def _choice(
+    plan: Plan,
+    table: list[tuple[Plan, Plan]],
+    space_at: Callable[[int], ProductSpace],
+    fixed: Fields,
+) -> Choice:
+    """The kernel's tiles go in the order that suits its largest size, which does for the rest."""
+    own = [kernel == plan for kernel, _ in table]
+    spans, streamed = _spans(own), _spans([form == plan == kernel for kernel, form in table])
+    unstreamed = _spans([form != plan == kernel for kernel, form in table])
+    space = space_at(int(min(spans[-1].last, _SEARCHED[-1])))
+    final = best_plan(space, {**_outline(plan if streamed else _unstreamed(plan)), **fixed})
+    return Choice(final, spans, unstreamed if streamed else [])
+
+
+def _spans(holds: list[bool]) -> list[Span]:
+    """The runs of the table's rows for which something holds."""
+    ends = [-inf, *_TABULATED[:-1], inf]
+    runs = (list(run) for held, run in groupby(range(len(holds)), holds.__getitem__) if held)
+    return [Span(ends[run[0]], ends[run[-1] + 1]) for run in runs]
+
+
+@cache
+def _unstreamed(plan: Plan) -> Plan:
+    return replace(plan, stream_k=0)
