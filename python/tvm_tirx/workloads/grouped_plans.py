@@ -82,9 +82,8 @@ class GroupedSpace:
         ):
             for tile_n in _NARROW_ROWS if swap else (64, 128, 192, 256):
                 features = tile_m if swap else tile_n
-                if (shape.is_scaled and SCALE_BLOCK % features) or features * (
-                    cluster - 1
-                ) >= shape.n:
+                has_idle_cta = cluster > 1 and features >= shape.n
+                if has_idle_cta or (shape.is_scaled and SCALE_BLOCK % features):
                     continue
                 outline = {"swap": swap, "tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k}
                 outline |= {"consumers": consumers, "ping_pong": ping_pong}
