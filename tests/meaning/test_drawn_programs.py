@@ -71,7 +71,13 @@ def build_together(programs):
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_on_the_gpu(batch):
     """They are built together, since NVRTC takes longer over its headers than over one."""
+    import torch
+
+    def run(kernel, arguments):
+        GPU.call(kernel, arguments)
+        torch.cuda.synchronize()  # Copying back empty tensors does not wait.
+
     programs = {f"drawn_{i}": draw(kind, f"{SEED} {batch} {i}") for i, kind in enumerate(BATCH)}
     library = build_together(programs)
     for name, drawn in programs.items():
-        drawn.check(lambda arguments, name=name: GPU.call(library[name], arguments))
+        drawn.check(lambda arguments, name=name: run(library[name], arguments))

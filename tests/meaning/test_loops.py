@@ -24,6 +24,14 @@ def random(*shape, dtype="float32"):
     return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
 
 
+def finish(machine):
+    """Raises a kernel's fault, which would not show if all its tensors were empty."""
+    if machine is GPU:
+        import torch
+
+        torch.cuda.synchronize()
+
+
 @for_tiles
 def test_a_stepped_tile_loop_with_a_symbolic_end(machine):
     @T.prim_func
@@ -284,16 +292,19 @@ def test_a_guarded_sum_touches_nothing_where_its_guard_fails(machine):
 def test_a_total_whose_place_exists_only_if_its_loop_runs(machine, dtype, length):
     @T.prim_func
     def main(
-        X: T.Buffer((33, N), dtype), Y: T.Buffer((N, 33), dtype), Z: T.Buffer((33, 33, N), dtype)
+        X: T.Buffer((33, N), dtype),
+        Y: T.Buffer((N, 33), dtype),
+        Z: T.Buffer((33, 33, N), "float64"),
     ):
         for k, i in T.grid(N, 33):
             Y[(i + 5) % N, i] += X[i, k]
         for i, j, k in T.grid(33, 33, N):
-            Z[i, j, 140 % N] += X[i, k] * X[j, k]
+            Z[i, j, 140 % N] += T.float64(X[i, k]) * T.float64(X[j, k])
 
     x = random(33, length, dtype=dtype)
-    y, z = np.ones((length, 33), dtype), np.ones((33, 33, length), dtype)
+    y, z = np.ones((length, 33), dtype), np.ones((33, 33, length))
     machine.run(main, [x, y, z])
+    finish(machine)
     expected = np.ones_like(y), np.ones_like(z)
     if length:
         expected[0][range(5, 38), range(33)] += x.sum(1)
