@@ -7,9 +7,11 @@ from ..backend.cuda.warps import SUBTILE_BYTES, WARPGROUP_WARPS, has_tensor_memo
 from ..plan import MAX_SLOTS, CopyKind, Plan
 from ..tile_ir.registers import wgmma_registers
 from ..tile_ir.stream_k import MOST_SUBTILES, counters_a_tile
+from .machines import machine_of
 from .work import Work
 
 _BOOKKEEPING_BYTES = 1024  # barriers, mailboxes and the padding between rings
+_MOST_PARTIAL_BYTES = 64 << 20
 _SLOT_ALIGNMENT_BYTES = hardware.SmemLayoutAtom.K_SW128.period_bytes
 
 
@@ -41,6 +43,9 @@ def memory_violations(plan: Plan, work: Work, arch: str) -> Iterator[str]:
         yield f"it needs {need} columns of tensor memory, and the limit is {limit}"
     if (need := shared_bytes(plan, work)) > limits.shared_bytes:
         yield f"it needs {need} bytes of shared memory, and the limit is {limits.shared_bytes}"
+    need = 2 * machine_of(arch).sms * work.sum_bytes * bool(plan.stream_k)
+    if need > (limit := _MOST_PARTIAL_BYTES):
+        yield f"stream_k may need {need} bytes of scratch memory, and the limit is {limit}"
 
 
 def violations(plan: Plan, arch: str) -> Iterator[str]:

@@ -12,7 +12,19 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from ...backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARP_THREADS
-from ...ir.build import Code, constant, identity, local, ptx, rolled, seq, unrolled, when
+from ...ir.build import (
+    Code,
+    constant,
+    divide,
+    identity,
+    local,
+    pinned,
+    ptx,
+    rolled,
+    seq,
+    unrolled,
+    when,
+)
 from ...ir.host_queries import Address
 from ...tile_ir.ops import SumSplits, shape
 from ...tile_ir.stream_k import RECEIVED_VALUES, counters_a_tile
@@ -51,26 +63,17 @@ class Combine(ABC):
     def _strip_number(self, strip: ir.Expr) -> ir.Expr:
         return self.layout.first_row(strip) // STRIP_ROWS
 
-    def _offset(self, message: ir.Expr | int, subtile: Subtile, vector: ir.Expr) -> ir.Expr:
-        """In bytes, among messages of a strip each, which are ordered by vector and then lane."""
-        first = message * self.layout.strip_values + subtile.column // 2 + vector * _VECTOR
+    def _offset(self, message: ir.Expr | int, subtile: Subtile) -> ir.Expr:
+        """A lane's first byte of the subtile, among messages of a strip each."""
+        first = message * self.layout.strip_values + subtile.column // 2
         return (first * WARP_THREADS + self.kernel.lane * _VECTOR) * 4
 
-    def _send(
-        self, subtile: Subtile, store: Callable[[tirx.Buffer, ir.Expr, list[ir.Expr]], Code]
-    ) -> Iterator[Code]:
-        """Call `store(tile, vector, words)` for each vector of the subtile."""
+    def _read(self, subtile: Subtile) -> Code:
+        return [self.cores.read(tile, subtile) for tile in self.tiles]
 
-        def send(tile: tirx.Buffer, vector: ir.Expr) -> Code:
-            registers, first = self.cores.registers[tile], subtile.register(vector * _VECTOR)
-            return store(tile, vector, [registers[first + i] for i in range(_VECTOR)])
-
-        yield [self.cores.read(tile, subtile) for tile in self.tiles]
-        yield [unrolled(subtile.values // _VECTOR, partial(send, tile)) for tile in self.tiles]
-
-    def _update(self, tile: tirx.Buffer, at: ir.Expr, value: Callable[[ir.Expr], ir.Expr]) -> Code:
+    def _add(self, tile: tirx.Buffer, at: ir.Expr, term: ir.Expr) -> Code:
         registers = self.cores.registers[tile]
-        return tirx.BufferStore(registers, value(registers[at]), [at])
+        return tirx.BufferStore(registers, registers[at] + term, [at])
 
 
 class ClusterCombine(Combine):
@@ -85,21 +88,19 @@ class ClusterCombine(Combine):
         return strips(self._send_strip), strips(partial(self._finish_strip, finish))
 
     def add_others(self, tile: tirx.Buffer, subtile: Subtile) -> Code:
-        start = self._inbox(subtile.strip)
+        received, start = local("received", tile.dtype, _VECTOR), self._inbox(subtile.strip)
 
-        def add(sender: ir.Expr, vector: ir.Expr) -> Iterator[Code]:
-            received = local("received", tile.dtype, _VECTOR)
-            offset = self._offset(self._message(tile, sender), subtile, vector)
-            address = self.kernel.shared_address(start + offset)
+        def add(message: ir.Expr, first: ir.Expr, offset: ir.Expr) -> Iterator[Code]:
+            address = self.kernel.shared_address(start + self._offset(message, subtile) + offset)
             yield tirx.AllocBuffer(received)
-            yield ptx("ld.shared.v4.b32", *(received[i] for i in range(_VECTOR)), address)
-            first = subtile.register(vector * _VECTOR)
-            yield unrolled(
-                _VECTOR, lambda i: self._update(tile, first + i, lambda x: x + received[i])
-            )
+            yield ptx("ld.shared.v4.b32", *_vector(received, 0), address)
+            for i in range(_VECTOR):
+                yield self._add(tile, subtile.register(first + i), received[i])
 
-        senders, vectors = self.kernel.plan.split_k - 1, subtile.values // _VECTOR
-        return unrolled(senders, lambda sender: unrolled(vectors, partial(add, sender)), "sender")
+        def add_all(sender: ir.Expr) -> Code:
+            return _by_vectors(subtile, partial(add, self._message(tile, sender)))
+
+        return unrolled(self.kernel.plan.split_k - 1, add_all, "sender")
 
     def _place(self, strip: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
         """This CTA's split, the split that finishes `strip`, and the strip's slot in that one."""
@@ -119,15 +120,16 @@ class ClusterCombine(Combine):
         find_barrier, barrier = address_in(rank, Barrier(INBOX, slot).call())
         sender = tirx.Select(split > owner, tirx.max(split, 1) - 1, split)
 
-        def store(
-            subtile: Subtile, tile: tirx.Buffer, vector: ir.Expr, words: list[ir.Expr]
-        ) -> Code:
-            offset = self._offset(self._message(tile, sender), subtile, vector)
-            return ptx(_SEND, inbox + constant(offset, "uint32"), *map(as_bits, words), barrier)
+        def store(tile: tirx.Buffer, subtile: Subtile, first: ir.Expr, offset: ir.Expr) -> Code:
+            offset += self._offset(self._message(tile, sender), subtile)
+            words = map(as_bits, _vector(self.cores.registers[tile], subtile.register(first)))
+            return ptx(_SEND, inbox + constant(offset, "uint32"), *words, barrier)
 
-        sends = subtiles_of(
-            self.layout, strip, self.bits, lambda x: self._send(x, partial(store, x))
-        )
+        def send(subtile: Subtile) -> Code:
+            stores = [_by_vectors(subtile, partial(store, x, subtile)) for x in self.tiles]
+            return self._read(subtile), stores
+
+        sends = subtiles_of(self.layout, strip, self.bits, send)
         return when(owner != split, [find_inbox, find_barrier, sends])
 
     def _finish_strip(self, finish: Body, strip: ir.Expr) -> Code:
@@ -153,9 +155,8 @@ class ScratchCombine(Combine):
         self.width = SUBTILE_ROW_BYTES * 8 // bits
         self.across = -(-self.layout.columns // self.width)
         self.piece = sums[0].piece
-        self.sharers = first, last, following = [
-            local(x, "int32") for x in ("first", "last", "next")
-        ]
+        self.sharers = [local(name, "int32") for name in ("first", "last", "following")]
+        first, last, following = self.sharers
         self.number, self.count = self.piece.cluster - first[0], last[0] - first[0] + 1
         # The last piece owns nothing if its cluster has another to go on to.
         self.owners, self.slot = following[0] - first[0], first[0] + self.piece.tile
@@ -171,41 +172,36 @@ class ScratchCombine(Combine):
         yield when(self.count > 1, self._exchange(every))
         yield self._where(self.finished[0], finish)
 
-    def add_others(self, tile: tirx.Buffer, subtile: Subtile) -> Iterator[Code]:
-        batch, pieces = max(RECEIVED_VALUES // subtile.values, 1), self.count
-        received = local("received", tile.dtype, batch * subtile.values)
+    def add_others(self, tile: tirx.Buffer, subtile: Subtile) -> Code:
+        """Narrow subtiles are loaded from several pieces at once, since a load takes so long."""
+        values, pieces, registers = subtile.values, self.count, self.cores.registers[tile]
+        batch = max(RECEIVED_VALUES // values, 1)
+        received = local("received", tile.dtype, batch * values)
         nothing, was_sent = identity(tirx.Add, str(tile.dtype)), self._has(self.sent[0], subtile)
-        owner = self._owner(subtile.strip, subtile.column // self.width)
-        first, each = tirx.Select(was_sent, 0, 1), partial(unrolled, subtile.values)
+        find_owner, owner = pinned(
+            "owner", self._owner(subtile.strip, subtile.column // self.width)
+        )
+        skipped = tirx.Select(was_sent, 0, 1)
 
-        def load(turn: ir.Expr, i: ir.Expr) -> Iterator[Code]:
-            piece = tirx.Select(owner + turn < pieces, owner + turn, owner + turn - pieces)
+        def clear(target: tirx.Buffer, first: ir.Expr | int, count: int) -> Code:
+            return unrolled(count, lambda i: tirx.BufferStore(target, nothing, [first + i]))
 
-            def vector(number: ir.Expr) -> Code:
-                at = i * subtile.values + number * _VECTOR
-                words = (received[at + j] for j in range(_VECTOR))
-                return ptx(
-                    f"ld.global.cg.v4.{_TYPES[str(tile.dtype)]}",
-                    *words,
-                    self._address(piece, tile, subtile, number),
-                )
+        def load(turn: ir.Expr, i: ir.Expr) -> Code:
+            piece = owner + turn - tirx.Select(owner + turn < pieces, 0, pieces)
+            loads = self._move("ld", piece, tile, subtile, received, i * values)
+            return when(batch == 1 or turn < pieces, loads)
 
-            if batch > 1:
-                yield each(lambda j: tirx.BufferStore(received, nothing, [i * subtile.values + j]))
-            yield when(batch == 1 or turn < pieces, unrolled(subtile.values // _VECTOR, vector))
-
-        def add(i: ir.Expr, j: ir.Expr) -> Code:
-            at = i * subtile.values + j
-            return self._update(tile, subtile.register(j), lambda x: x + received[at])
+        def add(i: ir.Expr) -> Code:
+            return self._add(tile, subtile.register(i % values), received[i])
 
         def add_batch(number: ir.Expr) -> Iterator[Code]:
-            yield tirx.AllocBuffer(received)
-            yield unrolled(batch, lambda i: load(first + number * batch + i, i), "sender")
-            yield unrolled(batch, lambda i: each(partial(add, i)), "sender")
+            yield tirx.AllocBuffer(received), clear(received, 0, batch * values * (batch > 1))
+            yield unrolled(batch, lambda i: load(skipped + number * batch + i, i), "sender")
+            yield unrolled(batch * values, add)
 
-        clear = each(lambda j: self._update(tile, subtile.register(j), lambda _: nothing))
-        batches = tirx.truncdiv(pieces - first + batch - 1, batch)
-        yield when(pieces > 1, [when(was_sent, clear), rolled(batches, add_batch, "batch")])
+        start = find_owner, when(was_sent, clear(registers, subtile.register(0), values))
+        batches, _ = divide(pieces - skipped + batch - 1, batch)
+        return when(pieces > 1, [start, rolled(batches, add_batch, "batch")])
 
     def _exchange(self, every: ir.Expr) -> Iterator[Code]:
         """Two rounds of sending, the second of them empty unless the wait between them fails."""
@@ -215,35 +211,29 @@ class ScratchCombine(Combine):
         ctas = self.piece.tile * self.kernel.plan.cluster_size + self.kernel.rank
         number = ctas * counters_a_tile(*shape(self.tiles[0])) + self._unit(strip, across)
         counter = _at(self.kernel.names[COUNTERS], number * 4)
-        has = partial(_has_bit, number=lane)
+        has, (zero, one) = partial(_has_bit, number=lane), (constant(x, "uint32") for x in (0, 1))
 
-        def store(
-            subtile: Subtile, tile: tirx.Buffer, vector: ir.Expr, words: list[ir.Expr]
-        ) -> Code:
-            address = self._address(self.number, tile, subtile, vector)
-            return ptx(f"st.global.cg.v4.{_TYPES[str(tile.dtype)]}", address, *words)
-
-        def count(order: str, step: int) -> Code:
-            return ptx(
-                f"atom.{order}.gpu.global.add.u32", seen[0], counter, constant(step, "uint32")
-            )
+        def store(subtile: Subtile) -> Iterator[Code]:
+            yield self._read(subtile)
+            for tile in self.tiles:
+                held = self.cores.registers[tile], subtile.register(0)
+                yield self._move("st", self.number, tile, subtile, *held)
 
         def send(_: ir.Expr) -> Iterator[Code]:
-            yield self._where(due[0], lambda x: self._send(x, partial(store, x)))
-            yield T.cuda.warp_sync(), when(has(due[0]), count("acq_rel", 1))
+            yield self._where(due[0], store), T.cuda.warp_sync()
+            yield when(has(due[0]), ptx("atom.acq_rel.gpu.global.add.u32", seen[0], counter, one))
             yield _assign(self.sent, self.sent[0] | due[0])
             waits = tirx.all(tirx.Not(has(self.sent[0])), has(every), seen[0] != others)
-            read = count("acquire", 0), _assign(tries, tries[0] + 1)
-            yield tirx.While(tirx.all(waits, tries[0] < _PATIENCE), seq(read))
+            read = ptx("atom.acquire.gpu.global.add.u32", seen[0], counter, zero)
+            keeps_on = tirx.all(waits, tries[0] < _PATIENCE)
+            yield tirx.While(keeps_on, seq(read, _assign(tries, tries[0] + 1)))
             yield _ballot(due, waits)
 
         yield map(tirx.AllocBuffer, (due, seen, tries)), _assign(seen, 0), _assign(tries, 0)
         yield _ballot(due, tirx.all(has(every), self._owner(strip, across) != self.number))
         yield rolled(2, send, "round")
         yield _ballot(self.finished, seen[0] == others), T.cuda.warp_sync()
-        yield when(
-            seen[0] == others, ptx("st.relaxed.gpu.global.b32", counter, constant(0, "uint32"))
-        )
+        yield when(seen[0] == others, ptx("st.relaxed.gpu.global.b32", counter, zero))
 
     def _unit(self, strip: ir.Expr, across: ir.Expr) -> ir.Expr:
         """A subtile's number within the tile."""
@@ -258,15 +248,40 @@ class ScratchCombine(Combine):
     def _where(self, mask: ir.Expr, body: Body) -> Code:
         return every_subtile(self.layout, self.bits, lambda x: when(self._has(mask, x), body(x)))
 
-    def _address(
-        self, piece: ir.Expr, tile: tirx.Buffer, subtile: Subtile, vector: ir.Expr
-    ) -> ir.Expr:
-        """Scratch memory is ordered by slot, rank, tile and strip."""
+    def _move(
+        self,
+        opcode: str,
+        piece: ir.Expr,
+        tile: tirx.Buffer,
+        subtile: Subtile,
+        registers: tirx.Buffer,
+        start: ir.Expr,
+    ) -> Code:
+        """Load or store a piece's subtile. Scratch memory is ordered by slot, rank, tile, strip."""
         kernel, strips = self.kernel, self.layout.rows // STRIP_ROWS
         cta = (self.slot + piece) * kernel.plan.cluster_size + kernel.rank
         strip = (cta * len(self.tiles) + self.tiles.index(tile)) * strips
-        offset = self._offset(strip + self._strip_number(subtile.strip), subtile, vector)
-        return _at(kernel.names[PARTIALS], offset)
+        pin, place = pinned(
+            "place", self._offset(strip + self._strip_number(subtile.strip), subtile)
+        )
+        instruction = f"{opcode}.global.cg.v4.{_TYPES[str(tile.dtype)]}"
+
+        def move(first: ir.Expr, offset: ir.Expr) -> Code:
+            words = _vector(registers, start + first)
+            address = _at(kernel.names[PARTIALS], constant(place, "int64") + offset)
+            return ptx(instruction, *([*words, address] if opcode == "ld" else [address, *words]))
+
+        return pin, _by_vectors(subtile, move)
+
+
+def _by_vectors(subtile: Subtile, body: Callable[[ir.Expr, ir.Expr], Code]) -> Code:
+    """Run `body` with each vector's first value, and its offset in bytes from the lane's first."""
+    pitch_bytes = WARP_THREADS * _VECTOR * 4
+    return unrolled(subtile.values // _VECTOR, lambda i: body(i * _VECTOR, i * pitch_bytes))
+
+
+def _vector(registers: tirx.Buffer, first: ir.Expr | int) -> list[ir.Expr]:
+    return [registers[first + i] for i in range(_VECTOR)]
 
 
 def _at(start: ir.Expr, offset_bytes: ir.Expr) -> ir.Expr:
