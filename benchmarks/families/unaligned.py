@@ -9,6 +9,6 @@ def _draw(draw):
     return m, n + more_n, k + more_k
 
 
-@kind((4096, 4096, 4095), (4096, 50257, 768), draw=_draw)
+@kind((16, 4096, 4095), (4096, 4096, 4095), (4096, 50257, 768), draw=_draw)
 def linear(m, n, k):
     return linear_case(m, n, k)

@@ -101,8 +101,7 @@ def test_precision_and_range(machine, name):
     wide = drawn("wide", size, size, size)
     a, b = map(with_special_values, drawn("normal", size, size, size), (0, 5))
     pairs = [wide, (a, b), *((x, identity) for x in kept), *((identity, x.T) for x in kept)]
-    check = name == "repacked" or ALL_CHECKERS
-    of_wide, c, *copies = products(machine, pairs, PLANS[name], check)
+    of_wide, c, *copies = products(machine, pairs, PLANS[name], ALL_CHECKERS)
 
     assert_no_worse(of_wide, *wide)
     np.testing.assert_array_equal(copies, [*kept, *kept])

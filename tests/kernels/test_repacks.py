@@ -26,7 +26,7 @@ BOTH = {"copy_a": "repack", "copy_b": "repack"}
 
 @on_each_machine
 def test_every_size_is_odd(machine):
-    check_matmul(machine, (137, 77, 523), BOTH | {"swap": False, "split_k": 1}, check=True)
+    check_matmul(machine, (137, 77, 523), BOTH | {"swap": False, "split_k": 1}, check=ALL_CHECKERS)
 
 
 @mostly_on_the_gpu
