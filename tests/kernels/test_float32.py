@@ -121,6 +121,7 @@ OPTIONS = {
     "deep_and_split": {"tile_k": 64, "split_k": 3, "copy_b": "repack"},
     "narrow": {"tile_n": 16, "tile_k": 64, "copy_b": "tma"},
     "multicast": {"cluster_m": 2, "copy_b": "repack"},
+    "streamed": {"stream_k": 1, "tile_m": 128, "tile_n": 72},
 }
 
 

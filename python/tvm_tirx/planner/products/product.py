@@ -106,18 +106,22 @@ class ProductShape:
 
     def loaded(self, side: str, copy: str) -> tuple[Matrix, ...]:
         """The matrices that the kernel loads for one side."""
-        matrices: tuple[Matrix, ...] = getattr(self, side)
-        if copy != REPACK:
-            return matrices
-        if self.scheme.in_parts and side == "b":
-            matrices = tuple(replace(x, dtype=PART_DTYPE, bits=16) for x in matrices) * PARTS
-        return tuple(replace(x, alignment_bytes=LINE_BYTES) for x in matrices)
+        return self._repacks[side][0] if copy == REPACK else getattr(self, side)
 
     def repacked_bytes(self, side: str, copy: str) -> float:
         """What a repack of one side reads and writes."""
-        matrices = getattr(self, side) + self.loaded(side, copy) if copy == REPACK else ()
-        values = self.batch * (self.m if side == "a" else self.n) * self.k
-        return values * sum(x.bits / x.reuse for x in matrices) / 8
+        return self._repacks[side][1] if copy == REPACK else 0
+
+    @cached_property
+    def _repacks(self) -> dict[str, tuple[tuple[Matrix, ...], float]]:
+        repacks = {}
+        for side, matrices, rows in ("a", self.a, self.m), ("b", self.b, self.n):
+            copies = tuple(replace(x, alignment_bytes=LINE_BYTES) for x in matrices)
+            if self.scheme.in_parts and side == "b":
+                copies = tuple(replace(x, dtype=PART_DTYPE, bits=16) for x in copies) * PARTS
+            bits = sum(x.bits / x.reuse for x in matrices + copies)
+            repacks[side] = copies, self.batch * rows * self.k * bits / 8
+        return repacks
 
     @property
     def stages_stores(self) -> bool:

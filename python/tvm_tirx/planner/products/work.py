@@ -148,6 +148,6 @@ def _prologue_registers(plan: Plan, product: ProductShape) -> int:
     """A packed in pairs, and for two rows of each strip, this step's groups and the next one's."""
     strips = plan.tile_m // (plan.cooperating_consumers * WARPGROUP_WARPS * STRIP_ROWS)
     if product.scheme.in_parts:
-        return strips * len(product.a) * PARTS * plan.tile_k // 4 - 8
+        return strips * len(product.a) * PARTS * plan.tile_k // 4
     groups = sum(plan.tile_k // gcd(plan.tile_k, size) for a in product.a for size in a.groups)
     return _STEP_REGISTERS + strips * (len(product.a) * plan.tile_k // 4 + 4 * groups)

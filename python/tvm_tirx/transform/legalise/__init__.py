@@ -88,7 +88,7 @@ def _legalised(
 
 def legalise_formats(func: tirx.PrimFunc, arch: str) -> tirx.PrimFunc:
     """The first half, which leaves only plain dots, and narrow tiles only as their operands."""
-    func = repack_operands(split_float32(func))
+    func = repack_operands(split_float32(func, arch))
     return decode_narrow_tiles(_run(FORMAT_STEPS, func, arch))
 
 

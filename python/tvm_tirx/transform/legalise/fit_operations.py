@@ -31,7 +31,7 @@ from ...tile_ir.ops import (
 from ...tile_ir.program import Program, map_ops, mapped_tensors
 from .promote_sums import through_partial
 
-_WIDTH_OF_EVERY_MMA = 16
+WIDTH_OF_EVERY_MMA = 16
 
 
 def fit_operations(program: Program, arch: str) -> tirx.Stmt:
@@ -91,7 +91,7 @@ def _by_rows(op: Reduce) -> Iterator[Code]:
 def _fit_dot(dot: Dot, arch: str) -> Iterator[Code]:
     rows, columns = shape(dot.result)
     width, transpose_a, transpose_b, unit = _nearest_mma(dot, arch)
-    height, depth = _round_up(rows, mma_rows(arch)), _round_up(dot.depth, unit)
+    height, depth = round_up(rows, mma_rows(arch)), round_up(dot.depth, unit)
     make_a, a = _operand(dot.a, dot.transpose_a, transpose_a, (height, depth))
     make_b, b = _operand(dot.b, dot.transpose_b, transpose_b, (depth, width))
     fitted = replace(dot, a=a, b=b, transpose_a=transpose_a, transpose_b=transpose_b)
@@ -105,7 +105,7 @@ def _nearest_mma(dot: Dot, arch: str) -> tuple[int, bool, bool, int]:
     for transpose_a, transpose_b, width in product(
         (dot.transpose_a, False),
         (dot.transpose_b, True),
-        (columns, _round_up(columns, _WIDTH_OF_EVERY_MMA)),
+        (columns, round_up(columns, WIDTH_OF_EVERY_MMA)),
     ):
         dtypes, majors = (str(dot.a.dtype), str(dot.b.dtype)), (transpose_a, not transpose_b)
         depth, refusal = mma_verdict(arch, scheme, dtypes, majors, width)
@@ -132,5 +132,5 @@ def _operand(
     return (tirx.AllocBuffer(fitted), elementwise(fitted, element)), fitted
 
 
-def _round_up(size: int, unit: int) -> int:
+def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
