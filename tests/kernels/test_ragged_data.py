@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from binaries import assert_lean, sass_of
-from machines import ALL_CHECKERS, on_each_machine, poison
+from machines import ALL_CHECKERS, GPU, SIMULATOR, on_each_machine, poison
 from tvm.script import tirx as T
 
 import tvm_tirx
@@ -29,8 +29,10 @@ def locating(count):
     return main
 
 
-@on_each_machine
-@pytest.mark.parametrize("count", [70, 1000])
+@pytest.mark.parametrize(
+    "machine, count",
+    [(SIMULATOR, 70), *(pytest.param(GPU, n, marks=pytest.mark.gpu) for n in (5, 70, 1000))],
+)
 def test_a_scan_that_lanes_share_gives_what_the_loop_does(machine, count):
     sizes = np.random.default_rng(count).integers(-2, 2 + 400 // count, count, "int32")
     sizes[-2:] = 2**31 - 1

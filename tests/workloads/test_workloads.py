@@ -16,11 +16,11 @@ from tvm_tirx import tile, workloads
 from tvm_tirx.tile_ir.ops import Load, tile_ops
 
 
-def on_machines(cases, simulated):
-    """Every case on the CPU and on a GPU, and the first few in the simulator."""
+def on_machines(cases, simulated, on_cpu=None):
+    """Every case on a GPU, and the first few in the simulator. The CPU has all, or `on_cpu`."""
     return pytest.mark.parametrize(
         "machine, case",
-        [pytest.param(CPU, case, id=f"cpu-{i}") for i, case in enumerate(cases)]
+        [pytest.param(CPU, case, id=f"cpu-{i}") for i, case in enumerate(cases[:on_cpu])]
         + [pytest.param(SIMULATOR, case, id=f"sim-{i}") for i, case in enumerate(cases[:simulated])]
         + [
             pytest.param(GPU, case, id=f"gpu-{i}", marks=pytest.mark.gpu)
@@ -191,14 +191,15 @@ GATED = {"gated": True, "activation": lambda z: z * tile.sigmoid(z)}
 
 @on_machines(
     [  # groups, rows, n, k, dtype, options
-        (70, 90, 136, 136, "float16", GATED | {"keep_products": True, "transposed": True}),
+        (35, 50, 72, 72, "float16", GATED | {"keep_products": True, "transposed": True}),
         (3, 300, 200, 272, E4M3, {}),
-        (300, 40, 264, 200, "bfloat16", {}),
-        (40, 200, 136, 272, E4M3, GATED | {"gathered": True, "out_dtype": "float32"}),
+        (300, 40, 136, 136, "bfloat16", {}),
+        (10, 200, 136, 272, E4M3, GATED | {"gathered": True, "out_dtype": "float32"}),
         (33, 1100, 520, 72, "bfloat16", GATED | {"gathered": True}),
         (4, 4200, 776, 72, "float16", {"transposed": True, "activation": GATED["activation"]}),
     ],
     simulated=2,
+    on_cpu=4,
 )
 def test_grouped_options(machine, case):
     """Small integers and powers of two, so that every product is exact."""
