@@ -2,19 +2,19 @@
 
 from math import gcd, log2, prod
 
-from ..backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARPGROUP_WARPS, has_tensor_memory
+from ..backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARPGROUP_WARPS
 from ..plan import Plan
 from ..transform.work_sources import streaming_clusters
-from .machines import Machine, machine_of
+from .machines import Machine
 from .work import LINE_BYTES, Transfer, Work, ceil_div
 
 _COPYING_STEPS = 20  # the time of a value that a single warpgroup copies, in instructions
 _REPACK_LAUNCH = 2.5  # what one more kernel and its scratch memory add
 
 
-def estimate_us(plan: Plan, work: Work, arch: str) -> float:
+def estimate_us(plan: Plan, work: Work, machine: Machine) -> float:
     """The time in microseconds, less the cost of a launch, which every plan pays."""
-    machine, (rows, columns) = machine_of(arch), work.cluster_grid(plan)
+    rows, columns = work.cluster_grid(plan)
     clusters, resident = work.batch * rows * columns, machine.resident_clusters(plan.cluster_size)
     waves = ceil_div(clusters, resident)
     steps, left = ceil_div(work.steps, plan.split_k), clusters % resident
@@ -24,7 +24,7 @@ def estimate_us(plan: Plan, work: Work, arch: str) -> float:
 
     step = _step(plan, work, machine, busy_sms, waves)
     loop = steps * step
-    epilogue, exposed = _epilogue(plan, work, arch)
+    epilogue, exposed = _epilogue(plan, work, machine)
     ending = epilogue + machine.exchange * (plan.split_k > 1)
     if streamers:
         ending += combine_us(work.sum_bytes, machine) * (1 + bool(streamers % left) / 2)
@@ -95,9 +95,9 @@ def _mma(plan: Plan, work: Work, machine: Machine) -> float:
     return macs / machine.macs * (machine.lone_consumer if plan.cooperating_consumers == 1 else 1)
 
 
-def _epilogue(plan: Plan, work: Work, arch: str) -> tuple[float, float]:
+def _epilogue(plan: Plan, work: Work, machine: Machine) -> tuple[float, float]:
     """The time to store a tile, and the part of it that the consumers must wait through."""
-    machine, subtiles, size = machine_of(arch), 0.0, 0.0
+    subtiles = size = 0.0
     warps = plan.cooperating_consumers * WARPGROUP_WARPS
     for store in work.stores:
         strips = store.times * store.rows / STRIP_ROWS / warps / min(plan.split_k, 2)
@@ -109,7 +109,7 @@ def _epilogue(plan: Plan, work: Work, arch: str) -> tuple[float, float]:
         size += store.size_bytes * _filled(store, plan, work) * slowdown
     staging = subtiles * machine.subtile + work.epilogue / plan.split_k / machine.fmas
     draining = size / machine.store_bytes
-    hidden = 0 if has_tensor_memory(arch) else min(1, plan.store_stages / (subtiles or 1))
+    hidden = 0 if machine.has_tensor_memory else min(1, plan.store_stages / (subtiles or 1))
     return staging + draining, staging + draining * (1 - hidden)
 
 

@@ -13,6 +13,7 @@ from ..backend.cuda.warps import has_tensor_memory
 @dataclass(frozen=True, eq=False)
 class Machine:
     sm_groups: tuple[int, ...]  # a cluster must fit in one; chips vary, and this is an unlucky one
+    has_tensor_memory: bool
     l2_bytes: float
     # Rates, in a microsecond.
     macs: float  # of one SM, on 16-bit operands
@@ -54,6 +55,7 @@ class Machine:
 
 HOPPER = Machine(
     sm_groups=(18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2),
+    has_tensor_memory=False,
     l2_bytes=30e6,
     macs=3.25e6,
     fmas=200e3,
@@ -80,6 +82,7 @@ HOPPER = Machine(
 BLACKWELL = replace(
     HOPPER,
     sm_groups=(20, 20, 20, 18, 18, 18, 18, 16),
+    has_tensor_memory=True,
     l2_bytes=2.5 * HOPPER.l2_bytes,
     macs=2 * HOPPER.macs,
     l2_load_bytes=1.5 * HOPPER.l2_load_bytes,

@@ -17,6 +17,7 @@ import numpy as np
 
 from ..plan import Plan
 from .cost import estimate_us
+from .machines import machine_of
 from .products import ProductSpace
 from .products.outlines import least_gain, may_stream
 from .search import NoPlan, best_plan, ranked_plans
@@ -61,7 +62,7 @@ def portfolio(space_at: Callable[[int], ProductSpace], fixed: Fields) -> list[Ch
         space = space_at(size)
         forms = {plan, plan if "stream_k" in fixed else _unstreamed(plan)}
         work = space.work(plan)
-        return {form: estimate_us(form, work, space.arch) for form in forms}
+        return {form: estimate_us(form, work, machine_of(space.arch)) for form in forms}
 
     plans = list(_candidates(space_at, fixed))
     if len(plans) == 1:

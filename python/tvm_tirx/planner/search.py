@@ -74,7 +74,8 @@ def _candidate(space: PlanSpace, chosen: Fields, number: int) -> Candidate | tup
     ):
         return plan, broken
     spills = max(0, work.wanted_registers - work.budget.consumer)
-    return Candidate(bool(overfull), spills, estimate_us(plan, work, arch), number, plan)
+    time = estimate_us(plan, work, machine_of(arch))
+    return Candidate(bool(overfull), spills, time, number, plan)
 
 
 def _rings(plan: Plan, work: Work, space: PlanSpace, chosen: Fields) -> dict[str, Any]:
