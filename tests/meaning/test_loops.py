@@ -10,7 +10,7 @@ from serial_threads import THREADS
 from tvm import te, tirx, topi
 from tvm.script import tirx as T
 
-from tvm_tirx import tile
+from tvm_tirx import explain, tile
 from tvm_tirx.backend.cuda import nvrtc
 
 M, N = (tirx.Var(name, "int32") for name in "MN")
@@ -311,6 +311,29 @@ def test_a_total_whose_place_exists_only_if_its_loop_runs(machine, dtype, length
         expected[1][:, :, 10] += x @ x.T
     np.testing.assert_array_equal(y, expected[0])
     np.testing.assert_array_equal(z, expected[1])
+
+
+@T.prim_func
+def into_the_last(X: T.Buffer((64, N), "float16"), Y: T.Buffer((N, 64, 64), "float32")):
+    for i, j, k in T.grid(64, 64, N):
+        Y[N - 1, i, j] += T.float32(X[i, k]) * T.float32(X[j, k])
+
+
+@T.prim_func
+def scaled_by_the_first(X: T.Buffer((64, N), "float16"), Y: T.Buffer((1, 64, 64), "float32")):
+    for i, j, k in T.grid(64, 64, N):
+        Y[0, i, j] += T.float32(X[i, k]) * T.float32(X[j, k]) * T.float32(X[0, 0])
+
+
+@pytest.mark.parametrize("machine", [None, ON_GPU], ids=["planned", None])
+@pytest.mark.parametrize("func", [into_the_last, scaled_by_the_first], ids=["output", "scale"])
+def test_an_empty_product_reaches_no_element_of_an_empty_tensor(machine, func):
+    assert "has no element if the sum has no term" in str(explain(func, "sm_90a"))
+    if machine:
+        y = np.ones((int(func is scaled_by_the_first), 64, 64), "float32")
+        machine.run(func, [np.empty((64, 0), "float16"), y])
+        finish(machine)
+        assert (y == 1).all()
 
 
 @for_loops

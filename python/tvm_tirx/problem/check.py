@@ -8,7 +8,7 @@ from .product import factorise
 from .space import Space, affine
 from .sparsity import byte_of
 from .tensor import overlaps
-from .value import IF_THEN_ELSE, Apply, Element, Sum, Unknown, Value
+from .value import IF_THEN_ELSE, Apply, Element, Reduction, Sum, Unknown, Value
 
 
 def check_writes(writes: Sequence[Write], needs_a_sum: bool) -> None:
@@ -23,6 +23,7 @@ def check_writes(writes: Sequence[Write], needs_a_sum: bool) -> None:
         if write.tensor.is_left_by(write.indices):
             raise Unsupported(f"{write.tensor} is written out of bounds")
         _check_loads(write.value)
+        _check_empty_sums(write)
 
 
 def check_independence(space: Space) -> None:
@@ -64,6 +65,21 @@ def _check_loads(value: Value) -> None:
                 raise Unsupported(f"only a condition keeps an access to {load.tensor} in bounds")
             if load.tensor.is_left_by(load.indices):
                 raise Unsupported(f"{load.tensor} is read out of bounds")
+
+
+def _check_empty_sums(write: Write) -> None:
+    """Check that the output and the scales exist even if a sum is empty, since we reach them."""
+    spatial = [loop.extent for loop in write.finished]
+    for total in write.value.find(Reduction):
+        lengths = [
+            x.extent for x in total.over if not x.extent.constant and x.extent not in spatial
+        ]
+        scales = [x for x in total.term.find(Element) if x.loops.isdisjoint(total.over)]
+        accesses: list[Write | Element] = [write, *scales]
+        for access in accesses:
+            axes = zip(access.indices, access.tensor.shape, strict=True)
+            if any(size in lengths and not index.loops for index, size in axes):
+                raise Unsupported(f"{access.tensor} has no element if the sum has no term")
 
 
 def _always_evaluated(node: Value) -> tuple[Value, ...]:
