@@ -63,6 +63,7 @@ class Gpu:
                 passed[-1] = kind.from_tensor(passed[-1])
             copies.append((memory, there))
         kernel(*passed)
+        torch.cuda.synchronize()
         for memory, there in copies:
             memory[...] = there.cpu().numpy()
 
