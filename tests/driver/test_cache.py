@@ -55,6 +55,11 @@ def test_whatever_changes_the_result_changes_the_key(compiles, monkeypatch):
     assert compiles(scaled(0.5))
 
 
+def test_a_launcher_that_holds_scratch_memory_is_cached(compiles):
+    func = matmul(64, 64, 4096).with_attr("tvm_tirx.plan", {"stream_k": 1})
+    assert compiles(func) and not compiles(func)
+
+
 @pytest.mark.parametrize("target", ["llvm", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_cached_build_computes_the_same(target, compiles):
     func = matmul("m", 72, 136, "float16", "float32")

@@ -70,7 +70,9 @@ def _key(program: Any, target: Any) -> str | None:
 
 
 def _entry(library: tvm.runtime.Module, devices: list[IRModule]) -> store.Entry:
-    entry = {"host": library.inspect_source("ll").encode()}
+    # TVM marks even a private function for export, which LLVM refuses to read back.
+    host = library.inspect_source("ll").replace("define private dllexport ", "define private ")
+    entry = {"host": host.encode()}
     for number, (mod, built) in enumerate(zip(devices, library.imports, strict=True)):
         hollow = tirx.transform.Apply(lambda func: func.with_body(tirx.Evaluate(0)))(mod)
         entry[f"{number}.kernels"] = tvm.ir.save_json(hollow).encode()
