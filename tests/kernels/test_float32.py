@@ -22,8 +22,11 @@ import tvm_tirx
 from tvm_tirx import tile
 
 F32, LIMITS = "float32", np.finfo(np.float32)
-TILES = {"tile_m": 128, "tile_n": 48, "tile_k": 32, "split_k": 1, "swap": False}
-PLANS = {"in_the_kernel": TILES | {"copy_b": "tma"}, "repacked": TILES | {"copy_b": "repack"}}
+TILES = {"tile_m": 128, "tile_k": 32, "split_k": 1, "stream_k": 0, "swap": False}
+PLANS = {
+    "narrow_and_split_in_the_kernel": TILES | {"tile_n": 16, "copy_b": "tma"},
+    "repacked": TILES | {"tile_n": 48, "copy_b": "repack"},
+}
 INPUTS = {
     "normal": lambda rng, shape: rng.normal(size=shape),
     "positive": lambda rng, shape: rng.uniform(size=shape),
@@ -79,6 +82,15 @@ def test_the_error_is_no_more_than_that_of_float32(machine, k):
     pairs = [drawn(kind, 128, 96, k) for kind in INPUTS]
     for c, (a, b) in zip(products(machine, pairs, {}), pairs, strict=True):
         assert_no_worse(c, a, b)
+
+
+@mostly_on_the_gpu
+def test_with_few_columns_the_error_does_not_grow_with_k(machine):
+    """cuBLAS sums such products as a tree, which is far more exact than a loop."""
+    pairs = [drawn(kind, 128, 8, 8192) for kind in ("normal", "positive")]
+    for c, pair in zip(products(machine, pairs, TILES | {"tile_n": 8}), pairs, strict=True):
+        exact = product_of(*pair)
+        assert np.linalg.norm(c - exact) < 0.75 * LIMITS.eps * np.linalg.norm(exact)
 
 
 def with_special_values(x, first):

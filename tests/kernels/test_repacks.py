@@ -60,6 +60,14 @@ def test_other_formats(machine, dtype, out_dtype):
 
 
 @mostly_on_the_gpu
+@pytest.mark.parametrize("trans_b", [False, True])
+def test_threads_copy_one_side_and_the_other_is_repacked(machine, trans_b):
+    """Some of B's tiles lie inside it, and others over each edge."""
+    plan = {"copy_a": "repack", "copy_b": "plain", "swap": False, "tile_n": 64, "split_k": 1}
+    check_matmul(machine, (19, 141, 715), plan, check=ALL_CHECKERS, trans_b=trans_b)
+
+
+@mostly_on_the_gpu
 def test_any_strides_and_start(machine):
     @T.prim_func
     def main(

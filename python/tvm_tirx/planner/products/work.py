@@ -13,7 +13,7 @@ from ...backend.cuda.warps import (
     mma_rows,
 )
 from ...plan import Plan
-from ...tile_ir.float32 import PARTIAL_DEPTH, PARTS
+from ...tile_ir.float32 import COMPENSATED_COLUMNS, PARTIAL_DEPTH, PARTS
 from ...tile_ir.ops import PACKED_SLOTS
 from ...tile_ir.registers import SPARE_REGISTERS, SUBTILE_REGISTERS
 from ...tile_ir.repack import REPACK
@@ -28,6 +28,7 @@ _QUANTISING_STEPS, _DECODING_STEPS, _COLUMN_SCALING_STEPS = 16, 4, 12
 _STEP_REGISTERS = 16  # for each load of the epilogue; a call or a direct store takes twice that
 _SCALE_REGISTERS = 8
 _SPLITTING_STEPS = 9  # for a float32, and twice that if its parts go to shared memory
+_COMPENSATING_STEPS = 5
 _LEAST_MMA_COLUMNS = 32  # Fewer take as long, while the MMA reads its A from registers.
 
 
@@ -96,12 +97,14 @@ def _in_parts(work: Work, plan: Plan, product: ProductShape) -> Work:
     """The work with that of splitting float32: A always, and B unless it is repacked."""
     m, n, k, parts = plan.tile_m, plan.tile_n, plan.tile_k, product.scheme.parts(plan.tile_k)
     blocks, consumers = m // mma_rows(product.arch), plan.cooperating_consumers
+    sums = _sums_a_result(plan, product)
     work = replace(
         work,
         macs=m * max(n, _LEAST_MMA_COLUMNS) * k * product.macs_a_value,
         mma_bytes=m * k * product.a_bits / 8 + blocks * n * k * 2 * product.macs_a_value,
         before_dot=m * k * len(product.a) * _SPLITTING_STEPS,
-        after_dot=m * n * product.results * parts,
+        after_dot=m * n * product.results * parts * (_COMPENSATING_STEPS if sums > 1 else 1),
+        ring_columns=work.ring_columns * sums,
         other_columns=PARTS * blocks * k // 2 * len(product.a),
     )
     if plan.copy_b == REPACK:
@@ -113,15 +116,21 @@ def _in_parts(work: Work, plan: Plan, product: ProductShape) -> Work:
     return replace(work, before_dot=0, after_dot=in_step, other_bytes=work.other_bytes + tiles)
 
 
+def _sums_a_result(plan: Plan, product: ProductShape) -> int:
+    """A compensated one has two totals, and two sums for each dot."""
+    return 2 if product.scheme.in_parts and plan.tile_n <= COMPENSATED_COLUMNS else 1
+
+
 def _registers(plan: Plan, product: ProductShape) -> int:
     threads = plan.cooperating_consumers * WARPGROUP_WARPS * WARP_THREADS
-    results = plan.tile_m * plan.tile_n * product.results // threads
+    sums = product.results * _sums_a_result(plan, product)
+    results = plan.tile_m * plan.tile_n * sums // threads
     dots, on_blackwell = (
         results * product.scheme.parts(plan.tile_k),
         has_tensor_memory(product.arch),
     )
     if on_blackwell:
-        dots = min(SUBTILE_REGISTERS, plan.tile_n // 2) * product.results
+        dots = min(SUBTILE_REGISTERS, plan.tile_n // 2) * sums
     stored_by_threads = not (plan.store_stages and product.stores_by_tma)
     steps = product.epilogue_loads + 2 * (product.epilogue_calls + stored_by_threads)
     epilogue = _STEP_REGISTERS * min(steps, 3)

@@ -29,7 +29,15 @@ from ...ir import (
     statements,
     variables,
 )
-from ...tile_ir.float32 import PART_DTYPE, PARTIAL_DEPTH, PARTS, PRODUCTS, SCALE, rest_of
+from ...tile_ir.float32 import (
+    COMPENSATED_COLUMNS,
+    PART_DTYPE,
+    PARTIAL_DEPTH,
+    PARTS,
+    PRODUCTS,
+    SCALE,
+    rest_of,
+)
 from ...tile_ir.mma import ALLOW_TF32, MmaScheme, mma_verdict
 from ...tile_ir.ops import (
     Column,
@@ -72,6 +80,7 @@ class _Splitter:
         self.uses, self.arch = Uses(program.body), arch
         self.unreadable = mapped_tensors(program.body) | program.stored_by(program.body)
         self.repacked: dict[tirx.Buffer, Parts] = {}  # by the tensor that they come from
+        self.errors: dict[tirx.Buffer, tirx.Buffer] = {}  # of the totals that are compensated
 
     def block(self, block: tirx.Stmt, checked: set[tirx.Buffer]) -> Iterator[Code]:
         """`checked` has the totals that a `Recompute` follows, after this block's loop."""
@@ -86,9 +95,16 @@ class _Splitter:
                 op = as_tile_op(stmt)
                 checks = [] if op else list(checks_after(stmt, zeroed, self.uses, self.unreadable))
                 inner = partial(self.block, checked={check.tile for check in checks})
+                yield [self._start_errors(check.tile) for check in checks]
                 yield stmt if op else map_blocks(stmt, inner), checks
                 zeroed -= variables(stmt)
                 zeroed |= {op.tile} if isinstance(op, Elementwise) and is_zeros(op) else set()
+
+    def _start_errors(self, total: tirx.Buffer) -> Code:
+        if shape(total)[1] > COMPENSATED_COLUMNS:
+            return None
+        self.errors[total] = errors = tile_like(total)
+        return tirx.AllocBuffer(errors), zeros(errors)
 
     def _dots(self, dots: list[Dot], checked: set[tirx.Buffer]) -> Iterator[Code]:
         """Neighbouring dots share their operands' parts, and start before threads add any sum."""
@@ -129,13 +145,13 @@ class _Splitter:
         for key, make in zip(keys, (_parts_of_a, self._parts_of_b), strict=True):
             known[key] = known.get(key) or make(dot, size, first, code)
         (a, transpose_a), (b, transpose_b) = (known[key] for key in keys)
-        total, fresh = dot.result, tile_like(dot.result, size[:2])
-        dots = [
-            Dot(fresh, a[i], b[j], number > 0, transpose_a, transpose_b)
-            for number, (i, j) in enumerate(PRODUCTS)
-        ]
-        addition = elementwise(total, lambda *at: total[at] + fresh[at] * SCALE**-2)
-        return (code, tirx.AllocBuffer(fresh), dots), addition
+        errors, sums = self.errors.get(dot.result), []
+        for products in [PRODUCTS] if errors is None else [PRODUCTS[:-1], PRODUCTS[-1:]]:
+            sums.append(fresh := tile_like(dot.result, size[:2]))
+            code.append(tirx.AllocBuffer(fresh))
+            for number, (i, j) in enumerate(products):
+                code.append(Dot(fresh, a[i], b[j], number > 0, transpose_a, transpose_b))
+        return code, _added(dot.result, sums, errors)
 
     def _mma_size(self, dot: Dot, first: int) -> Size:
         """Parts are padded as they are made. `fit_operations` would copy them for each dot."""
@@ -159,6 +175,24 @@ class _Splitter:
         if columns < depth:  # A warp holds whole rows, so more threads share the work this way up.
             return _split(dot.b, dot.transpose_b, (depth, columns), (first, 0), code), False
         return _split(dot.b, not dot.transpose_b, (columns, depth), (0, first), code), True
+
+
+def _added(total: tirx.Buffer, sums: list[tirx.Buffer], errors: tirx.Buffer | None) -> Code:
+    """Add scaled sums to the total, and keep in any `errors` what its rounding has dropped."""
+
+    def onto(start: tirx.Buffer) -> Element:
+        return lambda *at: sum((tile[at] * SCALE**-2 for tile in sums), start[at])
+
+    if errors is None:
+        return elementwise(total, onto(total))
+    term, rounded = tile_like(total), tile_like(total)
+    return (
+        map(tirx.AllocBuffer, (term, rounded)),
+        elementwise(term, onto(errors)),
+        elementwise(rounded, lambda *at: total[at] + term[at]),
+        elementwise(errors, lambda *at: term[at] - (rounded[at] - total[at])),
+        elementwise(total, lambda *at: rounded[at]),
+    )
 
 
 def _slices(dot: Dot) -> range:
