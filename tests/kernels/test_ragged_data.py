@@ -42,7 +42,6 @@ def test_a_scan_that_lanes_share_gives_what_the_loop_does(machine, count):
     for i, row in enumerate(out):
         run = max(np.flatnonzero(starts[:-1] <= i * 5), default=-1)
         assert list(row) == [run, starts[run] if run >= 0 else -1, starts[-1]]
-    assert "REDUX" in sass_of(tvm_tirx.explain(locating(count), machine.arch))
 
 
 def first(count):
@@ -82,5 +81,11 @@ def test_masked_rows_are_stored_in_vectors_and_in_turns(machine, dtype, turned):
     machine.run(func, [a, b, counts, c], check=ALL_CHECKERS)
     kept = (np.arange(128) < counts[:, None]).reshape(-1, 1)[:600]
     np.testing.assert_array_equal(c, np.where(kept, a.astype("float64") @ b.T, np.nan))
-    assert_lean(report := tvm_tirx.explain(func, machine.arch))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_the_scan_is_shared_and_the_stores_are_vectors(arch):
+    assert "REDUX" in sass_of(tvm_tirx.explain(locating(70), arch))
+    func = leading_rows("float16", True).with_attr("tvm_tirx.plan", {"ping_pong": True})
+    assert_lean(report := tvm_tirx.explain(func, arch))
     assert "STG.E.128" in sass_of(report) and "STG.E.U16" not in sass_of(report)

@@ -124,14 +124,23 @@ def test_an_mlp_and_its_gradients(activation, draw):
     assert_trains(ours, theirs, tensors, 4)
 
 
+@on_each_device
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_gate_of_relu_stops_an_infinite_gradient(whole, draw):
+    x, gate, up, down = draw(5, 8).abs(), -draw(8, 8).abs().requires_grad_(), draw(8, 8), draw(8, 8)
+    apart = ops.linear(ops.gated_linear(x, gate, up, "relu"), down)
+    y = ops.gated_mlp(x, gate, up, down, "relu") if whole else apart
+    assert not torch.autograd.grad(y, gate, torch.full_like(y, torch.inf))[0].any()
+
+
 @pytest.mark.parametrize("device", ["cpu"])
-def test_an_mlp_computes_no_product_twice(draw):
+def test_an_mlp_leaves_no_elementwise_work_to_pytorch(draw):
     tensors = [x.requires_grad_() for x in (draw(21, 72), draw(40, 72), draw(40, 72), draw(72, 40))]
     with torch.profiler.profile() as profile:
         ops.gated_mlp(*tensors).backward(draw(21, 72))
     names = [event.name for event in profile.events()]
     assert not {"aten::mul", "aten::silu", "aten::silu_backward", "aten::add"} & set(names)
-    assert names.count("tvm_tirx::product_gradients") == 1
+    assert names.count("tvm_tirx::hidden_gradients") == 1
 
 
 def fp8(tensor):

@@ -14,6 +14,7 @@ from tvm.script import tirx as T
 import tvm_tirx
 from tvm_tirx import tile, workloads
 from tvm_tirx.tile_ir.ops import Load, tile_ops
+from tvm_tirx.workloads.hidden_gradients import hidden_gradients
 
 
 def on_machines(cases, simulated, on_cpu=None):
@@ -251,6 +252,18 @@ def test_grouped_weight_gradient(machine, case):
     func = workloads.grouped_weight_gradient(len(sizes), n, k)
     machine.run(func, [dy, x, np.array(sizes, "int32"), dw], check=ALL_CHECKERS)
     assert_rounded(dw, exact, depth=min(max(sizes), rows))
+
+
+@on_machines([(130, 136, 72, 2), (4100, 2056, 136, 2), (4100, 2056, 72, 1)], simulated=1, on_cpu=0)
+def test_hidden_gradients(machine, case):
+    rows, n, k, count = case
+    dy, down, *kept = drawn("bfloat16", (rows, k), (k, n), *[(rows, n)] * count)
+    through = [lambda total, *x: total * x[0] + x[-1], lambda total, *x: total * x[-1]][:count]
+    outputs = [poisoned("bfloat16", (rows, n)) for _ in through]
+    func = hidden_gradients(k, n, "bfloat16", through)
+    machine.run(func, [dy, down, *kept, *outputs], check=ALL_CHECKERS)
+    for function, actual in zip(through, outputs, strict=True):
+        assert_rounded(actual, function(wide(dy) @ wide(down), *map(wide, kept)), depth=k)
 
 
 @pytest.mark.parametrize("arch, mma", [("sm_90a", "[HQ]GMMA"), ("sm_100a", "UTC[HQ]MMA")])

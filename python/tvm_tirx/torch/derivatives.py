@@ -15,47 +15,37 @@ from torch.autograd import forward_ad
 
 from ..compat import pytorch as private
 
-type Gradients = Sequence[Callable[[], Tensor | None] | None]  # a function for each argument's
+type Gradients = Sequence[Callable[[], Tensor] | None]  # a function for each argument's
 
 
 class Derivatives(NamedTuple):
     """The functions that differentiate an operator, and which of its arguments they need `saved`.
 
-    Each takes the operator's arguments last, with None for a tensor that is not saved. Before those
-    it takes the outputs after the first, which are all saved.
+    Each takes the operator's arguments last, with None for a tensor that is not saved.
 
     Attributes:
-        gradients: Takes first the gradient of each output, None where there is none.
-        tangent: Takes first a list of the arguments' tangents, likewise.
-        detour: Gives the result by another operator, which keeps more for its derivatives, or None.
+        gradients: Takes first the output's gradient, and then what was kept. That has no
+            derivatives, so it is empty where the gradients are differentiated in their turn.
+        tangent: Takes first the arguments' tangents, None where there is none.
+        keeping: Gives the output and then tensors to keep, or nothing if none are worth it.
     """
 
     gradients: Callable[..., Gradients]
-    tangent: Callable[..., Any]
+    tangent: Callable[..., Tensor]
     saved: slice
-    detour: Callable[..., Tensor | None] = lambda *_: None
+    keeping: Callable[..., Sequence[Tensor]] = lambda *_: ()
 
 
 def refusing(name: str) -> Derivatives:
     return Derivatives(partial(refuse_backward, name), partial(refuse_tangents, name), slice(0))
 
 
-def by_way_of(operator: Any) -> Derivatives:
-    """The derivatives of the first output of `operator`, which takes the same arguments."""
-    return refusing(operator.__name__)._replace(detour=lambda *arguments: operator(*arguments)[0])
-
-
-def total(*terms: Tensor | None) -> Tensor | None:
-    """The sum of the terms that there are."""
-    given = [term for term in terms if term is not None]
-    return reduce(torch.add, given) if given else None
-
-
 def bilinear_tangent(
     product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, *tangents: Tensor | None
-) -> Tensor | None:
-    pairs = (tangents[0], b), (a, tangents[1])
-    return total(*(product(x, y) for x, y in pairs if x is not None and y is not None))
+) -> Tensor:
+    da, db = tangents[:2]
+    terms = [product(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
+    return reduce(torch.add, terms or [product(torch.zeros_like(a), torch.zeros_like(b))])
 
 
 def refuse_backward(name: str, *_: object) -> NoReturn:
@@ -81,47 +71,48 @@ def has_tangent(*arguments: Any) -> bool:
     return any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors)
 
 
-def is_differentiated(*tensors: Tensor | None) -> bool:
-    """Whether, within a derivative, what is computed from these is differentiated in its turn."""
-    return torch.is_grad_enabled() or has_tangent(*tensors)
-
-
 def autograd_kernel(operator: Any, derivatives: Derivatives) -> Callable[..., Tensor]:
     """The kernel to register for the dispatch key `Autograd`. It takes the key set first."""
 
-    def below_autograd(keys: Any, *arguments: Any) -> Any:
+    def below_autograd(keys: Any, *arguments: Any) -> Tensor:
         with private.BelowAutograd():
             return operator.redispatch(keys & private.AFTER_AUTOGRAD_KEYS, *arguments)
 
     def restored(ctx: Any, tensors: Sequence[Tensor | None]) -> list[Any]:
         arguments = list(ctx.options)
-        arguments[derivatives.saved] = tensors[ctx.kept :]
-        return [*tensors[: ctx.kept], *arguments]
+        arguments[derivatives.saved] = tensors
+        return arguments
 
     class Differentiated(private.SingleLevelFunction):
         @staticmethod
-        def forward(ctx: Any, keys: Any, *arguments: Any) -> Any:
+        def forward(ctx: Any, keys: Any, *arguments: Any) -> Tensor:
+            # `torch.func` always makes gradients that can be differentiated.
+            keeps = any(ctx.needs_input_grad) and not private.are_transforms_active()
+            with private.BelowAutograd():
+                outputs = derivatives.keeping(*arguments) if keeps else ()
+            ctx.options = [None if isinstance(x, Tensor) else x for x in arguments]
+            ctx.save_for_backward(*arguments[derivatives.saved], *outputs[1:])
+            ctx.save_for_forward(*arguments[derivatives.saved])
+            ctx.set_materialize_grads(False)
+            if outputs:
+                return outputs[0]
             # A function runs with both modes off, but the levels outside this one need them.
             with torch.enable_grad(), private.set_forward_grad_enabled(True):
-                result = below_autograd(keys, *arguments)
-            kept = result[1:] if isinstance(result, tuple) else ()
-            ctx.options = [None if isinstance(x, Tensor) else x for x in arguments]
-            ctx.kept = len(kept)
-            ctx.save_for_backward(*kept, *arguments[derivatives.saved])
-            ctx.save_for_forward(*kept, *arguments[derivatives.saved])
-            ctx.set_materialize_grads(False)
-            return result
+                return below_autograd(keys, *arguments)
 
         @staticmethod
-        def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-            if all(gradient is None for gradient in gradients):
+        def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+            if gradient is None:
                 return (None,) * len(ctx.needs_input_grad)
-            makers = None, *derivatives.gradients(*gradients, *restored(ctx, ctx.saved_tensors))
+            tensors, count = ctx.saved_tensors, derivatives.saved.stop
+            is_differentiated = torch.is_grad_enabled() or has_tangent(gradient, *tensors)
+            kept = () if is_differentiated else tensors[count:]
+            makers = None, *derivatives.gradients(gradient, kept, *restored(ctx, tensors[:count]))
             pairs = zip(makers, ctx.needs_input_grad, strict=True)
             return tuple(make() if make and needed else None for make, needed in pairs)
 
         @staticmethod
-        def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
             with private.set_forward_grad_enabled(True):
                 saved = ctx.saved_tensors
                 primals = [x if x is None else forward_ad.unpack_dual(x, level=0)[0] for x in saved]
@@ -131,8 +122,6 @@ def autograd_kernel(operator: Any, derivatives: Derivatives) -> Callable[..., Te
         if not (needs_gradient(*arguments) or has_tangent(*arguments)):
             return below_autograd(keys, *arguments)
         complete, _ = private.fill_defaults(private.schema_of(operator), arguments, {})
-        if (result := derivatives.detour(*complete)) is not None:
-            return result
         with private.enable_single_level_autograd_function():
             return Differentiated.apply(keys, *complete)
 

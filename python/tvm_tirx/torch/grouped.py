@@ -11,8 +11,8 @@ from ..backend.cuda.hardware import TMA
 from ..target import architecture
 from ..workloads.grouped_plans import SCALE_BLOCK, GroupedShape, grouped_plan
 from . import programs
-from .activations import activated_tangents, check_activation, product_gradients
-from .derivatives import Derivatives, Gradients, bilinear_tangent, by_way_of
+from .activations import check_activation, from_kept, from_products, gated_tangent
+from .derivatives import Derivatives, Gradients, bilinear_tangent
 from .kernels import (
     FP8,
     HALVES,
@@ -176,21 +176,22 @@ def _of_weight(dy: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
     return out
 
 
-def _gradients(dy: Tensor, x: Tensor, weight: Tensor, sizes: Tensor) -> Gradients:
-    return (
-        lambda: GROUPED_MATMUL(dy, weight.mT, sizes),
-        lambda: WEIGHT_GRADIENT(dy, x, sizes),
-        None,
-    )
+def _gradients(dy: Tensor, _: object, x: Tensor, weight: Tensor, sizes: Tensor) -> Gradients:
+    return lambda: GROUPED_MATMUL(dy, weight.mT, sizes), lambda: WEIGHT_GRADIENT(dy, x, sizes), None
 
 
-def _gradients_of_weight_gradient(dw: Tensor, dy: Tensor, x: Tensor, sizes: Tensor) -> Gradients:
+def _gradients_of_weight_gradient(dw: Tensor, _: object, *arguments: Tensor) -> Gradients:
+    dy, x, sizes = arguments
     return lambda: GROUPED_MATMUL(x, dw, sizes), lambda: GROUPED_MATMUL(dy, dw.mT, sizes), None
 
 
-def _gated_gradients(dy: Tensor | None, *others: Any) -> Gradients:
-    *own, z, product, x, gate, up, sizes, activation = others
-    d_gate, d_up = product_gradients(activation, dy, (z, product), *own)
+def _gated_gradients(dy: Tensor, kept: Sequence[Tensor], *arguments: Any) -> Gradients:
+    x, gate, up, sizes, activation = arguments
+    if kept:
+        d_gate, d_up = from_kept(activation, dy, kept)
+    else:
+        products = (GROUPED_MATMUL(x, weight, sizes) for weight in (gate, up))
+        d_gate, d_up = from_products(activation, dy, *products)
     return (
         lambda: GROUPED_MATMUL(d_gate, gate.mT, sizes) + GROUPED_MATMUL(d_up, up.mT, sizes),
         lambda: WEIGHT_GRADIENT(d_gate, x, sizes),
@@ -200,16 +201,16 @@ def _gated_gradients(dy: Tensor | None, *others: Any) -> Gradients:
     )
 
 
-def _tangent(operator: Any, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor | None:
-    *factors, sizes = arguments
-    return bilinear_tangent(lambda a, b: operator(a, b, sizes), *factors, *tangents)
+def _tangent(operator: Any, tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
+    a, b, sizes = arguments
+    return bilinear_tangent(lambda a, b: operator(a, b, sizes), a, b, *tangents)
 
 
-def _gated_tangent(tangents: Sequence[Tensor | None], *others: Any) -> Any:
-    (z, product, x, *weights, sizes, activation), dx = others, tangents[0]
+def _gated_tangent(tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
+    (x, *weights, sizes, activation), dx = arguments, tangents[0]
     pairs = zip(weights, tangents[1:], strict=False)
     each = (_tangent(GROUPED_MATMUL, (dx, dw), x, w, sizes) for w, dw in pairs)
-    return activated_tangents(activation, (z, product), *each)
+    return gated_tangent(activation, *(GROUPED_MATMUL(x, w, sizes) for w in weights), *each)
 
 
 GROUPED_MATMUL: Any = define(
@@ -229,18 +230,17 @@ WEIGHT_GRADIENT: Any = define(
     ),
 )
 _GATED = "(Tensor x, Tensor gate, Tensor up, Tensor sizes, str? activation)"
-# It also returns its products, and runs in place of the next where derivatives are needed.
+# It also returns what `activations.py` says is kept.
 GATED_GROUPED_MATMUL_KEEPING = define(
     f"gated_grouped_matmul_keeping{_GATED} -> (Tensor, Tensor, Tensor)",
     partial(_gated, 3),
     partial(_gated_outputs, 3),
-    Derivatives(_gated_gradients, _gated_tangent, saved=slice(4)),
 )
 GATED_GROUPED_MATMUL = define(
     f"gated_grouped_matmul{_GATED} -> Tensor",
     lambda *arguments: _gated(1, *arguments)[0],
     lambda *arguments: _gated_outputs(1, *arguments)[0],
-    by_way_of(GATED_GROUPED_MATMUL_KEEPING),
+    Derivatives(_gated_gradients, _gated_tangent, slice(4), GATED_GROUPED_MATMUL_KEEPING),
 )
 SCALED_GROUPED_MATMUL = define(
     "scaled_grouped_matmul(Tensor x, Tensor weight, Tensor scale_x, Tensor scale_weight, "

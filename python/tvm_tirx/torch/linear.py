@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from . import programs
-from .activations import activated_tangents, check_activation, product_gradients
-from .derivatives import Derivatives, Gradients, bilinear_tangent, by_way_of, total
+from .activations import check_activation, from_kept, from_products, gated_tangent, slope
+from .derivatives import Derivatives, Gradients, bilinear_tangent
 from .kernels import (
     addressable,
     as_rows,
@@ -98,7 +98,7 @@ def run_linear(
     up: Tensor | None = None,
     kept: Sequence[Tensor] = (),
 ) -> Tensor:
-    """Returns the output, and stores the products that it is made of in any tensors `kept`."""
+    """Returns the output, and fills any tensors `kept` for the backward pass."""
     forms = form_of(x), form_of(weight), form_of(up), form_of(bias), form_of(residual)
     memo = memo_for(*forms, activation, len(kept))
     if known := memo.get("without copies"):
@@ -130,7 +130,7 @@ def run_linear(
 def _keeping(
     run: Callable[..., Tensor], count: int, x: Tensor, weight: Tensor, *rest: Any, **others: Any
 ) -> tuple[Tensor, ...]:
-    """The output, and the `count` products that it is made of."""
+    """The output, and `count` tensors to keep for the backward pass."""
     kept = [x.new_empty(x.shape[:-1] + weight.shape[:1]) for _ in range(count)]
     return run(x, weight, *rest, **others, kept=kept), *kept
 
@@ -139,57 +139,48 @@ def _of_weight(dz: Tensor, x: Tensor) -> Tensor:
     return LINEAR(as_rows(dz).contiguous().T, as_rows(x).contiguous().T)
 
 
-def linear_gradients(dy: Tensor, x: Tensor, weight: Tensor, *_: object) -> Gradients:
-    """Those of a layer with no activation."""
+def first_gradients(dz: Tensor, x: Tensor, weight: Tensor) -> Gradients:
+    """Those of `x`, the weight and the bias, given that of `x @ weight.T + bias`."""
+    return lambda: LINEAR(dz, weight.T), lambda: _of_weight(dz, x), lambda: as_rows(dz).sum(0)
+
+
+def first_gated_gradients(d_gate: Tensor, d_up: Tensor, x: Tensor, *weights: Tensor) -> Gradients:
+    """Those of `x` and both weights, given those of both products."""
     return (
-        lambda: LINEAR(dy, weight.T),
-        lambda: _of_weight(dy, x),
-        lambda: as_rows(dy).sum(0),
-        None,
-        lambda: dy,
-    )
-
-
-def _activated_gradients(
-    dy: Tensor | None, own: Tensor | None, z: Tensor, *arguments: Any
-) -> Gradients:
-    x, weight, _, activation, _ = arguments
-    (dz,) = product_gradients(activation, dy, (z, None), own)
-    return *linear_gradients(dz, x, weight)[:-1], lambda: dy
-
-
-def _gated_gradients(dy: Tensor | None, *others: Any) -> Gradients:
-    *own, z, product, x, gate, up, activation = others
-    d_gate, d_up = product_gradients(activation, dy, (z, product), *own)
-    return (
-        lambda: LINEAR(d_up, up.T, None, None, LINEAR(d_gate, gate.T)),
+        lambda: LINEAR(d_up, weights[1].T, None, None, LINEAR(d_gate, weights[0].T)),
         lambda: _of_weight(d_gate, x),
         lambda: _of_weight(d_up, x),
-        None,
     )
 
 
-def linear_tangent(
-    tangents: Sequence[Tensor | None], x: Tensor, weight: Tensor, *_: object
-) -> Tensor:
-    """That of a layer with no activation."""
-    product = bilinear_tangent(LINEAR, x, weight, *tangents)
-    zeros = partial(x.new_zeros, *x.shape[:-1], len(weight))
-    return total(zeros() if product is None else product, *tangents[2:])
+def linear_gradients(dy: Tensor, kept: Sequence[Tensor], *arguments: Any) -> Gradients:
+    x, weight, bias, activation, _ = arguments
+    dz = slope(activation, dy, kept[0] if kept else LINEAR(x, weight, bias)) if activation else dy
+    return *first_gradients(dz, x, weight), None, lambda: dy
 
 
-def _activated_tangent(tangents: Sequence[Tensor | None], z: Tensor, *arguments: Any) -> Any:
-    x, weight, _, activation, _ = arguments
-    dy, dz = activated_tangents(activation, (z, None), linear_tangent(tangents[:3], x, weight))
-    return total(dy, tangents[4]), dz
+def gated_gradients(dy: Tensor, kept: Sequence[Tensor], *arguments: Any) -> Gradients:
+    x, gate, up, activation = arguments
+    if kept:
+        d_gate, d_up = from_kept(activation, dy, kept)
+    else:
+        d_gate, d_up = from_products(activation, dy, LINEAR(x, gate), LINEAR(x, up))
+    return *first_gated_gradients(d_gate, d_up, x, gate, up), None
 
 
-def _gated_tangent(tangents: Sequence[Tensor | None], *others: Any) -> Any:
-    (z, product, x, *weights, activation), (dx, *d_weights, _) = others, tangents
-    each = (
-        bilinear_tangent(LINEAR, x, w, dx, dw) for w, dw in zip(weights, d_weights, strict=True)
-    )
-    return activated_tangents(activation, (z, product), *each)
+def linear_tangent(tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
+    x, weight, bias, activation, _ = arguments
+    dx, d_weight, d_bias, _activation, d_residual = tangents
+    dz = bilinear_tangent(LINEAR, x, weight, dx, d_weight)
+    dz = dz if d_bias is None else dz + d_bias
+    dy = slope(activation, dz, LINEAR(x, weight, bias)) if activation else dz
+    return dy if d_residual is None else dy + d_residual
+
+
+def gated_linear_tangent(tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
+    (x, gate, up, activation), (dx, d_gate, d_up, _) = arguments, tangents
+    each = (bilinear_tangent(LINEAR, x, w, dx, dw) for w, dw in ((gate, d_gate), (up, d_up)))
+    return gated_tangent(activation, LINEAR(x, gate), LINEAR(x, up), *each)
 
 
 def _batched(operator: Any, info: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
@@ -202,10 +193,7 @@ def _batched(operator: Any, info: Any, axes: Sequence[int | None], *arguments: A
         [x] * info.batch_size if axis is None else x.unbind(axis)
         for x, axis in zip(arguments, axes, strict=True)
     )
-    results = list(map(operator, *each))
-    if isinstance(results[0], Tensor):
-        return torch.stack(results), 0
-    return tuple(map(torch.stack, zip(*results, strict=True))), 0
+    return torch.stack(list(map(operator, *each))), 0
 
 
 def _gated(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -214,18 +202,16 @@ def _gated(run: Callable[..., Any]) -> Callable[..., Any]:
 
 _PLAIN = "(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? residual=None)"
 _GATED = "(Tensor x, Tensor gate, Tensor up, str? activation)"
-# These two also return their products, and run in place of the others where derivatives are needed.
+# These two also return what `activations.py` says is kept.
 LINEAR_KEEPING = define(
     f"linear_keeping{_PLAIN} -> (Tensor, Tensor)",
     partial(_keeping, run_linear, 1),
     partial(_keeping, linear_output, 1),
-    Derivatives(_activated_gradients, _activated_tangent, saved=slice(2)),
 )
 GATED_LINEAR_KEEPING = define(
     f"gated_linear_keeping{_GATED} -> (Tensor, Tensor, Tensor)",
     _gated(partial(_keeping, run_linear, 2)),
     _gated(partial(_keeping, linear_output, 2)),
-    Derivatives(_gated_gradients, _gated_tangent, saved=slice(3)),
 )
 LINEAR = define(
     f"linear{_PLAIN} -> Tensor",
@@ -234,15 +220,15 @@ LINEAR = define(
     Derivatives(
         linear_gradients,
         linear_tangent,
-        saved=slice(2),
-        detour=lambda *arguments: LINEAR_KEEPING(*arguments)[0] if arguments[3] else None,
+        saved=slice(3),
+        keeping=lambda *arguments: LINEAR_KEEPING(*arguments) if arguments[3] else (),
     ),
 )
 GATED_LINEAR = define(
     f"gated_linear{_GATED} -> Tensor",
     _gated(run_linear),
     _gated(linear_output),
-    by_way_of(GATED_LINEAR_KEEPING),
+    Derivatives(gated_gradients, gated_linear_tangent, slice(3), GATED_LINEAR_KEEPING),
 )
-for _operator in (LINEAR, LINEAR_KEEPING, GATED_LINEAR, GATED_LINEAR_KEEPING):
-    torch.library.register_vmap(_operator, partial(_batched, _operator))
+torch.library.register_vmap(LINEAR, partial(_batched, LINEAR))
+torch.library.register_vmap(GATED_LINEAR, partial(_batched, GATED_LINEAR))

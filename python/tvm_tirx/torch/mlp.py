@@ -1,29 +1,32 @@
 """Whole MLPs. Their backward applies the activation's slope in the second layer's own kernel."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..backend.cuda.hardware import TMA
 from ..compat import pytorch as private
-from .activations import PRODUCT_GRADIENTS, may_fuse, product_gradients
+from . import programs
+from .activations import from_kept
 from .derivatives import Derivatives, Gradients
-from .kernels import as_rows, define, is_distributed
+from .kernels import HALVES, as_rows, compact, define, dtype_of, is_distributed, launch
 from .linear import (
+    GATED_LINEAR,
     GATED_LINEAR_KEEPING,
     LINEAR,
     LINEAR_KEEPING,
     autocast,
+    first_gated_gradients,
+    first_gradients,
+    gated_gradients,
     gated_linear,
+    gated_linear_tangent,
     is_autocast,
     linear,
     linear_gradients,
-    linear_output,
     linear_tangent,
-    run_linear,
-    views_are_free,
 )
 
 
@@ -37,10 +40,9 @@ def mlp(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`linear(linear(x, up, up_bias, activation), down, down_bias, residual=residual)`."""
-    if not _fuses(x, up, up_bias):
+    if not (activation and _fuses(x, up, up_bias)):
         return linear(linear(x, up, up_bias, activation), down, down_bias, residual=residual)
-    hidden, z = LINEAR_KEEPING(*autocast(_flattened(x), up, up_bias), activation)
-    return _second_layer(x, hidden, down, z, None, activation, down_bias, residual)
+    return _fused(x, None, up, up_bias, down, down_bias, activation=activation, residual=residual)
 
 
 def gated_mlp(
@@ -54,8 +56,7 @@ def gated_mlp(
     """`linear(gated_linear(x, gate, up, activation), down, residual=residual)`."""
     if not _fuses(x, gate, up):
         return linear(gated_linear(x, gate, up, activation), down, residual=residual)
-    hidden, *products = GATED_LINEAR_KEEPING(*autocast(_flattened(x), gate, up), activation)
-    return _second_layer(x, hidden, down, *products, activation, None, residual)
+    return _fused(x, gate, up, None, down, None, activation=activation, residual=residual)
 
 
 def _fuses(x: Tensor, *weights: Tensor | None) -> bool:
@@ -65,46 +66,91 @@ def _fuses(x: Tensor, *weights: Tensor | None) -> bool:
     return torch.is_grad_enabled() and is_needed and is_plain
 
 
-def _flattened(x: Tensor) -> Tensor:
-    return as_rows(x) if views_are_free(x) else x
+def _fused(*tensors: Any, activation: str | None, residual: Tensor | None) -> Tensor:
+    if residual is not None and is_autocast(tensors[0]):  # which would not round a residual
+        return MLP(*autocast(*tensors), activation, None) + residual
+    return MLP(*autocast(*tensors), activation, residual)
 
 
-def _second_layer(x: Tensor, hidden: Tensor, down: Tensor, *rest: Any) -> Tensor:
-    z, up, activation, bias, residual = rest
-    shape, (weight, bias) = (*x.shape[:-1], len(down)), autocast(down, bias)
-    if residual is not None and residual.shape != shape:
-        raise ValueError(f"residual must have the shape {shape}, not {tuple(residual.shape)}")
-    is_late = residual is not None and is_autocast(x)  # which would not round a residual
-    added = None if residual is None or is_late else residual.reshape(*z.shape[:-1], len(down))
-    y = SECOND_LAYER(hidden, weight, z, up, activation, bias, added)
-    y = y.unflatten(0, x.shape[:-1]) if views_are_free(x) else y
-    return y + residual if is_late else y
+def _first_arguments(arguments: Sequence[Any], gated: bool) -> tuple[Any, ...]:
+    """The first layer's, from those of `MLP`. It picks tangents alike."""
+    x, gate, up, up_bias, _, _, activation, _ = arguments
+    return (x, gate, up, activation) if gated else (x, up, up_bias, activation, None)
 
 
-def _gradients(dy: Tensor, hidden: Tensor, weight: Tensor, *rest: Any) -> Gradients:
-    """`hidden` gets none. Its gradient goes straight on to the products that it is made of."""
-    z, up, activation, _, _ = rest
-    _, of_weight, of_bias, _, of_residual = linear_gradients(dy, hidden, weight)
-
-    @cache
-    def of_products() -> Sequence[Tensor]:
-        if may_fuse(dy, weight, z, up):
-            return PRODUCT_GRADIENTS(dy, weight.T, z, up, activation)
-        own = [None] * (1 + (up is not None))
-        return product_gradients(activation, LINEAR(dy, weight.T), (z, up), *own)
-
-    of_z, of_up = (lambda: of_products()[0]), (lambda: of_products()[1])
-    return None, of_weight, of_z, of_up, None, of_bias, of_residual
+def _second_arguments(arguments: Sequence[Any], hidden: Tensor) -> tuple[Any, ...]:
+    return hidden, *arguments[4:6], None, arguments[7]
 
 
-def _tangent(tangents: Sequence[Tensor | None], hidden: Tensor, weight: Tensor, *_: Any) -> Tensor:
-    return linear_tangent([*tangents[:2], *tangents[-2:]], hidden, weight)
+def _hidden(arguments: Sequence[Any]) -> Tensor:
+    gated = arguments[1] is not None
+    return (GATED_LINEAR if gated else LINEAR)(*_first_arguments(arguments, gated))
 
 
-SECOND_LAYER = define(
-    "second_layer(Tensor hidden, Tensor weight, Tensor z, Tensor? up, str? activation, "
-    "Tensor? bias, Tensor? residual) -> Tensor",
-    lambda hidden, weight, *rest: run_linear(hidden, weight, rest[-2], None, rest[-1]),
-    lambda hidden, weight, *rest: linear_output(hidden, weight, rest[-2], None, rest[-1]),
-    Derivatives(_gradients, _tangent, saved=slice(4)),
+def _run(*arguments: Any) -> Tensor:
+    return LINEAR(*_second_arguments(arguments, _hidden(arguments)))
+
+
+def _keeping(*arguments: Any) -> Sequence[Tensor]:
+    gated = arguments[1] is not None
+    first = GATED_LINEAR_KEEPING if gated else LINEAR_KEEPING
+    hidden, *kept = first(*_first_arguments(arguments, gated))
+    return LINEAR(*_second_arguments(arguments, hidden)), hidden, *kept
+
+
+def _gradients(dy: Tensor, kept: Sequence[Tensor], *arguments: Any) -> Gradients:
+    (x, gate, up, _, down, _, activation, _), gated = arguments, arguments[1] is not None
+    _, *second = first_gradients(dy, kept[0] if kept else _hidden(arguments), down)
+    if kept:
+        products = HIDDEN_GRADIENTS(dy, down, kept[1], kept[2] if gated else None, activation)
+        first = (
+            first_gated_gradients(products[0], products[1], x, gate, up)
+            if gated
+            else first_gradients(products[0], x, up)
+        )
+    else:
+        of_layer = gated_gradients if gated else linear_gradients
+        first = of_layer(LINEAR(dy, down.T), (), *_first_arguments(arguments, gated))
+    weights = (*first[1:3], None) if gated else (None, *first[1:3])
+    return first[0], *weights, *second, None, lambda: dy
+
+
+def _tangent(tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
+    gated = arguments[1] is not None
+    of_layer = gated_linear_tangent if gated else linear_tangent
+    d_hidden = of_layer(_first_arguments(tangents, gated), *_first_arguments(arguments, gated))
+    second = _second_arguments(arguments, _hidden(arguments))
+    return linear_tangent(_second_arguments(tangents, d_hidden), *second)
+
+
+def _gradient_outputs(dy: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    first, second, _ = rest
+    return first.new_empty(first.shape), first.new_empty(0 if second is None else first.shape)
+
+
+def _hidden_gradients(dy: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """`from_kept` of `dy @ down`, in one kernel where TMA and 16-bit dots serve."""
+    kept, activation = [x for x in rest[:2] if x is not None], rest[2]
+    is_aligned = all(size and size * 2 % TMA.alignment_bytes == 0 for size in down.shape)
+    if not (dy.dtype in HALVES and dy.numel() and is_aligned and down.is_contiguous()):
+        return *from_kept(activation, LINEAR(dy, down.T), kept), *[dy.new_empty(0)][len(kept) - 1 :]
+    outputs = _gradient_outputs(dy, down, *rest)
+    tensors = as_rows(dy), down, *map(as_rows, kept), *map(as_rows, outputs[: len(kept)])
+    options = *down.shape, dtype_of(dy), activation, len(kept) > 1
+    launch(programs.hidden_gradients, options, *map(compact, tensors))
+    return outputs
+
+
+HIDDEN_GRADIENTS = define(
+    "hidden_gradients(Tensor dy, Tensor down, Tensor first, Tensor? second, str? activation) "
+    "-> (Tensor, Tensor)",
+    _hidden_gradients,
+    _gradient_outputs,
+)
+MLP = define(
+    "mlp(Tensor x, Tensor? gate, Tensor up, Tensor? up_bias, Tensor down, Tensor? down_bias, "
+    "str? activation, Tensor? residual) -> Tensor",
+    _run,
+    _run,
+    Derivatives(_gradients, _tangent, slice(6), _keeping),
 )

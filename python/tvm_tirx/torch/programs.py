@@ -11,11 +11,12 @@ from tvm.target import Target
 
 from .. import tile, workloads
 from ..ir import substitute
-from ..plan import PLAN_ATTRIBUTE, Plan
+from ..plan import Plan
 from ..schedule import define_function, define_tensor
 from ..target import architecture, is_accelerated
 from ..workloads.grouped import grouped_program
 from ..workloads.grouped_plans import GroupedShape
+from ..workloads.hidden_gradients import hidden_gradients as hidden_program
 from .kernels import Layout
 
 type Size = int | str
@@ -24,9 +25,7 @@ type Pair[T] = tuple[T, T]
 # `f` is `tirx` for scalars, and `tile` for tiles.
 ACTIVATIONS: dict[str | None, Callable[[ModuleType, Any], Any]] = {
     None: lambda f, x: x,
-    "relu": lambda f, x: (
-        tile.where(x < 0, 0.0, x) if f is tile else tirx.Select(x < 0, tirx.const(0, x.ty.dtype), x)
-    ),
+    "relu": lambda f, x: _unless(x < 0, x),
     "silu": lambda f, x: x * f.sigmoid(x),
     "gelu": lambda f, x: 0.5 * x * (1 + f.erf(_times(math.sqrt(0.5), x))),
     "gelu_tanh": lambda f, x: (
@@ -34,27 +33,27 @@ ACTIVATIONS: dict[str | None, Callable[[ModuleType, Any], Any]] = {
     ),
 }
 
-# The gradient of `x`, given that of its activation.
-_SLOPES: dict[str | None, Callable[[ir.Expr, ir.Expr], ir.Expr]] = {
-    None: lambda gradient, x: gradient,
-    "relu": lambda gradient, x: tirx.Select(x <= 0, tirx.const(0, x.ty.dtype), gradient),
-    "silu": lambda gradient, x: gradient * _gated_slope(x, tirx.sigmoid(x), 1),
-    "gelu": lambda gradient, x: (
-        gradient
-        * (
-            0.5 * (1 + tirx.erf(_times(math.sqrt(0.5), x)))
-            + _times(1 / math.sqrt(2 * math.pi), x) * tirx.exp(-0.5 * x * x)
-        )
-    ),
-    "gelu_tanh": lambda gradient, x: (
-        gradient
-        * _gated_slope(
-            x,
-            0.5 * (1 + tirx.tanh(_times(math.sqrt(2 / math.pi), x + _times(0.044715, x) * x * x))),
-            _times(2 * math.sqrt(2 / math.pi), 1 + _times(3 * 0.044715, x) * x),
-        )
-    ),
-}
+
+def _through(activation: str | None, f: ModuleType, gradient: Any, x: Any) -> Any:
+    """The gradient of `x`, given that of its activation."""
+    if activation == "relu":
+        return _unless(x <= 0, gradient)
+    if activation == "gelu":
+        density = _times(1 / math.sqrt(2 * math.pi), f.exp(-0.5 * x * x))
+        return gradient * (0.5 * (1 + f.erf(_times(math.sqrt(0.5), x))) + x * density)
+    if activation == "gelu_tanh":  # which is `x * sigmoid(2 * inner)`
+        gate = 0.5 * (1 + f.tanh(_times(math.sqrt(2 / math.pi), x + _times(0.044715, x) * x * x)))
+        inner = _times(2 * math.sqrt(2 / math.pi), 1 + _times(3 * 0.044715, x) * x)
+        return gradient * gate * (1 + x * inner * (1 - gate))
+    return gradient * (gate := f.sigmoid(x)) * (1 + x * (1 - gate)) if activation else gradient
+
+
+def _layer(activation: str | None, f: ModuleType, z: Any, *up: Any) -> list[Any]:
+    """A layer's result, and then what it keeps for a backward pass."""
+    activated = ACTIVATIONS[activation](f, z)
+    if not up:
+        return [activated, z]
+    return [activated * up[0], _through(activation, f, up[0], z), activated]
 
 
 def linear(
@@ -64,11 +63,11 @@ def linear(
     activation: str | None,
     has_bias: bool,
     has_residual: bool,
-    keep_products: bool,
+    keeps: bool,
 ) -> tirx.PrimFunc:
     """A linear layer. `layouts` are those of the input, the weight and any second weight.
 
-    With `keep_products`, the activation's input and any second product are further outputs.
+    With `keeps`, it has a further output for each weight, as `activations.py` says.
     """
     (m, n, k), dtype = sizes, layouts[0].dtype
     x = _matrix("x", m, k, layouts[0])
@@ -79,37 +78,25 @@ def linear(
     total, *up = (_product(x, weight) for weight in weights)
 
     def elements(i: ir.Var, j: ir.Var) -> list[ir.Expr]:
-        products = [sum((_wide(b[j]) for b in bias), total[i, j]), *(u[i, j] for u in up)]
-        value = math.prod(products[1:], start=ACTIVATIONS[activation](tirx, products[0]))
-        return [sum((_wide(r[i, j]) for r in residual), value), *products]
+        z = sum((_wide(b[j]) for b in bias), _wide(total[i, j]))
+        value, *kept = _layer(activation, tirx, z, *(_wide(u[i, j]) for u in up))
+        return [sum((_wide(r[i, j]) for r in residual), value), *kept]
 
-    names = ["out", "product", "up_product"][: 1 + len(weights) * keep_products]
+    names = ["out", "kept", "up_kept"][: 1 + len(weights) * keeps]
     outputs = _outputs(names, total.shape, dtype, elements)
     return define_function(x, *weights, *bias, *residual, *outputs)
 
 
-def product_gradients(
-    target: Target, n: int, k: int, layouts: tuple[Layout, ...], activation: str | None, gated: bool
+def hidden_gradients(
+    _: Target, k: int, n: int, dtype: str, activation: str | None, gated: bool
 ) -> tirx.PrimFunc:
-    """The gradients of the products in `activation(product) * up_product`, or in its first factor.
+    """`activations.from_kept` of a product."""
 
-    That of the result is an input, or with two `layouts` it is a product itself, over `k`.
-    """
-    dtype, names = layouts[0].dtype, ["product", "up_product"][: 1 + gated]
-    inputs = [_matrix("gradient", "m", k, layouts[0])]
-    inputs += [_matrix("weight", n, k, layout) for layout in layouts[1:]]
-    gradient = _product(*inputs) if layouts[1:] else inputs[0]
-    products = [define_tensor(("m", n), dtype, name) for name in names]
+    def of_gate(gradient: Any, slope: Any, activated: Any) -> Any:
+        return (_unless(activated == 0, gradient) if activation == "relu" else gradient) * slope
 
-    def elements(i: ir.Var, j: ir.Var) -> list[ir.Expr]:
-        given, z, *up = (_wide(x[i, j]) for x in (gradient, *products))
-        through = _SLOPES[activation](math.prod(up, start=given), z)
-        return [through, given * ACTIVATIONS[activation](tirx, z)]
-
-    outputs = _outputs([f"{name}_gradient" for name in names], gradient.shape, dtype, elements)
-    func = define_function(*inputs, *products, *outputs)
-    is_row_kernel = not layouts[1:] and is_accelerated(target)
-    return func.with_attr(PLAN_ATTRIBUTE, {}) if is_row_kernel else func
+    through = [of_gate, lambda gradient, _, slope: gradient * slope]
+    return hidden_program(k, n, dtype, through if gated else [partial(_through, activation, tile)])
 
 
 def scaled_matmul(
@@ -141,8 +128,8 @@ def grouped_matmul(
     strides: tuple[tuple[int, ...], ...],
 ) -> tirx.PrimFunc:
     """`strides` are those of each weight, which may be a view of a larger one."""
-    activate = partial(ACTIVATIONS[activation], tile)
-    func = grouped_program(shape, activate, plan, architecture(for_tiles(target)))
+    epilogue = partial(_layer, activation, tile)
+    func = grouped_program(shape, epilogue, plan, architecture(for_tiles(target)))
     weights = zip(func.params[1:], strides, strict=False)
     strided = {w: tirx.decl_buffer(w.shape, w.dtype, w.name, strides=x) for w, x in weights if x}
     return substitute(func, strided)
@@ -198,9 +185,11 @@ def _outputs(
     return [output(*named) for named in enumerate(names)]
 
 
-def _gated_slope(x: ir.Expr, gate: ir.Expr, inner: ir.Expr | int) -> ir.Expr:
-    """The slope of `x * gate`, where `gate` is the sigmoid of a function whose slope is `inner`."""
-    return gate * (1 + x * inner * (1 - gate))
+def _unless(condition: Any, x: Any) -> Any:
+    """Zero where the condition holds, and elsewhere `x`."""
+    if isinstance(x, tile.Tile):
+        return tile.where(condition, 0.0, x)
+    return tirx.Select(condition, tirx.const(0, x.ty.dtype), x)
 
 
 def _wide(value: te.TensorSlice) -> ir.Expr:

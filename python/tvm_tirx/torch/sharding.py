@@ -72,7 +72,7 @@ def _grouped_weight_gradient(*arguments: Any) -> Rules:
 
 
 def _keeping(rules: Callable[..., Rules], count: int, *arguments: Any) -> Rules:
-    """The products that an operator keeps lie as its result does."""
+    """What an operator keeps lies as its result does."""
     return [(outputs * count, inputs) for outputs, inputs in rules(*arguments)]
 
 

@@ -3,8 +3,9 @@
 The groups lie one after another from row 0. A negative size counts as zero.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from tvm import ir, tirx
@@ -19,7 +20,7 @@ from ..target import TargetLike, architecture
 from ..tiling.activations import with_quick_sigmoids
 from .grouped_plans import SCALE_BLOCK, GroupedShape, grouped_plan
 
-type Activation = Callable[[tile.Tile], tile.Tile]
+type Epilogue = Callable[..., Sequence[tile.Tile]]  # from the products to the outputs
 
 _TYPICAL_GROUP = 512  # rows, where the caller names no number
 
@@ -32,7 +33,7 @@ def grouped_matmul(
     target: TargetLike = "sm_90a",
     *,
     rows: int | None = None,
-    activation: Activation | None = None,
+    activation: Callable[[tile.Tile], tile.Tile] | None = None,
     gated: bool = False,
     gathered: bool = False,
     transposed: bool = False,
@@ -58,7 +59,12 @@ def grouped_matmul(
     traits = transposed, gathered, activation is not None, weights, 1 + weights * keep_products
     shape, arch = GroupedShape(groups, n, k, dtype, out_dtype, *traits), architecture(target)
     plan = grouped_plan(shape, _TYPICAL_GROUP * groups if rows is None else rows, arch)
-    return grouped_program(shape, activation, plan, arch, planned=rows is not None)
+
+    def epilogue(*products: tile.Tile) -> Sequence[tile.Tile]:
+        result = activation(products[0]) if activation else products[0]
+        return result * products[1] if gated else result, *products
+
+    return grouped_program(shape, epilogue, plan, arch, planned=rows is not None)
 
 
 def expert_layer(
@@ -74,7 +80,7 @@ def expert_layer(
 
 
 def grouped_program(
-    shape: GroupedShape, activation: Activation | None, plan: Plan, arch: str, planned: bool = True
+    shape: GroupedShape, epilogue: Epilogue, plan: Plan, arch: str, planned: bool = True
 ) -> tirx.PrimFunc:
     """The product in the tiles of `plan`. If `planned`, it keeps its consumers and its cluster."""
     groups, n, k, dtype, out = shape.groups, shape.n, shape.k, shape.dtype, shape.out_dtype
@@ -82,7 +88,7 @@ def grouped_program(
     tokens = tirx.Var("tokens", "int32") if shape.gathered else rows
     weight = (groups, k, n) if shape.transposed else (groups, n, k)
     scales = groups, -(-n // SCALE_BLOCK), blocks
-    tiles = _Tiles(shape, activation or (lambda y: y), plan, machine_of(arch).sms)
+    tiles = _Tiles(shape, epilogue, plan, machine_of(arch).sms)
 
     @T.prim_func
     def main(
@@ -119,7 +125,7 @@ class _Tiles:
     """The loads, dots and stores of one work item. With `plan.swap`, its sums are transposed."""
 
     shape: GroupedShape
-    activation: Activation
+    epilogue: Epilogue
     plan: Plan
     sms: int
 
@@ -167,10 +173,13 @@ class _Tiles:
     ) -> tile.Tile:
         """What one step of K adds to a sum, given that `part` of the rows."""
         (row, group, column, step), depth, swap = place, self.plan.tile_k, self.plan.swap
+        load = partial(
+            tile.load, w.values, eviction=self.plan.eviction_a if swap else self.plan.eviction_b
+        )
         if self.shape.transposed:
-            weights = tile.load(w.values, [group, step * depth, column], (depth, self.features)).T
+            weights = load([group, step * depth, column], (depth, self.features)).T
         else:
-            weights = tile.load(w.values, [group, column, step * depth], (self.features, depth))
+            weights = load([group, column, step * depth], (self.features, depth))
         product = tile.dot(weights, part.T) if swap else tile.dot(part, weights.T)
         if not self.shape.is_scaled:
             return product
@@ -181,11 +190,9 @@ class _Tiles:
     def store(
         self, outputs: list[tirx.Buffer], origin: list[ir.Expr], *sums: tile.Tile, count: Any = None
     ) -> None:
-        """Store the result and any products. With a `count`, threads store only so many rows."""
+        """Store the outputs. With a `count`, threads store only so many rows."""
         mask = None if count is None else tile.arange(self.rows)[:, None] < count
-        result = self.activation(sums[0])
-        result = result * sums[1] if self.shape.weights > 1 else result
-        for output, value in zip(outputs, (result, *sums), strict=False):
+        for output, value in zip(outputs, self.epilogue(*sums[: self.shape.weights]), strict=False):
             tile.store(
                 output, origin, tile.transpose(value) if self.plan.swap else value, mask=mask
             )

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product as every
 from math import gcd
+from typing import Any
 
 import tvm_ffi
 from tvm import tirx
@@ -23,6 +24,7 @@ from ..planner.work import LINE_BYTES, Fields, Work
 from ..tile_ir.mma import mma_scheme
 
 SCALE_BLOCK = 128  # the steps of K, and the features of a weight, that share a scale
+_READ_ONCE = 1.25  # Weights that fewer tiles read, on average, need not stay in L2.
 _NARROW_ROWS = 8, 16, 32, 48, 64, 96, 128, 160, 192, 256
 
 
@@ -85,9 +87,16 @@ class GroupedSpace:
                 has_idle_cta = cluster > 1 and features >= shape.n
                 if has_idle_cta or (shape.is_scaled and SCALE_BLOCK % features):
                     continue
-                outline = {"swap": swap, "tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k}
+                outline: dict[str, Any] = {
+                    "swap": swap,
+                    "tile_m": tile_m,
+                    "tile_n": tile_n,
+                    "tile_k": tile_k,
+                }
                 outline |= {"consumers": consumers, "ping_pong": ping_pong}
                 outline |= {"cluster_m" if swap else "cluster_n": cluster}
+                if self._reuse(tile_n if swap else tile_m) < _READ_ONCE:
+                    outline["eviction_a" if swap else "eviction_b"] = "first"
                 pairs = on_blackwell and swap and not shape.gathered and self._is_aligned
                 yield outline | {"cta_group": cluster if pairs else 1}, 0
 
@@ -97,7 +106,7 @@ class GroupedSpace:
     def work(self, plan: Plan) -> Work:
         height, along_rows = (plan.tile_n, "n") if plan.swap else (plan.tile_m, "m")
         work = self._dense(height).work(plan)
-        reuse = self._tiles(height) / self._tiles(self.rows)
+        reuse = self._reuse(height)
         loads = (
             x if x.axes == along_rows else x._replace(axes="mn", reuse=reuse) for x in work.loads
         )
@@ -107,6 +116,10 @@ class GroupedSpace:
     def _is_aligned(self) -> bool:
         lengths = self.shape.k, self.shape.n if self.shape.transposed else 0
         return all(length * self.shape.bits % 128 == 0 for length in lengths)
+
+    def _reuse(self, height: int) -> float:
+        """The tiles of a group that has any, all of which read its weights."""
+        return self._tiles(height) / self._tiles(self.rows)
 
     def _tiles(self, height: int) -> float:
         """How many tiles of this height to expect: the sum of P(size > j * height) over j."""
