@@ -22,8 +22,9 @@ from ..programs import FP8, block_scaled, function, linear, placeholders, produc
 
 _FORMATS = ["bf16"] * 6 + ["fp8", "fp8_blocks"]
 _PLANS = 14  # of each product
-_NEARBY = 0.6, 1, 1.7  # A plan is timed at these times the rows that it was drawn for.
-_MOST_MACS = 2**37
+# A plan is timed at these shares of the rows that it was drawn for. Its order suits no more.
+_NEARBY = 0.35, 0.6, 1
+_MOST_MACS = 2**38
 
 
 class Sample(NamedTuple):
@@ -76,7 +77,7 @@ def draw(arch: str, seed: str) -> tuple[str, int, int, int, list[Plan]]:
     unit = 128 if format == "fp8_blocks" else rng.choice([16, 256])
     m, n, k = _MOST_MACS, 2, 1
     while m * n * k > _MOST_MACS:
-        m = round(2 ** rng.triangular(1, 14, 9))
+        m = round(2 ** rng.triangular(2, 14.5, 10))
         n, k = (round(2 ** rng.uniform(9, 14) / unit) * unit for _ in "nk")
     func = program(format, n, k)
     ranked = tvm_tirx.candidate_plans(func, arch, 500, {"m": m})

@@ -32,7 +32,7 @@ def test_no_run_is_empty_or_longer_than_a_tile(tiles, steps, resident, gain):
         assert (tiles * steps + 1) * clusters < 2**31
 
 
-@pytest.mark.parametrize("tiles, clusters", [(1, 32), (40, 120), (70, 132), (128, 0)])
+@pytest.mark.parametrize("tiles, clusters", [(1, 32), (40, 120), (70, 132), (120, 0)])
 def test_a_tile_has_a_whole_number_of_clusters_unless_more_save_enough(tiles, clusters):
     assert streaming_clusters(tiles, 64, 132, 4) == clusters
 

@@ -1,84 +1,122 @@
 """An estimate of a plan's running time, from its waves, its traffic and its shared memory."""
 
 from math import gcd, log2, prod
+from typing import NamedTuple
 
 from ..backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARPGROUP_WARPS
 from ..plan import Plan
+from ..tile_ir.stream_k import RECEIVED_VALUES
 from ..transform.work_sources import streaming_clusters
 from .machines import Machine
 from .work import LINE_BYTES, Transfer, Work, ceil_div
 
 _COPYING_STEPS = 20  # the time of a value that a single warpgroup copies, in instructions
+_RECEIVED_COLUMNS = 2 * RECEIVED_VALUES  # of one piece, that a warp loads at once
+_STREAMED_SUBTILE = 1.5  # Branches between its subtiles keep them from overlapping.
 _REPACK_LAUNCH = 2.5  # what one more kernel and its scratch memory add
 
 
 def estimate_us(plan: Plan, work: Work, machine: Machine) -> float:
-    """The time in microseconds, less the cost of a launch, which every plan pays."""
+    """The microseconds that a call takes, in a stream of calls whose tensors are not in L2."""
     rows, columns = work.cluster_grid(plan)
     clusters, resident = work.batch * rows * columns, machine.resident_clusters(plan.cluster_size)
-    waves = ceil_div(clusters, resident)
-    steps, left = ceil_div(work.steps, plan.split_k), clusters % resident
+    waves, left = ceil_div(clusters, resident), clusters % resident
+    steps = ceil_div(work.steps, plan.split_k)
     streamers = streaming_clusters(left, steps, resident, plan.stream_k) if plan.stream_k else 0
     last_steps = ceil_div(left * steps, streamers) if streamers else steps
-    busy_sms = clusters * steps * plan.cluster_size / ((waves - 1) * steps + last_steps)
+    at_once = max(min(clusters, resident), streamers) * plan.cluster_size
+    all_steps = clusters * plan.cluster_size * steps
 
-    step = _step(plan, work, machine, busy_sms, waves)
-    loop = steps * step
-    epilogue, exposed = _epilogue(plan, work, machine)
-    ending = epilogue + machine.exchange * (plan.split_k > 1)
+    reads, traffic = _dram_reads(plan, work, machine, waves), _traffic(plan, work, machine)
+    step = _step(plan, work, machine, traffic, at_once, reads / all_steps)
+    loop, (epilogue, exposed) = steps * step, _epilogue(plan, work, machine)
+    ending = epilogue + exchange_us(work.sum_bytes, plan.split_k, machine)
     if streamers:
-        ending += combine_us(work.sum_bytes, machine) * (1 + bool(streamers % left) / 2)
+        ending += combine_us(work.sum_bytes, machine) * (machine.uneven if streamers % left else 1)
+        ending += streamers / left * min(1, work.mma_width / _RECEIVED_COLUMNS) * machine.piece
     if plan.scheduler == "one_shot":
         tile = loop + ending + machine.latency
     elif plan.ping_pong or plan.accumulators > 1:
         tile = machine.together(loop, epilogue)
     else:
         tile = loop + exposed
-    readers = rows if work.m <= work.n else columns
-    reads = _dram_reads(plan, work, machine, waves) / machine.dram_bytes
-    reads *= 1 + machine.shared_miss * log2(min(readers, 4))
-    running = machine.together((waves - 1) * tile + last_steps * step, reads)
-    filling = _mma(plan, work, machine) + repack_us(work.repacked_bytes, machine)
-    return filling + running + ending + machine.cluster * log2(plan.cluster_size)
+    running = machine.sharing(
+        (waves - 1) * tile + last_steps * step,
+        (reads + _dram_writes(plan, work)) / machine.dram_bytes,
+        all_steps * traffic.shared_bytes / machine.powered_bytes,
+    )
+    starting = machine.launch + machine.cluster * log2(plan.cluster_size)
+    starting += _mma(plan, work, machine) + repack_us(work.repacked_bytes, machine)
+    return starting + running + ending
+
+
+def exchange_us(sum_bytes: float, splits: int, machine: Machine) -> float:
+    """The time for a cluster's splits of K to pass on the sums of a tile."""
+    return sum_bytes * (1 - 1 / splits) / machine.exchanged_bytes
 
 
 def combine_us(sum_bytes: float, machine: Machine) -> float:
-    """The time for stream-K's pieces to pass on the sums of a tile."""
+    """That for stream-K's pieces, at the least."""
     return machine.combine + sum_bytes / machine.partial_bytes
 
 
-def _step(plan: Plan, work: Work, machine: Machine, busy_sms: float, waves: int) -> float:
-    """One step of the loop, when the pipeline is full and L2 has the data."""
-    fetched = received = zeros = copies = by_threads = 0.0
-    sharers = {"m": plan.cluster_m, "n": plan.cluster_n}
+class _Traffic(NamedTuple):
+    """What one CTA moves in a step.
+
+    Attributes:
+        fetched_bytes: From L2, counting more for rows that straddle lines, and less if multicast.
+        zero_bytes: What TMA fills in beyond the tensors' edges, on average over the CTAs.
+        shared_bytes: Into shared memory, and out of it to the tensor cores.
+        copies, copied_values: TMA's instructions, and the values that threads copy.
+    """
+
+    fetched_bytes: float
+    zero_bytes: float
+    shared_bytes: float
+    copies: float
+    copied_values: float
+
+
+def _traffic(plan: Plan, work: Work, machine: Machine) -> _Traffic:
+    fetched = zeros = received = copies = by_threads = 0.0
     for load in work.loads:
-        halves = 1 if "m" in load.axes else plan.cta_group
-        span = gcd(load.row_bytes, LINE_BYTES)
+        size, span = load.size_bytes, gcd(load.row_bytes, LINE_BYTES)
         lines = (1 + max(0, span - load.alignment_bytes) / LINE_BYTES) * LINE_BYTES / span
-        size = load.size_bytes * _filled(load, plan, work) * (1 + machine.split_line * (lines - 1))
-        fetched += size / prod(count for axis, count in sharers.items() if axis not in load.axes)
-        received += load.size_bytes / halves
-        # The tiles at the edges hold up their whole wave.
-        overhang = sum(-extent % tile / tile for extent, tile in _extents(load, plan, work))
-        zeros += load.size_bytes * overhang / LINE_BYTES / waves
+        extents = _extents(load, plan, work)
+        down, across = "m" in load.axes, "n" in load.axes
+        sharers = (1 if down else plan.cluster_m) * (1 if across else plan.cluster_n)
+        filled = size * prod([min(1, extent / tile) for extent, tile in extents])
+        fetched += filled * (1 + machine.split_line * (lines - 1)) / sharers**machine.multicast
+        zeros += size * sum(
+            [-extent % tile / (extent + -extent % tile) for extent, tile in extents]
+        )
+        received += size if down else size / plan.cta_group
         copies += load.times * load.row_bytes / span
         by_threads += load.times * load.rows * load.columns * load.by_threads
+    return _Traffic(fetched, zeros, work.mma_bytes + received, copies, by_threads)
+
+
+def _step(
+    plan: Plan, work: Work, machine: Machine, traffic: _Traffic, ctas: int, cold_bytes: float
+) -> float:
+    """One step of the loop when the pipeline is full. `cold_bytes` of it come from DRAM."""
     # Consumers that wait for their dots hide that for one another.
     pause = machine.pause * work.waits + work.after_dot / machine.fmas
     mma = _mma(plan, work, machine) + pause / plan.cooperating_consumers**2
     # One computes its A and then waits for its dot, while the others compute theirs.
     decoding = work.before_dot / machine.fmas
-    decoding += bool(decoding) * (mma + machine.pause / 2) / plan.cooperating_consumers
+    decoding += bool(decoding) * (mma + machine.handover) / plan.cooperating_consumers
+    loading = traffic.fetched_bytes / machine.fetched_bytes + cold_bytes / machine.cold_bytes
+    loading *= 1 if 2 * ctas > machine.sms else machine.uncrowded
     return machine.together(
         mma,
         decoding,
-        (work.mma_bytes + received) / machine.shared_bytes,
-        zeros * machine.zero_row,
-        copying_us(by_threads, machine),
-        fetched * busy_sms / machine.l2_load_bytes,
+        traffic.shared_bytes / machine.shared_bytes,
+        loading + traffic.zero_bytes * ctas / machine.zero_bytes,
+        copying_us(traffic.copied_values, machine),
         (machine.latency + mma) / max(plan.stages - 1, 0.5),
-        machine.step + copies * machine.copy,
-        machine.latency * work.fetches,
+        machine.step + traffic.copies * machine.copy,
+        machine.fetch * work.fetches,
     )
 
 
@@ -91,8 +129,7 @@ def copying_us(values: float, machine: Machine) -> float:
 
 
 def _mma(plan: Plan, work: Work, machine: Machine) -> float:
-    macs = work.macs * (work.used if plan.split_k == 1 else 1)
-    return macs / machine.macs * (machine.lone_consumer if plan.cooperating_consumers == 1 else 1)
+    return work.macs * (work.used if plan.split_k == 1 else 1) / machine.macs
 
 
 def _epilogue(plan: Plan, work: Work, machine: Machine) -> tuple[float, float]:
@@ -104,11 +141,12 @@ def _epilogue(plan: Plan, work: Work, machine: Machine) -> tuple[float, float]:
         subtiles += strips * ceil_div(store.row_bytes, SUBTILE_ROW_BYTES)
         row_bytes = STRIP_ROWS * store.bits // 8 if store.turned else store.row_bytes
         misaligned = gcd(row_bytes, store.alignment_bytes, 32) < 32
-        awkward = store.turned + misaligned + 4 * (plan.store_stages == 0 or store.by_threads)
-        slowdown = 1 + (machine.transposed_store - 1) * awkward
+        awkward = store.turned / 2 + misaligned + 2 * (plan.store_stages == 0 or store.by_threads)
+        slowdown = 1 + machine.partial_sector * awkward
         size += store.size_bytes * _filled(store, plan, work) * slowdown
-    staging = subtiles * machine.subtile + work.epilogue / plan.split_k / machine.fmas
-    draining = size / machine.store_bytes
+    staging = subtiles * machine.subtile * (_STREAMED_SUBTILE if plan.stream_k else 1)
+    staging += work.epilogue / plan.split_k / machine.fmas
+    draining = size / plan.split_k / machine.store_bytes
     hidden = 0 if machine.has_tensor_memory else min(1, plan.store_stages / (subtiles or 1))
     return staging + draining, staging + draining * (1 - hidden)
 
@@ -124,6 +162,11 @@ def _dram_reads(plan: Plan, work: Work, machine: Machine, waves: int) -> float:
         return once
     wave_side = (machine.sms * plan.tile_m * plan.tile_n) ** 0.5
     return max(once, waves * wave_side * (by_axes["m"] / work.m + by_axes["n"] / work.n))
+
+
+def _dram_writes(plan: Plan, work: Work) -> float:
+    tiles = work.batch * work.m / plan.tile_m * work.n / plan.tile_n
+    return tiles * sum([store.size_bytes for store in work.stores])
 
 
 def _extents(transfer: Transfer, plan: Plan, work: Work) -> list[tuple[int, int]]:

@@ -1,7 +1,8 @@
 """What the cost model believes about each kind of GPU. Times are in microseconds.
 
-Hopper's figures are a fit to timings of many plans, with a cold L2. Blackwell's are not measured:
-they are Hopper's, scaled by the ratios of the data sheets, for a B200 and for a Jetson AGX Thor.
+`python -m benchmarks.fit` finds the figures from timings of many plans. Hopper's are an H200's.
+Blackwell's are not measured: they are those, scaled by the ratios of the data sheets, for a B200
+and for a Jetson AGX Thor.
 """
 
 from dataclasses import dataclass, replace
@@ -19,26 +20,34 @@ class Machine:
     macs: float  # of one SM, on 16-bit operands
     fmas: float  # of one SM, outside its tensor cores
     shared_bytes: float  # through one SM's shared memory
+    powered_bytes: float  # through that of all SMs, at the chip's limit of power
+    fetched_bytes: float  # from L2 into one SM
+    cold_bytes: float  # what those that come from DRAM add to that
+    zero_bytes: float  # that all SMs' TMA fills in beyond the tensors' edges, which is slow
     store_bytes: float  # from one SM's consumers to their output
+    exchanged_bytes: float  # of one SM's sums, to the other splits of its cluster
     partial_bytes: float  # of one SM's sums, to scratch memory and back
-    l2_load_bytes: float  # from L2 into all SMs
     dram_bytes: float
     # Delays.
+    launch: float  # from the end of one kernel to the first data of the next
     latency: float  # from a stage's release to its refill
+    fetch: float  # for a thread to load a value that it needs
     step: float  # the least that one stage of the K loop takes
     pause: float  # from the end of a dot that a consumer waits for to the start of its next
+    handover: float  # from a consumer's computing an A to the start of its dot
     copy: float  # to issue one TMA copy
-    zero_row: float  # for TMA to fill a line beyond the tensor's edge, slower than loading it
     subtile: float  # to stage and store one subtile
     cluster: float  # to launch and join a cluster, for each doubling of its size
-    exchange: float  # to pass partial sums between splits
-    combine: float  # to pass them between the pieces of stream-K
-    # Penalties, as factors.
-    split_line: float  # for a row that straddles two lines of L2
-    shared_miss: float  # for DRAM's data when several clusters wait for it
-    lone_consumer: float  # no other consumer fills the gaps between its MMAs
-    transposed_store: float
-    overlap: float  # the power of the norm that combines times which overlap: high means well
+    combine: float  # for the pieces of stream-K to meet
+    piece: float  # to load one piece's sums
+    # Factors and powers.
+    split_line: float  # the penalty for a row that straddles two lines of L2
+    partial_sector: float  # and that for a store that splits sectors
+    uneven: float  # of a combine, where clusters have two pieces
+    uncrowded: float  # of an SM's loads, where half the SMs are idle and leave it their bandwidth
+    multicast: float  # the power of the sharers that divides a load's cost
+    overlap: float  # the power of the norm that combines an SM's times: high means well
+    contention: float  # that which combines those with the limits of the whole chip
 
     @property
     def sms(self) -> int:
@@ -52,54 +61,67 @@ class Machine:
         """The time of things that overlap, which is a little more than the longest of them."""
         return sum([time**self.overlap for time in times]) ** (1 / self.overlap)
 
+    def sharing(self, *times: float) -> float:
+        """As `together`, for an SM's time and those that the whole chip needs."""
+        return sum([time**self.contention for time in times]) ** (1 / self.contention)
 
-HOPPER = Machine(
+
+H200 = Machine(
     sm_groups=(18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2),
     has_tensor_memory=False,
     l2_bytes=30e6,
-    macs=3.25e6,
+    macs=4.05e6,
     fmas=200e3,
-    shared_bytes=343e3,
-    store_bytes=47.7e3,
-    l2_load_bytes=25.2e6,
-    dram_bytes=3.88e6,
-    latency=0.409,
-    step=0.0726,
-    pause=0.35,
+    shared_bytes=437e3,
+    powered_bytes=44e6,
+    fetched_bytes=163e3,
+    cold_bytes=136e3,
+    zero_bytes=5.09e6,
+    store_bytes=70.5e3,
+    exchanged_bytes=28.9e3,
+    partial_bytes=139e3,
+    dram_bytes=5.53e6,
+    launch=1.56,
+    latency=0.648,
+    fetch=0.409,
+    step=0.0829,
+    pause=0.15,
+    handover=0.175,
     copy=0.0125,
-    zero_row=0.00213,
-    subtile=0.214,
-    cluster=0.299,
-    exchange=0.626,
-    combine=2.0,
-    partial_bytes=40e3,
-    split_line=2.34,
-    shared_miss=0.066,
-    lone_consumer=1.01,
-    transposed_store=1.44,
-    overlap=3.38,
+    subtile=0.144,
+    cluster=0.12,
+    combine=2.22,
+    piece=0.222,
+    split_line=0.539,
+    partial_sector=1.15,
+    uneven=3.12,
+    uncrowded=0.544,
+    multicast=0.453,
+    overlap=4.85,
+    contention=2.1,
 )
-BLACKWELL = replace(
-    HOPPER,
+B200 = replace(
+    H200,
     sm_groups=(20, 20, 20, 18, 18, 18, 18, 16),
     has_tensor_memory=True,
-    l2_bytes=2.5 * HOPPER.l2_bytes,
-    macs=2 * HOPPER.macs,
-    l2_load_bytes=1.5 * HOPPER.l2_load_bytes,
-    dram_bytes=1.7 * HOPPER.dram_bytes,
-    lone_consumer=1,
+    l2_bytes=2.5 * H200.l2_bytes,
+    macs=2 * H200.macs,
+    powered_bytes=2 * H200.powered_bytes,
+    fetched_bytes=1.5 * H200.fetched_bytes,
+    cold_bytes=1.5 * H200.cold_bytes,
+    dram_bytes=H200.dram_bytes * 8000 / 4800,
 )
 # Thor has up to 3 groups of 8 SMs, of which 20 work, 32 MiB of L2 and 273 GB/s of LPDDR5X.
 THOR = replace(
-    BLACKWELL,
+    B200,
     sm_groups=(8, 6, 6),
-    l2_bytes=BLACKWELL.l2_bytes * 32 / 126,
-    l2_load_bytes=BLACKWELL.l2_load_bytes * 20 / BLACKWELL.sms,
-    dram_bytes=HOPPER.dram_bytes * 273 / 4800,
+    l2_bytes=B200.l2_bytes * 32 / 126,
+    powered_bytes=B200.powered_bytes * 20 / B200.sms,
+    dram_bytes=H200.dram_bytes * 273 / 4800,
 )
 
 
 def machine_of(arch: str) -> Machine:
     if arch == "sm_110a":
         return THOR
-    return BLACKWELL if has_tensor_memory(arch) else HOPPER
+    return B200 if has_tensor_memory(arch) else H200

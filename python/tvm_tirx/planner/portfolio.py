@@ -27,13 +27,14 @@ MOST_KERNELS = 5
 _WORTH_A_KERNEL = 1.015  # what one more must gain, for the time that it takes to build
 _WORTH_A_CHANGE = 1.01  # and what a new row of the table must
 _WORST_CASE_WEIGHT = 8  # the power of the mean over the sizes
-_SEARCHED = 8, 32, 64, 128, 256, 512, 1024, 2048, 8192
-_WIDTHS = 8, 16, 32, 48, 64, 96, 128, 160, 192, 256  # A finer choice would suit only one size.
+# These are not round, or the search would find tiles that fit just them.
+_SEARCHED = 4, 20, 44, 90, 180, 360, 720, 1450, 2900, 8200
+_WIDTHS = sorted([8, 24, *range(16, 257, 16)])
 _OUTLINE = (
     *("tile_m", "tile_n", "tile_k", "consumers", "ping_pong", "swap", "copy_a", "copy_b"),
     *("cluster_m", "cluster_n", "cta_group", "split_k", "stream_k"),
 )
-_WEIGHED = [round(2 ** (third / 3 + 1 / 6)) for third in (0, 3, 6, *range(9, 42))]
+_WEIGHED = [round(2 ** (third / 3 + 1 / 6)) for third in range(42)]
 _TABULATED = sorted({(8 << octave) * step for octave in range(8) for step in range(1, 33)})
 
 

@@ -26,7 +26,7 @@ pub fn streaming_clusters(tiles: i64, steps: i64, resident: i64, least_gain: i64
     // Halving a run that is shorter than this would save less than its combine costs.
     let most = tiles * steps / ((least_gain + 1) / 2);
     let even = resident.min(most) / tiles * tiles;
-    let choices = [(even, least_gain), (resident, 2 * least_gain)];
+    let choices = [(even, least_gain), (resident, 3 * least_gain)];
     choices
         .into_iter()
         .filter(|&(clusters, _)| tiles < clusters && clusters <= most)

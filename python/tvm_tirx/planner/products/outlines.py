@@ -9,7 +9,7 @@ from ...backend.cuda.hardware import SM, SWIZZLE_BYTES
 from ...backend.cuda.warps import has_tensor_memory, mma_rows
 from ...tile_ir.registers import SPARE_REGISTERS
 from ...transform.work_sources import streaming_clusters
-from ..cost import combine_us
+from ..cost import combine_us, exchange_us
 from ..machines import machine_of
 from ..work import Fields, ceil_div, options
 from .product import ProductShape
@@ -79,26 +79,32 @@ def least_us(outline: Fields, product: ProductShape) -> float:
     sums = promoted + (0 if has_tensor_memory(product.arch) else product.scheme.parts(k))
     if sums * m * n * product.results > cooperating * _MOST_VALUES:
         return inf
-    down, across, a_bits, b_bits = (
-        outline["cluster_m"],
-        outline["cluster_n"],
-        product.a_bits,
-        product.b_bits,
-    )
+    down, across, pair = outline["cluster_m"], outline["cluster_n"], outline["cta_group"]
     clusters = product.batch * ceil_div(product.m, m * down) * ceil_div(product.n, n * across)
-    waves = clusters / (machine.resident_clusters(size := down * across * split) or 1)
-    waves = waves if outline.get("stream_k") else ceil(waves)
+    resident = machine.resident_clusters(size := down * across * split) or 1
+    streams = bool(outline.get("stream_k"))
+    waves = clusters / resident if streams else ceil_div(clusters, resident)
     depth, steps = waves * product.k / split, waves * product.steps(k) / split
-    rows = min(m, product.m) * a_bits / across + min(n, product.n) * b_bits / down
+    a_bytes, b_bytes = product.a_bits / 8, product.b_bits / 8
+    fetched = min(m, product.m) * a_bytes / across**machine.multicast
+    fetched += min(n, product.n) * b_bytes / down**machine.multicast
+    cold = product.operand_bytes * waves / (clusters * size)
+    loading = depth * fetched / machine.fetched_bytes + cold / machine.cold_bytes
+    shared = 2 * m * a_bytes + (1 + m // mma_rows(product.arch)) * n * b_bytes / pair
     pause = promoted * (machine.pause + m * n / machine.fmas) / cooperating**2
-    running = machine.together(
+    loops = machine.together(
         depth * m * n * product.macs_a_value / machine.macs + steps * pause,
-        rows * product.k / 8 * clusters * down * across / machine.l2_load_bytes,
-        depth * 2 * (m * a_bits + n * b_bits / outline["cta_group"]) / 8 / machine.shared_bytes,
+        loading * (1 if 2 * clusters * size > machine.sms else machine.uncrowded),
+        depth * shared / machine.shared_bytes,
         steps * machine.step,
-        product.operand_bytes / machine.dram_bytes,
     )
-    return running + machine.exchange * (split > 1) + machine.cluster * log2(size)
+    running = machine.sharing(
+        loops,
+        product.operand_bytes / machine.dram_bytes,
+        clusters * down * across * product.k * shared / machine.powered_bytes,
+    )
+    ending = exchange_us(m * n * product.results * 4, split, machine)
+    return machine.launch + machine.cluster * log2(size) + running + ending
 
 
 def _has_idle_rows(product: ProductShape, consumers: Fields, cluster_m: int) -> bool:

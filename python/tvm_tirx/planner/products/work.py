@@ -26,7 +26,7 @@ from .product import Matrix, ProductShape
 # Instructions for one value: quantised (most for an exact division), decoded, or scaled by column.
 _QUANTISING_STEPS, _DECODING_STEPS, _COLUMN_SCALING_STEPS = 16, 4, 12
 _STEP_REGISTERS = 16  # for each load of the epilogue; a call or a direct store takes twice that
-_SCALE_REGISTERS = 8
+_SCALE_REGISTERS, _SCALES_IN_FLIGHT = 8, 7
 _SPLITTING_STEPS = 9  # for a float32, and twice that if its parts go to shared memory
 _COMPENSATING_STEPS = 5
 _LEAST_MMA_COLUMNS = 32  # Fewer take as long, while the MMA reads its A from registers.
@@ -41,6 +41,9 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
     packed = blocks * k // 2 * len(product.a) * product.packs_a(plan.read_a)
     inbox = (plan.split_k - 1) * results * inbox_strips(m, plan.split_k) * STRIP_ROWS * n * 4
     scaling = _COLUMN_SCALING_STEPS * parts if product.scales_by_column(n) else 1
+    # A thread loads a scale for each of its columns, a few at a time.
+    column_scales = blocks * n / 4 / plan.cooperating_consumers * product.scales_by_column(n)
+    fetches = 1 + column_scales / _SCALES_IN_FLIGHT
     on_blackwell, promoted = has_tensor_memory(product.arch), bool(scheme.promotion_depth)
 
     def load(matrix: Matrix, axis: str, width: int, copy: str) -> Transfer:
@@ -70,7 +73,7 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         macs=m * n * k * product.macs_a_value,
         mma_bytes=a_bytes + blocks * b_bytes,  # Each block of rows reads all of B again.
         waits=promoted or (scheme.sparse and not on_blackwell),
-        fetches=k / scheme.promotion_depth if promoted and product.has_scales else 0,
+        fetches=k / scheme.promotion_depth * fetches if promoted and product.has_scales else 0,
         before_dot=m * k * len(product.a) * _DECODING_STEPS if packed else 0,
         after_dot=m * n * results * scaling if promoted else 0,
         epilogue=m * n * _QUANTISING_STEPS if product.block else 0,
