@@ -106,6 +106,7 @@ def _step(
     # One computes its A and then waits for its dot, while the others compute theirs.
     decoding = work.before_dot / machine.fmas
     decoding += bool(decoding) * (mma + machine.handover) / plan.cooperating_consumers
+    held = 0.5 if work.waits else 1  # A stage is otherwise freed under the next one's dots.
     loading = traffic.fetched_bytes / machine.fetched_bytes + cold_bytes / machine.cold_bytes
     loading *= 1 if 2 * ctas > machine.sms else machine.uncrowded
     return machine.together(
@@ -114,7 +115,7 @@ def _step(
         traffic.shared_bytes / machine.shared_bytes,
         loading + traffic.zero_bytes * ctas / machine.zero_bytes,
         copying_us(traffic.copied_values, machine),
-        (machine.latency + mma) / max(plan.stages - 1, 0.5),
+        (machine.latency + mma) / max(plan.stages - held, 0.5),
         machine.step + traffic.copies * machine.copy,
         machine.fetch * work.fetches,
     )
