@@ -50,7 +50,7 @@ def grouped_matmul(
         gated: The result is multiplied by `x[r] @ up[g].T`.
         gathered: Row `r` is `x[token_of_row[r]]`.
         transposed: The weights are (groups, k, n).
-        keep_products: The kernel also stores each product, as a backward pass needs them.
+        keep_products: The kernel also stores each product as it is.
     """
     out_dtype = out_dtype or ("bfloat16" if "float8" in dtype else dtype)
     if transposed and "float8" in dtype:

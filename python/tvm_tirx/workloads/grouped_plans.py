@@ -25,7 +25,8 @@ from ..tile_ir.mma import mma_scheme
 
 SCALE_BLOCK = 128  # the steps of K, and the features of a weight, that share a scale
 _READ_ONCE = 1.25  # Weights that fewer tiles read, on average, need not stay in L2.
-_NARROW_ROWS = 8, 16, 32, 48, 64, 96, 128, 160, 192, 256
+_DEPTH = 64
+_SHARING = 0.9  # Of `t` tiles that read the same weights, `t ** (1 - this)` miss L2.
 
 
 @dataclass(frozen=True)
@@ -73,32 +74,40 @@ class GroupedSpace:
     is_lenient = False
 
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
+        """Few enough that a model which sees every number of rows builds about ten kernels."""
         shape, block, on_blackwell = self.shape, mma_rows(self.arch), has_tensor_memory(self.arch)
-        depths = [SCALE_BLOCK] if shape.is_scaled else [64, 128] if shape.k > 64 else [64]
-        arrangements = [(block, 1, False)]
-        if not on_blackwell:
-            arrangements += [(2 * block, 2, False), (4 * block, 2, False), (3 * block, 3, False)]
-            arrangements += [(block, 2, True), (2 * block, 2, True)]
-        for swap, (tile_m, consumers, ping_pong), tile_k, cluster in every(
-            (True, False), arrangements, depths, (1, 2)
+        arrangements = [(block, 2, True), (2 * block, 2, True), (2 * block, 2, False)]
+        for (tile_m, consumers, ping_pong), (swap, tile_n), cluster in every(
+            [(block, 1, False)] if on_blackwell else arrangements, self._widths(), (1, 2)
         ):
-            for tile_n in _NARROW_ROWS if swap else (64, 128, 192, 256):
-                features = tile_m if swap else tile_n
-                has_idle_cta = cluster > 1 and features >= shape.n
-                if has_idle_cta or (shape.is_scaled and SCALE_BLOCK % features):
-                    continue
-                outline: dict[str, Any] = {
-                    "swap": swap,
-                    "tile_m": tile_m,
-                    "tile_n": tile_n,
-                    "tile_k": tile_k,
-                }
-                outline |= {"consumers": consumers, "ping_pong": ping_pong}
-                outline |= {"cluster_m" if swap else "cluster_n": cluster}
-                if self._reuse(tile_n if swap else tile_m) < _READ_ONCE:
-                    outline["eviction_a" if swap else "eviction_b"] = "first"
-                pairs = on_blackwell and swap and not shape.gathered and self._is_aligned
-                yield outline | {"cta_group": cluster if pairs else 1}, 0
+            features, height = (tile_m, tile_n) if swap else (tile_n, tile_m)
+            is_thin = height < mma_rows("sm_90a")
+            is_deep = shape.is_scaled or (is_thin and shape.k > _DEPTH)
+            if cluster > 1 and (is_thin or features >= shape.n):
+                continue
+            if (
+                tile_m > block
+                and ping_pong == is_thin
+                and not (shape.is_scaled or shape.weights > 1)
+            ):
+                continue  # Turns hide an epilogue, of which a thin tile has next to none.
+            outline: dict[str, Any] = {"swap": swap, "tile_m": tile_m, "tile_n": tile_n}
+            outline |= {"tile_k": SCALE_BLOCK if is_deep else _DEPTH}
+            outline |= {"consumers": consumers, "ping_pong": ping_pong}
+            outline |= {"cluster_m" if swap else "cluster_n": cluster}
+            if self._reuse(height) < _READ_ONCE:
+                outline["eviction_a" if swap else "eviction_b"] = "first"
+            pairs = on_blackwell and swap and not shape.gathered and self._is_aligned
+            yield outline | {"cta_group": cluster if pairs else 1}, 0
+
+    def _widths(self) -> list[tuple[bool, int]]:
+        """Whether rows lie along the MMA's N, and its width."""
+        rows, features = [8, 16, 32, 64, 96, 128, 160], [64, 128]
+        if self.shape.is_scaled:  # A scale for each column is not fetched ahead, and so is slow.
+            rows = [8, 16]
+        elif has_tensor_memory(self.arch):
+            rows, features = [*rows, 256], [*features, 256]
+        return [(True, width) for width in rows] + [(False, width) for width in features]
 
     def violations(self, plan: Plan) -> Iterator[str]:
         return self._dense(plan.tile_n if plan.swap else plan.tile_m).violations(plan)
@@ -106,7 +115,7 @@ class GroupedSpace:
     def work(self, plan: Plan) -> Work:
         height, along_rows = (plan.tile_n, "n") if plan.swap else (plan.tile_m, "m")
         work = self._dense(height).work(plan)
-        reuse = self._reuse(height)
+        reuse = self._reuse(height) ** _SHARING
         loads = (
             x if x.axes == along_rows else x._replace(axes="mn", reuse=reuse) for x in work.loads
         )
