@@ -30,6 +30,7 @@ _WORST_CASE_WEIGHT = 8  # the power of the mean over the sizes
 # These are not round, or the search would find tiles that fit just them.
 _SEARCHED = 4, 20, 44, 90, 180, 360, 720, 1450, 2900, 8200
 _WIDTHS = sorted([8, 24, *range(16, 257, 16)])
+_SLACK = 1.15
 _OUTLINE = (
     *("tile_m", "tile_n", "tile_k", "consumers", "ping_pong", "swap", "copy_a", "copy_b"),
     *("cluster_m", "cluster_n", "cta_group", "split_k", "stream_k"),
@@ -58,6 +59,7 @@ def portfolio(space_at: Callable[[int], ProductSpace], fixed: Fields) -> list[Ch
     """The kernels, in the order of the largest sizes that they serve."""
     space_at = cache(space_at)
 
+    @cache
     def timings(plan: Plan, size: int) -> dict[Plan, float]:
         """The launcher can turn stream-K off, unless it was asked for."""
         space = space_at(size)
@@ -89,7 +91,7 @@ def _candidates(space_at: Callable[[int], ProductSpace], fixed: Fields) -> Itera
     """The best few at each of some sizes, and their tiles with stream-K in place of any split."""
     seen = set()
     for space in map(space_at, _SEARCHED):
-        ranked = ranked_plans(replace(space, widths=_WIDTHS), fixed, 3)
+        ranked = ranked_plans(replace(space, widths=_WIDTHS), fixed, 3, _SLACK)
         for plan in (found.plan for found in ranked if found[:2] == ranked[0][:2]):
             outline = _outline(plan)
             gain = least_gain(outline, space.product.turned(plan.swap))

@@ -36,13 +36,16 @@ def best_plan(space: PlanSpace, fixed: Fields) -> Plan:
     return ranked_plans(space, fixed, 1)[0].plan
 
 
-def ranked_plans(space: PlanSpace, fixed: Fields, count: int) -> list[Candidate]:
-    """At most `count` legal plans, the fastest by the cost model first."""
+def ranked_plans(space: PlanSpace, fixed: Fields, count: int, slack: float = 1) -> list[Candidate]:
+    """At most `count` legal plans, the fastest by the cost model first.
+
+    With more `slack` it ends sooner, and may miss a plan that is better by up to that factor.
+    """
     outlines = list(space.outlines(fixed))
     best: list[Candidate] = []
     refusals: dict[int, tuple[Plan, str]] = {}
     for number, (outline, bound) in sorted(enumerate(outlines), key=lambda item: item[1][1]):
-        if len(best) == count and (False, 0, bound) > best[-1][:3]:
+        if len(best) == count and (False, 0, bound * slack) > best[-1][:3]:
             break
         found = _candidate(space, {**outline, **fixed}, number)
         if isinstance(found, Candidate):

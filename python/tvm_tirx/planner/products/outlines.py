@@ -5,8 +5,9 @@ from itertools import product as every
 from math import ceil, inf, log2
 from typing import Any
 
-from ...backend.cuda.hardware import SM, SWIZZLE_BYTES
-from ...backend.cuda.warps import has_tensor_memory, mma_rows
+from ...backend.cuda.hardware import SM, SWIZZLE_BYTES, limits
+from ...backend.cuda.warps import SUBTILE_BYTES, WARPGROUP_WARPS, has_tensor_memory, mma_rows
+from ...plan import MAX_SLOTS
 from ...tile_ir.registers import SPARE_REGISTERS
 from ...transform.work_sources import streaming_clusters
 from ..cost import combine_us, exchange_us
@@ -82,28 +83,51 @@ def least_us(outline: Fields, product: ProductShape) -> float:
     down, across, pair = outline["cluster_m"], outline["cluster_n"], outline["cta_group"]
     clusters = product.batch * ceil_div(product.m, m * down) * ceil_div(product.n, n * across)
     resident = machine.resident_clusters(size := down * across * split) or 1
-    streams = bool(outline.get("stream_k"))
-    waves = clusters / resident if streams else ceil_div(clusters, resident)
+    left, gain = clusters % resident, outline.get("stream_k")
+    streamers = streaming_clusters(left, product.steps(k), resident, gain) if gain else 0
+    waves: float = ceil_div(clusters, resident)
+    if streamers:
+        waves -= 1 - left / streamers
     depth, steps = waves * product.k / split, waves * product.steps(k) / split
-    a_bytes, b_bytes = product.a_bits / 8, product.b_bits / 8
+    a_bytes, b_bytes, ctas = product.a_bits / 8, product.b_bits / 8, clusters * size
     fetched = min(m, product.m) * a_bytes / across**machine.multicast
     fetched += min(n, product.n) * b_bytes / down**machine.multicast
-    cold = product.operand_bytes * waves / (clusters * size)
-    loading = depth * fetched / machine.fetched_bytes + cold / machine.cold_bytes
+    loading = depth * fetched / machine.fetched_bytes
+    loading += product.operand_bytes * waves / ctas / machine.cold_bytes
+    zeros = a_bytes * (-product.m % m) / ceil_div(product.m, m)
+    zeros += b_bytes * (-product.n % n) / ceil_div(product.n, n)
+    loading *= 1 if 2 * max(ctas, streamers * size) > machine.sms else machine.uncrowded
+    loading += depth * zeros * min(clusters, resident) * size / machine.zero_bytes
     shared = 2 * m * a_bytes + (1 + m // mma_rows(product.arch)) * n * b_bytes / pair
+    mma = m * n * product.macs_a_value / machine.macs
     pause = promoted * (machine.pause + m * n / machine.fmas) / cooperating**2
+    most_stages = limits(product.arch).shared_bytes / (k * (m * a_bytes + n * b_bytes / pair))
     loops = machine.together(
-        depth * m * n * product.macs_a_value / machine.macs + steps * pause,
-        loading * (1 if 2 * clusters * size > machine.sms else machine.uncrowded),
+        depth * mma + steps * pause,
+        loading,
         depth * shared / machine.shared_bytes,
-        steps * machine.step,
+        (steps * machine.latency + depth * mma) / max(min(most_stages, MAX_SLOTS) - 0.5, 0.5),
+        steps * (machine.step + 2 * machine.copy),
     )
+    stored = sum([output.bits for output in product.outputs]) / 8
     running = machine.sharing(
         loops,
-        product.operand_bytes / machine.dram_bytes,
+        (product.operand_bytes + product.batch * product.m * product.n * stored)
+        / machine.dram_bytes,
         clusters * down * across * product.k * shared / machine.powered_bytes,
     )
-    ending = exchange_us(m * n * product.results * 4, split, machine)
+    sum_bytes = m * n * product.results * 4
+    ending = exchange_us(sum_bytes, split, machine)
+    ending += (
+        m
+        * n
+        * stored
+        / SUBTILE_BYTES
+        / (cooperating * WARPGROUP_WARPS * min(split, 2))
+        * machine.subtile
+    )
+    if streamers:
+        ending += combine_us(sum_bytes, machine) * (machine.uneven if streamers % left else 1)
     return machine.launch + machine.cluster * log2(size) + running + ending
 
 
