@@ -220,6 +220,7 @@ def test_a_large_product_is_repacked_and_lean(arch):
     assert ("HGMMA" if arch == "sm_90a" else "UTCHMMA") in sass_of(report)
 
 
-def test_tiny_matrices_take_the_fallback():
-    report = tvm_tirx.explain(matmul(4, 4, 4, F32, batch=(1000,)), "sm_90a")
+@pytest.mark.parametrize("shape", [(16, 16, 16), ("m", 512, 3)])
+def test_tiny_matrices_and_short_sums_take_the_fallback(shape):
+    report = tvm_tirx.explain(matmul(*shape, F32, batch=(1000,)), "sm_90a")
     assert "too small" in report.fallback_reason

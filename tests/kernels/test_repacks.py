@@ -78,13 +78,13 @@ def test_any_strides_and_start(machine):
         for i, j in T.grid(70, 41):
             C[i, j] = 0.0
             for k in range(45):
-                C[i, j] += T.float32(A[i, k]) * T.float32(B[j, k + 1])
+                C[i, j] += T.float32(A[i, k]) * T.float32(B[40 - j, k + 1])
 
     a, b, c = arguments(main)
     b, c = guarded(b, shift=1), guarded(c, shift=1)
     poison(c)
     machine.run(main.with_attr("tvm_tirx.plan", BOTH), [a, b, c])
-    assert_rounded(c, product_of(a, b[:, 1:]), 45)
+    assert_rounded(c, product_of(a, b[::-1, 1:]), 45)
     assert_guards_intact(c)
 
 

@@ -48,7 +48,7 @@ def _encoded(attrs: Any, operands: dict[str, Any], arrays: dict[str, np.ndarray]
     from tirx_harness.numsim import cases
 
     (tensor,) = filter(tirx.is_buffer_var, variables(operands["address"]))
-    start = sum(offset.value for offset in collect(operands["address"].args[1:], tirx.IntImm))
+    start = sum(simplify(offset).value for offset in list(operands["address"].args)[1:])
     dims, strides, box, steps = (
         tuple(simplify(size).value for size in operands[name])
         for name in ("dims", "strides", "box", "element_strides")

@@ -12,6 +12,7 @@ PRODUCTS = (2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0)  # of A's and B's part
 SCALE = 2.0**16  # of what is split. It brings float32's least subnormal up to bfloat16's.
 # The tensor cores round each sum toward zero, so they sum no more of K than this.
 PARTIAL_DEPTH = 32
+FEWEST_TERMS = 16  # A float32 loop rounds a shorter sum less than they do, so it takes those.
 # Up to this width, registers and time allow more care, which halves the error: the largest product
 # has a sum of its own, and the total carries its rounding errors along, as in Kahan's summation.
 COMPENSATED_COLUMNS = 32

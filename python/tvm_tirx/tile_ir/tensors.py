@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..backend.cuda.hardware import TMA
-from ..ir import collect, constant, simplify
+from ..ir import collect, constant, proves, simplify
 
 FP4 = "float4_e2m1fn"
 LINE_BYTES = 128  # of L2
@@ -33,7 +33,9 @@ def element_offset(tensor: tirx.Buffer, indices: Sequence[ir.Expr | int]) -> ir.
 
 def span(tensor: tirx.Buffer) -> ir.Expr:
     """Elements from the start of the data to just past the last one of a non-empty tensor."""
-    return simplify(element_offset(tensor, [extent - 1 for extent in tensor.shape]) + 1)
+    reversed_axes = (proves(tirx.Not(_may_ascend(step))) for step in strides(tensor))
+    last = [0 if x else extent - 1 for extent, x in zip(tensor.shape, reversed_axes, strict=True)]
+    return simplify(element_offset(tensor, last) + 1)
 
 
 def has_elements(tensor: tirx.Buffer) -> ir.Expr:

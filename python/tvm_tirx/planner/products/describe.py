@@ -12,9 +12,10 @@ from ...plan import PLAN_ATTRIBUTE
 from ...problem import Contraction, Problem
 from ...tile_ir import tensors
 from ...tile_ir.addressing import tma_refusal
+from ...tile_ir.float32 import FEWEST_TERMS
 from ...tile_ir.mma import MmaScheme, mma_verdict, shared_bits
 from ...tile_ir.ops import new_tile
-from ...tile_ir.repack import repacked
+from ...tile_ir.repack import REPACK, repacked
 from ...tiling import side_inputs
 from ...tiling.products import by_depth
 from ...tiling.schemes import scheme_of
@@ -72,10 +73,19 @@ def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
         taps=taps,
         loops=len(by_depth(problem)),
     )
-    is_tiny = product.m * product.n * product.k < _LEAST_MACS_IN_PARTS
-    if scheme.in_parts and is_tiny and PLAN_ATTRIBUTE not in problem.func.attrs:
-        raise Unsupported("its float32 matrices are too small to gain from the tensor cores")
+    if PLAN_ATTRIBUTE not in problem.func.attrs:
+        _check_gain(product)
     return product
+
+
+def _check_gain(product: ProductShape) -> None:
+    """Refuse what the fallback does more quickly."""
+    is_tiny = product.k < FEWEST_TERMS or product.m * product.n * product.k < _LEAST_MACS_IN_PARTS
+    if product.scheme.in_parts and is_tiny:
+        raise Unsupported("its float32 matrices are too small to gain from the tensor cores")
+    for side, other_rows in ("a", product.n), ("b", product.m):
+        if other_rows == 1 and product.copies(side) == [REPACK]:
+            raise Unsupported("TMA cannot address the matrix, and one vector is not worth a repack")
 
 
 def grid_sizes(problem: Problem, sizes: Sizes) -> tuple[int, int, int]:

@@ -12,12 +12,11 @@ from tvm import ir, tirx
 
 from ...ir import constant, divide, proves, seq, simplify, statements, substitute, variables
 from ...tile_ir.copies import is_matrix, loaded_value, steps_of
+from ...tile_ir.float32 import FEWEST_TERMS
 from ...tile_ir.ops import Column, Dot, Load, Recompute, Row, as_tile_op, tiles_in
 from ...tile_ir.program import Uses
 from ...tile_ir.scalars import reads_mutable_scalar
 
-# A sum of fewer terms is always recomputed, since float32 rounds it less than the tensor cores do.
-FEWEST_TERMS = 16
 _NEVER = tirx.const(False, "bool")
 
 

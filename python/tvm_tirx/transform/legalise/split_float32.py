@@ -31,6 +31,7 @@ from ...ir import (
 )
 from ...tile_ir.float32 import (
     COMPENSATED_COLUMNS,
+    FEWEST_TERMS,
     PART_DTYPE,
     PARTIAL_DEPTH,
     PARTS,
@@ -56,7 +57,7 @@ from ...tile_ir.ops import (
 from ...tile_ir.program import Program, Uses, mapped_tensors
 from ...tile_ir.repack import REPACK, Repack, repacked
 from ...tile_ir.tensors import all_of
-from .check_sums import FEWEST_TERMS, checks_after, is_float32_dot
+from .check_sums import checks_after, is_float32_dot
 from .fit_operations import WIDTH_OF_EVERY_MMA, round_up
 from .inline_tiles import without_dead_tiles
 
