@@ -10,10 +10,11 @@ from ..transform.work_sources import streaming_clusters
 from .machines import Machine
 from .work import LINE_BYTES, Transfer, Work, ceil_div
 
-_COPYING_STEPS = 20  # the time of a value that a single warpgroup copies, in instructions
+_COPYING_STEPS = 32  # the time of a value that a single warpgroup copies, in instructions
 _RECEIVED_COLUMNS = 2 * RECEIVED_VALUES  # of one piece, that a warp loads at once
 _STREAMED_SUBTILE = 1.5  # Branches between its subtiles keep them from overlapping.
-_REPACK_LAUNCH = 2.5  # what one more kernel and its scratch memory add
+_REPACK_LAUNCH = 1.0  # what one more kernel and its scratch memory add
+_REPACK_SHARE = 0.8  # of `dram_bytes`, that a repack reaches
 
 
 def estimate_us(plan: Plan, work: Work, machine: Machine) -> float:
@@ -122,7 +123,7 @@ def _step(
 
 
 def repack_us(size_bytes: float, machine: Machine) -> float:
-    return _REPACK_LAUNCH + size_bytes / machine.dram_bytes if size_bytes else 0
+    return _REPACK_LAUNCH + size_bytes / machine.dram_bytes / _REPACK_SHARE if size_bytes else 0
 
 
 def copying_us(values: float, machine: Machine) -> float:

@@ -17,6 +17,7 @@ from .product import ProductShape
 
 WIDTHS = range(8, SM.max_mma_columns + 1, 8)
 _MOST_STREAMED_WAVES = 8  # After so many, the last one matters little.
+_MOST_WAVES_IN_PARTS = 3  # Pieces share no loads, and float32's parts outgrow L2 soon.
 _MOST_VALUES = SM.warpgroup_warps * SM.warp_threads * (SM.max_thread_registers - SPARE_REGISTERS)
 
 
@@ -24,6 +25,7 @@ def outlines(
     product: ProductShape, fixed: Fields, widths: Sequence[int]
 ) -> Iterator[dict[str, Any]]:
     sms = machine_of(product.arch).sms
+    waves = _MOST_WAVES_IN_PARTS if product.scheme.in_parts else _MOST_STREAMED_WAVES
     for consumers, (cluster_m, cluster_n, cta_group) in every(
         _consumer_arrangements(product, fixed), _clusters(product, fixed)
     ):
@@ -54,7 +56,7 @@ def outlines(
                 if split_k == 1 and may_stream(fixed):
                     gain, size = least_gain(outline, product), cluster_m * cluster_n
                     last_wave = tiles % sms // size, product.steps(tile_k), sms // size
-                    if tiles < _MOST_STREAMED_WAVES * sms and streaming_clusters(*last_wave, gain):
+                    if tiles < waves * sms and streaming_clusters(*last_wave, gain):
                         yield outline | {"stream_k": gain}
 
 

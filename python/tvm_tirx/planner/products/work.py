@@ -27,9 +27,11 @@ from .product import Matrix, ProductShape
 _QUANTISING_STEPS, _DECODING_STEPS, _COLUMN_SCALING_STEPS = 16, 4, 12
 _STEP_REGISTERS = 16  # for each load of the epilogue; a call or a direct store takes twice that
 _SCALE_REGISTERS, _SCALES_IN_FLIGHT = 8, 7
-_SPLITTING_STEPS = 9  # for a float32, and twice that if its parts go to shared memory
+_SPLITTING_STEPS = 11  # for a float32, and twice that if its parts go to shared memory
 _COMPENSATING_STEPS = 5
-_LEAST_MMA_COLUMNS = 32  # Fewer take as long, while the MMA reads its A from registers.
+_IN_STEP = 2.5
+_HANDOVER_STEPS = 30_000  # for the consumers to pass the parts of a B to one another
+_LEAST_MMA_COLUMNS = 24  # Fewer take as long, while the MMA reads its A from registers.
 
 
 def work_of(plan: Plan, product: ProductShape) -> Work:
@@ -100,21 +102,24 @@ def _in_parts(work: Work, plan: Plan, product: ProductShape) -> Work:
     """The work with that of splitting float32: A always, and B unless it is repacked."""
     m, n, k, parts = plan.tile_m, plan.tile_n, plan.tile_k, product.scheme.parts(plan.tile_k)
     blocks, consumers = m // mma_rows(product.arch), plan.cooperating_consumers
-    sums = _sums_a_result(plan, product)
+    sums, splitting = _sums_a_result(plan, product), m * k * len(product.a) * _SPLITTING_STEPS
     work = replace(
         work,
         macs=m * max(n, _LEAST_MMA_COLUMNS) * k * product.macs_a_value,
         mma_bytes=m * k * product.a_bits / 8 + blocks * n * k * 2 * product.macs_a_value,
-        before_dot=m * k * len(product.a) * _SPLITTING_STEPS,
+        before_dot=splitting * 2 / (1 + parts),  # All but the first partly run under dots.
         after_dot=m * n * product.results * parts * (_COMPENSATING_STEPS if sums > 1 else 1),
         ring_columns=work.ring_columns * sums,
         other_columns=PARTS * blocks * k // 2 * len(product.a),
     )
     if plan.copy_b == REPACK:
-        return work
+        # Consumers sometimes fall into step, and then none runs dots while the others split.
+        in_step = _IN_STEP * splitting / parts * (consumers > 1)
+        return replace(work, after_dot=work.after_dot + in_step)
     # Every warp splits as many of B's values as the fullest, and the consumers wait for them all.
     held = -(-max(n, PARTIAL_DEPTH) // m) * m * min(n, PARTIAL_DEPTH) * parts * len(product.b)
-    in_step = (work.before_dot + work.after_dot + held * 2 * _SPLITTING_STEPS) * consumers**2
+    in_step = splitting + work.after_dot + held * 2 * _SPLITTING_STEPS + parts * _HANDOVER_STEPS
+    in_step *= consumers**2
     tiles = len(product.b) * PARTS * parts * slot_bytes(n * k // parts, 16)
     return replace(work, before_dot=0, after_dot=in_step, other_bytes=work.other_bytes + tiles)
 
