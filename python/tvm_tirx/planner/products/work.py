@@ -27,9 +27,10 @@ from .product import Matrix, ProductShape
 _QUANTISING_STEPS, _DECODING_STEPS, _COLUMN_SCALING_STEPS = 16, 4, 12
 _STEP_REGISTERS = 16  # for each load of the epilogue; a call or a direct store takes twice that
 _SCALE_REGISTERS, _SCALES_IN_FLIGHT = 8, 7
+_PIECE_REGISTERS = 4  # that stream-K keeps through the loop
 _SPLITTING_STEPS = 11  # for a float32, and twice that if its parts go to shared memory
 _COMPENSATING_STEPS = 5
-_IN_STEP = 2.5
+_IN_STEP = 2.5  # times the splitting, which consumers that fall into step add on average
 _HANDOVER_STEPS = 30_000  # for the consumers to pass the parts of a B to one another
 _LEAST_MMA_COLUMNS = 24  # Fewer take as long, while the MMA reads its A from registers.
 
@@ -113,7 +114,6 @@ def _in_parts(work: Work, plan: Plan, product: ProductShape) -> Work:
         other_columns=PARTS * blocks * k // 2 * len(product.a),
     )
     if plan.copy_b == REPACK:
-        # Consumers sometimes fall into step, and then none runs dots while the others split.
         in_step = _IN_STEP * splitting / parts * (consumers > 1)
         return replace(work, after_dot=work.after_dot + in_step)
     # Every warp splits as many of B's values as the fullest, and the consumers wait for them all.
@@ -139,8 +139,8 @@ def _registers(plan: Plan, product: ProductShape) -> int:
     )
     if on_blackwell:
         dots = min(SUBTILE_REGISTERS, plan.tile_n // 2) * sums
-    stored_by_threads = not (plan.store_stages and product.stores_by_tma)
-    steps = product.epilogue_loads + 2 * (product.epilogue_calls + stored_by_threads)
+    storing = 2 if not plan.store_stages else 0 if product.stores_by_tma else 3
+    steps = product.epilogue_loads + 2 * product.epilogue_calls + storing
     epilogue = _STEP_REGISTERS * min(steps, 3)
     epilogue = max(epilogue, (RECEIVED_VALUES + _STEP_REGISTERS) * bool(plan.stream_k))
     if product.block:  # Subtiles are twice as wide, and wait for their maxima.
@@ -165,6 +165,7 @@ def _prologue_registers(plan: Plan, product: ProductShape) -> int:
     """A packed in pairs, and for two rows of each strip, this step's groups and the next one's."""
     strips = plan.tile_m // (plan.cooperating_consumers * WARPGROUP_WARPS * STRIP_ROWS)
     if product.scheme.in_parts:
-        return strips * len(product.a) * PARTS * plan.tile_k // 4
+        parts = strips * len(product.a) * PARTS * plan.tile_k // 4
+        return parts + _PIECE_REGISTERS * bool(plan.stream_k)
     groups = sum(plan.tile_k // gcd(plan.tile_k, size) for a in product.a for size in a.groups)
     return _STEP_REGISTERS + strips * (len(product.a) * plan.tile_k // 4 + 4 * groups)
