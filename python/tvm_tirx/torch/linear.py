@@ -11,12 +11,14 @@ from . import programs
 from .activations import check_activation, from_kept, from_products, gated_tangent, slope
 from .derivatives import Derivatives, Gradients, bilinear_tangent
 from .kernels import (
+    Layout,
     addressable,
     as_rows,
     check,
     check_alike,
     compact,
     define,
+    dtype_of,
     form_of,
     launch,
     memo_for,
@@ -112,7 +114,7 @@ def run_linear(
     if not out.numel():
         return out
     (n, k), matrices = weight.shape, [as_rows(x), weight, *([] if up is None else [up])]
-    operands, layouts = zip(*map(addressable, matrices), strict=True)
+    operands, layouts = zip(*map(_operand, matrices), strict=True)
     # The number of tokens varies. It is K in a weight's gradient, where both lie by columns.
     sums_tokens = all(layout.by_columns for layout in layouts)
     sizes = (len(operands[0]), n, "k") if sums_tokens else ("m", n, k)
@@ -125,6 +127,13 @@ def run_linear(
     if k and all(passed.data_ptr() == own.data_ptr() for passed, own in pairs):
         memo["without copies"] = out.shape, kernel
     return out
+
+
+def _operand(matrix: Tensor) -> tuple[Tensor, Layout]:
+    """A contiguous matrix goes as it is, since the kernel repacks unaligned rows where it pays."""
+    if matrix.numel() and matrix.stride() == (matrix.shape[1], 1):
+        return compact(matrix), Layout(dtype_of(matrix), False, True)
+    return addressable(matrix)
 
 
 def _keeping(

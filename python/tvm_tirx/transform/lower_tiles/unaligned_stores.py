@@ -4,7 +4,7 @@ A fragment's own order would touch eight lines of memory with each instruction.
 """
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import batched, product
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
@@ -17,6 +17,8 @@ from ...tile_ir.tensors import element_offset, strides
 from ..layouts import SharedLayout
 from .memory import GlobalMemory
 from .subtile import Subtile
+
+_IN_FLIGHT = 16  # elements, each in a register
 
 
 def store_along_rows(
@@ -36,15 +38,19 @@ def store_along_rows(
     height, width = (constant(op.tensor.shape[axis] - corner[axis]) for axis in (-2, -1))
     find_height, height = pinned("height", height)
     find_width, width = pinned("width", tirx.min(width, staged.columns - along))
-    values, (pitch, step) = local("values", f"uint{bits}", len(places)), strides(op.tensor)[-2:]
+    values, (pitch, step) = local("values", f"uint{bits}", _IN_FLIGHT), strides(op.tensor)[-2:]
     yield pin, find_first, find_height, find_width, tirx.AllocBuffer(values)
 
-    yield T.cuda.warp_sync()
-    for i, (row, column) in enumerate(places):
+    def read(i: int, row: int, column: int) -> Code:
         offset = staged.swizzled_offset(row + down, tirx.min(column + along, staged.columns - 1))
-        yield ptx(f"ld.shared.b{bits}", values[i], kernel.shared_address(start + offset))
-    yield T.cuda.warp_sync()
-    for i, (row, column) in enumerate(places):
+        return ptx(f"ld.shared.b{bits}", values[i], kernel.shared_address(start + offset))
+
+    def write(i: int, row: int, column: int) -> Code:
         address = memory.address(op.tensor, first + (row * pitch + column * step))
         inside = tirx.all(row < height, column < width)
-        yield ptx(f"st.global.u{bits}", address, values[i], pred=inside)
+        return ptx(f"st.global.u{bits}", address, values[i], pred=inside)
+
+    yield T.cuda.warp_sync()
+    for batch in batched(places, _IN_FLIGHT):
+        yield [move(i, *place) for move in (read, write) for i, place in enumerate(batch)]
+    yield T.cuda.warp_sync()
