@@ -1,8 +1,10 @@
 """Stream-K divides the last wave's K loops among the clusters, and sums them in a fixed order."""
 
+import re
+
 import numpy as np
 import pytest
-from binaries import assert_lean
+from binaries import assert_lean, sass_of
 from hypothesis import given
 from hypothesis import strategies as st
 from machines import ALL_CHECKERS, GPU, SIMULATOR, check_matmul, on_each_machine, poison
@@ -88,4 +90,6 @@ def test_it_repeats_bit_for_bit_whoever_finishes(monkeypatch):
 @pytest.mark.parametrize("tile_n", [16, 256])
 def test_it_neither_spills_nor_stalls_the_dots(arch, tile_n):
     plan = {"tile_m": 128, "tile_n": tile_n, "stream_k": 8}
-    assert_lean(tvm_tirx.explain(matmul(1000, 4096, 4096).with_attr("tvm_tirx.plan", plan), arch))
+    report = tvm_tirx.explain(matmul(1000, 4096, 4096).with_attr("tvm_tirx.plan", plan), arch)
+    assert_lean(report)
+    assert not re.search(r"HGMMA.*R2UR.*HGMMA", sass_of(report), re.DOTALL)

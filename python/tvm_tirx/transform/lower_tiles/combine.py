@@ -225,9 +225,10 @@ class ScratchCombine(Combine):
             yield _assign(self.sent, self.sent[0] | due[0])
             waits = tirx.all(tirx.Not(has(self.sent[0])), has(every), seen[0] != others)
             read = ptx("atom.acquire.gpu.global.add.u32", seen[0], counter, zero)
-            keeps_on = tirx.all(waits, tries[0] < _PATIENCE)
-            yield tirx.While(keeps_on, seq(read, _assign(tries, tries[0] + 1)))
+            look = when(waits, read), _ballot(due, waits), _assign(tries, tries[0] + 1)
+            # The lanes loop together, or ptxas would stop using uniform registers for the dots.
             yield _ballot(due, waits)
+            yield tirx.While(tirx.all(due[0] > zero, tries[0] < _PATIENCE), seq(look))
 
         yield map(tirx.AllocBuffer, (due, seen, tries)), _assign(seen, 0), _assign(tries, 0)
         yield _ballot(due, tirx.all(has(every), self._owner(strip, across) != self.number))
