@@ -13,6 +13,7 @@ from tvm.script import tirx as T
 
 from .. import tile
 from ..arithmetic.number_formats import HALVES
+from ..backend.cuda.warps import has_tensor_memory
 from ..ir import variables
 from ..plan import PLAN_ATTRIBUTE, Plan
 from ..planner.machines import machine_of
@@ -82,7 +83,7 @@ def expert_layer(
 def grouped_program(
     shape: GroupedShape, epilogue: Epilogue, plan: Plan, arch: str, planned: bool = True
 ) -> tirx.PrimFunc:
-    """The product in the tiles of `plan`. If `planned`, it keeps its consumers and its cluster."""
+    """The product in the tiles of `plan`. If `planned`, it keeps its turns and its cluster."""
     groups, n, k, dtype, out = shape.groups, shape.n, shape.k, shape.dtype, shape.out_dtype
     rows, blocks = tirx.Var("rows", "int32"), -(-k // SCALE_BLOCK)
     tokens = tirx.Var("tokens", "int32") if shape.gathered else rows
@@ -110,8 +111,12 @@ def grouped_program(
 
     body = with_quick_sigmoids(main.body) if out in HALVES else main.body
     func = tirx.PrimFunc(list(filter(variables(body).__contains__, main.params)), body)
-    fields = {name: getattr(plan, name) for name in ("consumers", "ping_pong", "cta_group")}
-    fields |= {"cluster_m": plan.cluster_size}
+    fields = {
+        "ping_pong": plan.ping_pong,
+        "cluster_m": plan.cluster_size,
+        "cta_group": plan.cta_group,
+    }
+    fields |= {} if has_tensor_memory(arch) else {"consumers": plan.consumers}
     return func.with_attr({**main.attrs, **({PLAN_ATTRIBUTE: fields} if planned else {})})
 
 

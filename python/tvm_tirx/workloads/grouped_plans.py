@@ -165,7 +165,7 @@ class GroupedSpace:
             sparse_side="",
             decoded_side="",
             epilogue_loads=0,
-            epilogue_calls=int(shape.activated),
+            epilogue_calls=shape.activated * shape.outputs,
             copies_side_inputs=not self._is_aligned,
             stores_by_tma=True,
             block=0,
