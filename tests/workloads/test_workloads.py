@@ -321,6 +321,13 @@ def test_odd_sizes_have_a_default_plan_on_hopper(func):
     assert "HGMMA" in sass_of(tvm_tirx.explain(func, "sm_90a"))
 
 
+def test_grouped_formats_that_no_dot_takes_are_named():
+    with pytest.raises(ValueError, match=r"dtype must be one of .* not 'int8'"):
+        workloads.grouped_matmul(2, 64, 64, "int8")
+    with pytest.raises(ValueError, match="not transposed"):
+        workloads.grouped_matmul(2, 64, 64, E4M3, transposed=True)
+
+
 def test_no_cluster_straddles_two_groups():
     func = workloads.grouped_matmul(8, 4096, 4096, target="sm_100a")
     assert tvm_tirx.explain(func, "sm_100a").plan.cluster_m == 2

@@ -23,6 +23,7 @@ from .grouped_plans import SCALE_BLOCK, GroupedShape, grouped_plan
 
 type Epilogue = Callable[..., Sequence[tile.Tile]]  # from the products to the outputs
 
+_DTYPES = "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"
 _TYPICAL_GROUP = 512  # rows, where the caller names no number
 
 
@@ -53,6 +54,8 @@ def grouped_matmul(
         transposed: The weights are (groups, k, n).
         keep_products: The kernel also stores each product as it is.
     """
+    if dtype not in _DTYPES:
+        raise ValueError(f"dtype must be one of {_DTYPES}, not {dtype!r}")
     out_dtype = out_dtype or ("bfloat16" if "float8" in dtype else dtype)
     if transposed and "float8" in dtype:
         raise ValueError(f"weights of {dtype} must be (groups, n, k), so not transposed")
