@@ -32,6 +32,7 @@ SMALL = [
     for family in FAMILIES
     for name, kind in kinds_of(family).items()
 ]
+RUNNABLE = [spec for spec in SMALL if spec[:2] != ("float32", "large")]  # which has no small case
 NOT_QUICK_ON_LLVM = "schedules", "models", "builds"
 
 
@@ -48,14 +49,16 @@ def run_command(folder, *arguments):
     return status, results["cases"]
 
 
-@pytest.mark.parametrize("spec", [x for x in SMALL if x.family not in NOT_QUICK_ON_LLVM], ids=str)
+@pytest.mark.parametrize(
+    "spec", [x for x in RUNNABLE if x.family not in NOT_QUICK_ON_LLVM], ids=str
+)
 def test_the_first_interface_of_each_kind_matches_its_reference(spec):
     case = spec.make("cpu")
     check_on_llvm(case, next(iter(case.ours.values())))
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("spec", SMALL, ids=str)
+@pytest.mark.parametrize("spec", RUNNABLE, ids=str)
 def test_each_interface_matches_and_each_program_assembles(spec):
     case = spec.make("cpu")
     for name, contender in case.ours.items():
