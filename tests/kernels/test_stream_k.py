@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from machines import ALL_CHECKERS, GPU, SIMULATOR, check_matmul, on_each_machine, poison
 from plans import PAIR, PLAIN
 from programs import arguments, matmul
+from tvm import te
 
 import tvm_tirx
 from tvm_tirx.transform.lower_tiles import combine
 from tvm_tirx.transform.work_sources import streaming_clusters
+from tvm_tirx.workloads import attention
 
 STREAMED = PLAIN | {"stream_k": 1}
 PLANS = {
@@ -53,6 +55,18 @@ def test_plan(machine, name):
             check=ALL_CHECKERS,
             **form,
         )
+
+
+@on_each_machine
+def test_an_output_of_64_bits_has_a_counter_for_each_subtile(machine):
+    check_matmul(machine, (256, 64, 264), STREAMED, out_dtype="float64")
+
+
+def test_only_a_product_of_plain_loops_can_stream():
+    x = te.placeholder((256, 256))
+    for func in te.create_prim_func([x, te.compute(x.shape, lambda *i: x[i] * 2)]), attention(64):
+        with pytest.raises(tvm_tirx.ScheduleError, match="stream_k"):
+            tvm_tirx.explain(func.with_attr("tvm_tirx.plan", {"stream_k": 1}), "sm_90a")
 
 
 def test_pairs_of_ctas_after_a_whole_wave():

@@ -95,7 +95,9 @@ def _candidates(space_at: Callable[[int], ProductSpace], fixed: Fields) -> Itera
         for plan in (found.plan for found in ranked if found[:2] == ranked[0][:2]):
             outline = _outline(plan)
             gain = least_gain(outline, space.product.turned(plan.swap))
-            streamed = [{"stream_k": gain, "split_k": 1}] * may_stream(fixed)
+            streamed = [{"stream_k": gain, "split_k": 1}] * may_stream(
+                fixed, plan.cluster_m * plan.cluster_n
+            )
             for change in {"stream_k": 0}, *streamed:
                 if (key := tuple((fields := {**outline, **change, **fixed}).items())) not in seen:
                     seen.add(key)

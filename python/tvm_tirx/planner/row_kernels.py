@@ -27,6 +27,7 @@ _STEP_COLUMNS, _LEAST_FOLDED_COLUMNS = 64, 128
 _MOST_STEP_VALUES = 64  # of one tile, in one thread
 _ONLY_FOR_DOTS = [
     "swap",
+    "stream_k",
     "ping_pong",
     "cluster_m",
     "cluster_n",

@@ -79,7 +79,7 @@ class _LegalForm:
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         rows, columns = shape(self.dots[0].result if self.dots else self.stores[0].tile)
         given = {"tile_m": rows, "tile_n": columns, "tile_k": self.tile_k}
-        given |= {name: DEFAULTS[name] for name in ("swap", "split_k", *_BY_EACH_COPY)}
+        given |= {name: DEFAULTS[name] for name in ("swap", "split_k", "stream_k", *_BY_EACH_COPY)}
         for name in (name for name in given if fixed.get(name, given[name]) != given[name]):
             raise ScheduleError(
                 f"the tile program has {name}={given[name]}, but its plan says {fixed[name]}"

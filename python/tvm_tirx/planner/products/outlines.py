@@ -53,16 +53,19 @@ def outlines(
                     "split_k": split_k,
                 }
                 yield outline | {"stream_k": fixed.get("stream_k", 0)}
-                if split_k == 1 and may_stream(fixed):
+                if split_k == 1 and may_stream(fixed, cluster_m * cluster_n):
                     gain, size = least_gain(outline, product), cluster_m * cluster_n
                     last_wave = tiles % sms // size, product.steps(tile_k), sms // size
                     if tiles < waves * sms and streaming_clusters(*last_wave, gain):
                         yield outline | {"stream_k": gain}
 
 
-def may_stream(fixed: Fields) -> bool:
-    """Whether it is ours to choose. Whoever fixes `split_k` has said how K is divided."""
-    return "stream_k" not in fixed and "split_k" not in fixed
+def may_stream(fixed: Fields, cluster_size: int) -> bool:
+    """Whether it is ours to choose. Whoever fixes `split_k` has said how K is divided.
+
+    Clusters of more than two do not all fit at once, though the launcher takes them to.
+    """
+    return cluster_size <= 2 and "stream_k" not in fixed and "split_k" not in fixed
 
 
 def least_gain(outline: Fields, product: ProductShape) -> int:

@@ -27,7 +27,7 @@ from ...ir.build import (
 )
 from ...ir.host_queries import Address
 from ...tile_ir.ops import SumSplits, shape
-from ...tile_ir.stream_k import RECEIVED_VALUES, counters_a_tile
+from ...tile_ir.stream_k import RECEIVED_VALUES, WIDEST_BITS, counters_a_tile
 from ..channels import INBOX, Barrier, Receive, address_in, ring_named, slot_offset
 from ..layouts import FragmentLayout
 from ..work_sources import COUNTERS, PARTIALS
@@ -151,8 +151,8 @@ class ScratchCombine(Combine):
     """
 
     def __init__(self, sums: list[SumSplits], cores: TensorCores, bits: int) -> None:
-        super().__init__(sums, cores, bits)
-        self.width = SUBTILE_ROW_BYTES * 8 // bits
+        super().__init__(sums, cores, min(bits, WIDEST_BITS))
+        self.width = SUBTILE_ROW_BYTES * 8 // self.bits
         self.across = -(-self.layout.columns // self.width)
         self.piece = sums[0].piece
         self.sharers = [local(name, "int32") for name in ("first", "last", "following")]

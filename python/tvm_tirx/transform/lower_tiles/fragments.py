@@ -63,6 +63,11 @@ class FusedRun:
 
     def lower(self) -> Code:
         if self._combine:
+            own, every = (
+                sum(isinstance(x, Store) for x in steps)
+                for steps in (self.steps, self.cores.kernel.ops)
+            )
+            assert own == every, "a store outside this run would write sums that are not finished"
             return self._combine.around(self._compute)
         return every_subtile(self.layout, self._subtile_bits, self._compute)
 
