@@ -27,6 +27,7 @@ from .product import Matrix, ProductShape
 _QUANTISING_STEPS, _DECODING_STEPS, _COLUMN_SCALING_STEPS = 16, 4, 12
 _STEP_REGISTERS = 16  # for each load of the epilogue; a call or a direct store takes twice that
 _SCALE_REGISTERS, _SCALES_IN_FLIGHT = 8, 7
+_COPYING_FETCHES = 1.5  # The least that threads take to copy a tile, however small.
 _PIECE_REGISTERS = 4  # that stream-K keeps through the loop
 _SPLITTING_STEPS = 11  # for a float32, and twice that if its parts go to shared memory
 _COMPENSATING_STEPS = 5
@@ -48,6 +49,7 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
     column_scales = blocks * n / 4 / plan.cooperating_consumers * product.scales_by_column(n)
     fetches = 1 + column_scales / _SCALES_IN_FLIGHT
     on_blackwell, promoted = has_tensor_memory(product.arch), bool(scheme.promotion_depth)
+    fetches *= k / scheme.promotion_depth if promoted and product.has_scales else 0
 
     def load(matrix: Matrix, axis: str, width: int, copy: str) -> Transfer:
         rows, columns = (k, width) if matrix.transposed else (width, k)
@@ -76,7 +78,7 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         macs=m * n * k * product.macs_a_value,
         mma_bytes=a_bytes + blocks * b_bytes,  # Each block of rows reads all of B again.
         waits=promoted or (scheme.sparse and not on_blackwell),
-        fetches=k / scheme.promotion_depth * fetches if promoted and product.has_scales else 0,
+        fetches=fetches + _COPYING_FETCHES * sum(load.by_threads for load in loads),
         before_dot=m * k * len(product.a) * _DECODING_STEPS if packed else 0,
         after_dot=m * n * results * scaling if promoted else 0,
         epilogue=m * n * _QUANTISING_STEPS if product.block else 0,
