@@ -27,6 +27,7 @@ def lower_relax(mod: IRModule) -> IRModule:
         transform.DecomposeOpsForInference(),
         transform.CanonicalizeBindings(),
         with_reshapes_merged,
+        without_round_trips,
         transform.LegalizeOps(ours, skip_ops=laid_out),
         transform.CanonicalizeBindings(),
         with_channels_last,

@@ -116,6 +116,14 @@ def test_sampling_far_along_the_axes_of_a_volume(device):
     check(function, device, x, grid, roundings=4)
 
 
+def test_attention_copies_no_keys_to_group_or_transpose_them():
+    q, k = normal(2, 8, 3, 64), normal(2, 2, 50, 64)
+    program = export(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), q, k, k + 1)
+    with tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}):
+        main = tvm.relax.get_pipeline("tvm_tirx")(to_relax(program))["main"].script()
+    assert "tvm_tirx_attention" in main and main.count("transpose") == 1  # that of the result
+
+
 @on_each_device
 def test_attention_with_negative_scores_shared_heads_and_a_mask(device):
     def function(q, k, v, mask):

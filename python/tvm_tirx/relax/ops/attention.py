@@ -12,6 +12,7 @@ from ...arithmetic.number_formats import HALVES
 from ...backend.cuda.hardware import SM
 from ...ir import proves, substitute
 from ...target import is_accelerated
+from ..graphs import transposed
 from ..linking import Functions
 from .definition import Index, OpCall, broadcast, dtype_of, int64, like, tensor, wide, wide_dtype
 from .reductions import Rows, largest_number
@@ -32,9 +33,11 @@ def lower_attention(
     func = _fused(call, target) if is_accelerated(target) else None
     if func is None:
         return _unfused(builder, call)
+    operands = [_as_it_lies(builder, x) for x in call.args]
+    func = _with_heads_inside(func, [is_inside for _, is_inside in operands] + [True])
     same = (name for name, known in kernels.items() if structural_equal(known, func))
     kernels.setdefault(symbol := next(same, f"tvm_tirx_attention_{len(kernels)}"), func)
-    return relax.call_dps_packed(symbol, relax.Tuple(call.args), call.ty)
+    return relax.call_dps_packed(symbol, relax.Tuple([x for x, _ in operands]), call.ty)
 
 
 def _scale(attrs: Any) -> float | None:
@@ -52,13 +55,22 @@ def _fused(call: relax.Call, target: Target) -> tirx.PrimFunc | None:
     if not plain or other_sizes or size not in _HEAD_SIZES or str(q.dtype) not in HALVES:
         return None
     options = size, mask is not None, str(q.dtype), _scale(call.attrs)
-    return _heads_inside(workloads.attention(*options, target=target))
+    return workloads.attention(*options, target=target)
 
 
-def _heads_inside(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """The same function, on tensors of (batch, length, heads, head size)."""
+def _as_it_lies(builder: relax.BlockBuilder, x: ir.Expr) -> tuple[ir.Expr, bool]:
+    """The tensor to pass for `x`, which spares a transpose, and whether its heads are inside."""
+    source, axes = transposed(builder, x)
+    return (source, False) if axes == [0, 2, 1, 3] else (x, True)
+
+
+def _with_heads_inside(func: tirx.PrimFunc, which: list[bool]) -> tirx.PrimFunc:
+    """The same function, with those of its tensors as (batch, length, heads, head size)."""
     params, views, inner = [], [], {}
-    for old in func.params:
+    for old, is_inside in zip(func.params, which, strict=True):
+        if not is_inside:
+            params.append(old)
+            continue
         batch, heads, length, size = old.shape
         params.append(tirx.decl_buffer((batch, length, heads, size), old.dtype, old.name))
         pitch = heads.astype("int64") * size

@@ -66,7 +66,14 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Gives every operand the same batch and heads, and makes the mask one that is added."""
+    """Gives every operand the same batch and heads, and makes the mask one that is added.
+
+    Grouped heads stay as they are where the fused kernel can take them.
+    """
+    may_fuse = attn_mask is None and q.itemsize == 2 and q.ndim == k.ndim == v.ndim == 4
+    is_alike = may_fuse and sym_eq((q.shape[0], *k.shape), (k.shape[0], *v.shape))
+    if enable_gqa and statically_known_true(is_alike):
+        return NotImplemented
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     masks = [] if attn_mask is None else [attn_mask]
