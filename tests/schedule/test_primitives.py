@@ -132,7 +132,7 @@ def test_a_function_that_is_no_problem_is_refused():
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 @pytest.mark.parametrize(
-    "shape", [(4096, 4096, 4096), (16, 4096, 4096), (128, 128, 32768), (8192, 8192, 512)]
+    "shape", [(4096, 4096, 4096), (16, 4096, 4096), (128, 128, 32768), ("m", 8192, 512)]
 )
 def test_the_automatic_choice_prints_as_a_schedule(shape, arch):
     func = matmul(*shape)
@@ -140,6 +140,13 @@ def test_the_automatic_choice_prints_as_a_schedule(shape, arch):
     exec(str(automatic), {"s": (edited := Schedule(func, arch))})
     assert edited.steps == automatic.steps
     assert edited.plan(arch) == tvm_tirx.explain(func, arch).plan
+
+
+@pytest.mark.parametrize("shape", [(2048, 2048, 2047), (64, 64, 63), (512, 512, 512, "float32")])
+def test_it_keeps_the_copies_that_tma_cannot_make(shape):
+    plan = Schedule.automatic(matmul(*shape), "sm_90a").plan("sm_90a")
+    default = tvm_tirx.explain(matmul(*shape), "sm_90a").plan
+    assert (plan.copy_a, plan.copy_b) == (default.copy_a, default.copy_b) != ("tma", "tma")
 
 
 @pytest.mark.parametrize("function", [transposed_sum, softmax])

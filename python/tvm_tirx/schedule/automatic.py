@@ -76,7 +76,10 @@ def _loads(problem: Problem, tensor: Tensor, plan: Plan, side: str) -> list[Step
     copy_kind = plan.copy_kind(side)
     if copy_kind.copy == "none":
         return [Step(tensor.name, "cache_after", ("plain",))]
-    steps = [Step(tensor.name, "cache_after", ("tma", vars(plan)[f"eviction_{side}"]))]
+    if copy_kind.copy == "repack":  # No step names it, so it is left to the planner.
+        return []
+    by_tma = "tma", vars(plan)[f"eviction_{side}"]
+    steps = [Step(tensor.name, "cache_after", by_tma if copy_kind.copy == "tma" else ("plain",))]
     cache = _last_tensor(problem, steps)
     steps += [Step(cache, "set_stages", (plan.stages,))]
     return steps + [Step(cache, "cache_after", (copy_kind.read,))] * (copy_kind.read != "none")

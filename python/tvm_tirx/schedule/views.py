@@ -12,6 +12,7 @@ from ..backend.cuda import hardware
 from ..backend.cuda.warps import has_tensor_memory
 from ..errors import DescriptorError, ScheduleError, Unsupported
 from ..plan import PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE, Plan, requested_fields
+from ..planner.variants import plan_variants
 from ..problem import recognise_any
 from ..problem.graph import as_text
 from ..target import TargetLike, architecture
@@ -55,7 +56,11 @@ class Schedule:
         kept = {name: x for name, x in requested_fields(func).items() if name in _BEYOND_STEPS}
         func = func.without_attr(SCHEDULE_ATTRIBUTE).without_attr(PLAN_ATTRIBUTE)
         schedule = cls(func.with_attr(PLAN_ATTRIBUTE, kept) if kept else func, target)
-        return schedule.replay(steps_of(schedule._problem, schedule.plan(target)))
+        plan, problem = schedule.plan(target), schedule._problem
+        if problem.contractions:  # A symbolic size has several kernels, chosen together.
+            variants = plan_variants(problem, architecture(target))
+            plan = [variant.plan for variant in variants if not variant.is_spare][-1]
+        return schedule.replay(steps_of(problem, plan))
 
     @property
     def steps(self) -> tuple[Step, ...]:
