@@ -13,7 +13,7 @@ mod recent;
 mod reflection;
 mod runtime;
 mod scratch;
-pub mod stream_k;
+mod stream_k;
 mod tensors;
 
 use std::sync::Once;

@@ -16,7 +16,7 @@ pub fn register() -> tvm_ffi::Result<()> {
 /// It is 0 unless that saves `least_gain` steps. Otherwise it is more than `tiles`, and no run is
 /// empty. A whole number of clusters for each tile is preferred: each then has one piece, and
 /// neighbouring tiles read their common operands at the same time.
-pub fn streaming_clusters(tiles: i64, steps: i64, resident: i64, least_gain: i64) -> i64 {
+fn streaming_clusters(tiles: i64, steps: i64, resident: i64, least_gain: i64) -> i64 {
     // A kernel multiplies a place among all the steps by a number of clusters, in 32 bits.
     let fits = steps.saturating_mul(resident * resident) <= i32::MAX.into();
     if tiles.min(steps).min(least_gain) <= 0 || !fits {

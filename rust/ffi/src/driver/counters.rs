@@ -12,7 +12,7 @@ use std::sync::Mutex;
 use super::{Driver, SUCCESS, Stream};
 use crate::boundary::Result;
 
-pub const KEPT_COUNTERS: usize = 1 << 14;
+pub const KEPT_COUNTERS: usize = 16384;
 /// Nothing tells us that a stream has been destroyed, so only this many keep counters.
 const MOST_STREAMS: usize = 256;
 const NOT_CAPTURED: i32 = 0;
