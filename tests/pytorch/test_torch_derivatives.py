@@ -46,6 +46,12 @@ def forward_over_backward(layer, x, *rest):
         return forward_ad.unpack_dual(first).tangent
 
 
+def batched_backward(layer, x, *rest):
+    y = layer(x := x.clone().requires_grad_(), *rest)
+    gradients = torch.stack([y, y.flip(0)]).detach()
+    return vmap(lambda dy: torch.autograd.grad(y, x, dy, retain_graph=True)[0])(gradients)
+
+
 def along(layer):
     return lambda *inputs: jvp(layer, inputs, tuple(x.flip(0) for x in inputs))[1]
 
@@ -62,6 +68,7 @@ TRANSFORMS = {
     "hessian": lambda f, *x: hessian(total(f), 3)(*x),
     "twice backward": twice_backward,
     "batched backward": lambda f, *x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+    "vmap of backward": batched_backward,
     "compiled jvp": lambda f, *x: torch.compile(along(f), backend="aot_eager")(*x),
 }
 

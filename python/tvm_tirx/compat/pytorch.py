@@ -42,6 +42,13 @@ def is_composite(operator: Any) -> bool:
     return isinstance(operator, torch._ops.OpOverload) and bool(operator._can_decompose())
 
 
+def unbatched(x: torch.Tensor) -> torch.Tensor:
+    """The tensor inside any wrappers of `vmap`."""
+    while torch._C._functorch.is_batchedtensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
+
+
 def forward_level() -> int:
     """The innermost level of forward differentiation, which is negative outside any."""
     return int(forward_ad._current_level)

@@ -67,7 +67,7 @@ def has_tangent(*arguments: Any) -> bool:
     is_traced = private.dispatch_stack_depth() or private.are_transforms_active()
     if private.forward_level() < 0 and not is_traced:
         return False
-    tensors = (x for x in arguments if isinstance(x, Tensor))
+    tensors = (private.unbatched(x) for x in arguments if isinstance(x, Tensor))
     return any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors)
 
 
