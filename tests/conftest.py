@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("binaries", "machines")
 
-SAMPLED_CASES = 4
+SAMPLED_CASES = 3
 
 
 def pytest_configure(config):

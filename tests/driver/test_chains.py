@@ -50,7 +50,8 @@ def expected(x, gate, up, down, normalised=False):
 @on_each_machine
 def test_an_mlp_is_two_kernels(machine):
     func = mlp(150)
-    assert len(tvm_tirx.explain(func, machine.arch).plans) == 2
+    heading, *parts = str(tvm_tirx.explain(func, machine.arch)).splitlines()
+    assert heading.count(", then ") == 1 and not any("left to TVM" in line for line in parts)
     machine.run(func, args := exact_arguments(func, 150), ALL_CHECKERS)
     np.testing.assert_array_equal(args[-1], expected(*args[:-1]))
 

@@ -1,6 +1,7 @@
 """Imported operators mean what PyTorch says, on the inputs that its database leaves out."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -121,7 +122,8 @@ def test_attention_copies_no_keys_to_group_or_transpose_them():
     program = export(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), q, k, k + 1)
     with tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}):
         main = tvm.relax.get_pipeline("tvm_tirx")(to_relax(program))["main"].script()
-    assert "tvm_tirx_attention" in main and main.count("transpose") == 1  # that of the result
+    assert "tvm_tirx_attention" in main and "broadcast" not in main
+    assert len(re.findall(r"transpose\w*\(", main)) == 1  # that of the result
 
 
 @on_each_device
@@ -130,6 +132,7 @@ def test_attention_with_negative_scores_shared_heads_and_a_mask(device):
         attend = F.scaled_dot_product_attention
         return (
             attend(q.abs(), -2 * k.abs(), v, is_causal=True, enable_gqa=True),
+            attend(q, k, v[..., :32], enable_gqa=True),
             attend(q[0, :2], k[0], v[0], mask, scale=0.3),
         )
 

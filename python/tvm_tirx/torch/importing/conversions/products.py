@@ -73,7 +73,7 @@ def _convolution(builder: Any, out: Result, x: Any, weight: Any, bias: Any, *opt
 def _attention(builder: Any, out: Result, q: Any, k: Any, v: Any, *options: Any) -> ir.Expr:
     """Convert scaled_dot_product_attention to `relax.nn.attention`.
 
-    The decomposition leaves four axes, one batch, and a float mask.
+    The decomposition leaves four axes, as many heads of keys as of queries, and a float mask.
     """
     mask, dropout, is_causal, scale, _ = options
     if dropout:
