@@ -3,11 +3,14 @@
 from dataclasses import replace
 from math import inf
 
+import numpy as np
 import pytest
+import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from machines import GPU, assert_rounded, check_matmul, on_each_machine, poison, product_of
 from programs import arguments, matmul
+from tvm import te, tirx
 
 import tvm_tirx
 from tvm_tirx.planner.cost import estimate_us
@@ -72,3 +75,33 @@ def test_both_ends_of_each_row_of_the_table_are_right(n, k):
 @pytest.mark.parametrize("k", [0, 72, 2056])
 def test_a_gradient_of_weights_at_any_number_of_tokens(machine, k):
     check_matmul(machine, (136, 72, "k"), sizes={"k": k}, trans_a=True, trans_b=False)
+
+
+def scores_of_patches():
+    """Attention's scores for the tokens of an image `s` wide, as `to_relax` sizes them."""
+    s = tirx.Var("s", "int64")
+    tokens, r = 1 + 8 * (s // 4), te.reduce_axis((0, 64), "r")
+    q, k = (te.placeholder((2, tokens, 4, 64), "bfloat16", name) for name in "QK")
+
+    def score(b, h, i, j):
+        return te.sum(q[b, i, h, r].astype("float32") * k[b, j, h, r].astype("float32"), r)
+
+    return te.create_prim_func([q, k, s, te.compute((2, 4, tokens, tokens), score, "S")])
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_a_size_may_be_an_expression(arch):
+    target = tvm.target.Target({"kind": "cuda", "arch": arch})
+    built = tvm.compile(scores_of_patches(), target, tir_pipeline="tvm_tirx")
+    assert "cp.async.bulk.tensor" in built.mod.imports[0].inspect_source("cuda")
+
+
+@on_each_machine
+def test_a_size_that_is_an_expression_gives_the_right_product(machine):
+    rng = np.random.default_rng(0)
+    q, k = (rng.standard_normal((2, 41, 4, 64)).astype("bfloat16") for _ in "qk")
+    scores = np.empty((2, 4, 41, 41), "float32")
+    poison(scores)
+    machine.run(scores_of_patches(), [q, k, 22, scores])
+    expected = np.einsum("bihr,bjhr->bhij", q.astype(np.float64), k.astype(np.float64))
+    assert_rounded(scores, expected, 64)

@@ -16,7 +16,7 @@ from tvm.script import tirx as T
 
 from ..backend.cuda.op import encode_tensor_map
 from ..ir.build import Code, elected, ptx, seq, when
-from ..ir.host_queries import Counters, Scratch, release_scratch, require
+from ..ir.host_queries import Counters, Once, Scratch, release_scratch, require
 from ..ir.operation import as_operation
 from ..ir.rewrite import map_operations, renew_definitions, simplify
 from ..tile_ir.addressing import TensorMap
@@ -60,10 +60,26 @@ def build_launcher(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def join_variants(checks: Code, variants: Sequence[tuple[ir.Expr, tirx.PrimFunc]]) -> tirx.PrimFunc:
     """One function that checks its arguments, then launches the first variant whose guard holds."""
+    first = variants[0][1]
+    sizes = [size for x in first.params if tirx.is_buffer_var(x) for size in x.shape]
+    is_plain = all(isinstance(size, tirx.IntImm | ir.Var) for size in sizes)
     choice: Code = None
     for guard, func in reversed(variants):
-        choice = when(guard, func.body, choice)
-    return renew_definitions(variants[0][1].with_body(seq(checks, choice)))
+        choice = (when if is_plain else _when_hidden)(guard, func.body, choice)
+    return renew_definitions(first.with_body(seq(checks, choice)))
+
+
+def _when_hidden(guard: ir.Expr, then: Code, otherwise: Code) -> tirx.Stmt:
+    """An `if` that TVM's analyser learns nothing from.
+
+    For a size such as `s // 4 * 8 + 1`, a guard fails where `s` is negative. In that branch, which
+    never runs, the analyser would find a divisor of zero and raise.
+    """
+    if isinstance(guard, tirx.IntImm):
+        return when(guard, then, otherwise)
+    holds = tirx.Var("holds", "int32")
+    bind = tirx.Bind(holds, Once(guard.astype("int32")).call())
+    return seq(bind, when(holds != 0, then, otherwise))
 
 
 def _with_launch_steps(kernel: Kernel, handles: list[ir.Var]) -> Iterator[Code]:
