@@ -98,6 +98,16 @@ def constant(value: ir.Expr | int, dtype: str = "int32") -> ir.Expr:
     return tirx.const(value, dtype) if isinstance(value, int) else value.astype(dtype)
 
 
+def after_previous_kernel() -> Code:
+    """Wait for the previous kernel of a dependent launch, and let the next one start."""
+    return ptx("griddepcontrol.wait"), ptx("griddepcontrol.launch_dependents")
+
+
+def assign(scalar: tirx.Buffer, value: ir.Expr | int) -> tirx.Stmt:
+    """Set a `local` of one element."""
+    return tirx.BufferStore(scalar, constant(value, str(scalar.dtype)), [0])
+
+
 def divide(value: ir.Expr, divisor: ir.Expr | int) -> tuple[ir.Expr, ir.Expr]:
     """Quotient and remainder of non-negative int32s, without the sign fix-ups of `//` and `%`."""
     value, divisor = constant(value), constant(divisor)

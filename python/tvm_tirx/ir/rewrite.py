@@ -1,6 +1,6 @@
 """Queries and rewrites over statements and expressions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tvm_ffi
@@ -38,6 +38,12 @@ def dtype_of(expr: ir.Expr) -> str:
     """The element type of a buffer or a number. Pointers and the like have none."""
     ty = expr.ty
     return str(ty.dtype) if isinstance(ty, ir.PrimType | tirx.BufferType) else ""
+
+
+def function_of(params: Iterable[ir.Var], body: tirx.Stmt) -> tirx.PrimFunc:
+    """A function with those of the `params` that `body` uses."""
+    used = variables(body)
+    return tirx.PrimFunc([param for param in params if param in used], body)
 
 
 def inlined(let: tirx.Let) -> ir.Expr:

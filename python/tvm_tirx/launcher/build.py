@@ -15,7 +15,7 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from ..backend.cuda.op import encode_tensor_map
-from ..ir.build import Code, elected, ptx, seq, when
+from ..ir.build import Code, after_previous_kernel, elected, ptx, seq, when
 from ..ir.host_queries import Counters, Once, Scratch, release_scratch, require
 from ..ir.operation import as_operation
 from ..ir.rewrite import map_operations, renew_definitions, simplify
@@ -92,7 +92,7 @@ def _with_launch_steps(kernel: Kernel, handles: list[ir.Var]) -> Iterator[Code]:
     yield device[:roles]
     if kernel.plan.dependent_launch:
         # Nothing so far has touched a tensor, so it may have overlapped the previous kernel.
-        yield ptx("griddepcontrol.wait"), ptx("griddepcontrol.launch_dependents")
+        yield after_previous_kernel()
     yield device[roles:]
 
 

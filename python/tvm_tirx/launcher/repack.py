@@ -12,6 +12,7 @@ from math import prod
 from tvm import ir, tirx
 
 from ..ir import Code, constant, divide, local, ptx, simplify, unrolled, when
+from ..ir.build import after_previous_kernel
 from ..ir.rewrite import operations
 from ..tile_ir import float32
 from ..tile_ir.copies import digits
@@ -37,8 +38,8 @@ def repack_kernel(kernel: Kernel) -> Code:
     for job in reversed(jobs):
         start = simplify(end - job.ctas)
         body, end = when(body is None or cta < end, job.code(cta - start, thread), body), start
-    chain = ptx("griddepcontrol.wait"), ptx("griddepcontrol.launch_dependents")
-    device = ids, memory.declarations, chain if kernel.plan.dependent_launch else None, body
+    chain = after_previous_kernel() if kernel.plan.dependent_launch else None
+    device = ids, memory.declarations, chain, body
     return when(simplify(total > 0), kernel.with_device(device).region())
 
 

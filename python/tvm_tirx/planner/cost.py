@@ -6,9 +6,10 @@ from typing import NamedTuple
 from ..backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARPGROUP_WARPS
 from ..plan import Plan
 from ..tile_ir.stream_k import RECEIVED_VALUES
+from ..tile_ir.tensors import LINE_BYTES
 from ..transform.work_sources import streaming_clusters
 from .machines import Machine
-from .work import LINE_BYTES, Transfer, Work, ceil_div
+from .work import Transfer, Work, ceil_div
 
 _COPYING_STEPS = 32  # the time of a value that a single warpgroup copies, in instructions
 _RECEIVED_COLUMNS = 2 * RECEIVED_VALUES  # of one piece, that a warp loads at once

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from ..backend.cuda import hardware
 from ..errors import ScheduleError
 from ..plan import MAX_SLOTS, Plan
+from ..tile_ir.tensors import LINE_BYTES
 from . import resources
 from .cost import estimate_us
 from .machines import machine_of
-from .work import LINE_BYTES, Fields, PlanSpace, Work, ceil_div
+from .work import Fields, PlanSpace, Work, ceil_div
 
 # More in flight than hides the latency only crowds DRAM, and takes longer to set up.
 _DEPTH_IN_FLIGHT, _BYTES_IN_FLIGHT = 896, 96 << 10  # with dots, and without

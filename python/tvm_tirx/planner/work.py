@@ -9,12 +9,10 @@ from tvm import ir, tirx
 from ..backend.cuda.warps import Registers
 from ..ir import constant, simplify, substitute, variables
 from ..plan import Plan
-from ..tile_ir import tensors
+from ..tile_ir.tensors import LINE_BYTES
 
 type Fields = Mapping[str, Any]
 type Sizes = Mapping[str, int]  # example values of symbolic sizes, by name
-
-LINE_BYTES = tensors.LINE_BYTES
 
 
 class Transfer(NamedTuple):

@@ -23,7 +23,7 @@ from tvm import ir, tirx
 
 from ..backend.cuda.warps import WARP_THREADS
 from ..ir import Code, collect, constant, local, map_blocks, seq, statements, substitute, variables
-from ..ir.build import ptx_result, serial, unrolled, when
+from ..ir.build import assign, ptx_result, serial, unrolled, when
 from ..ir.scalars import is_register
 from ..tile_ir.ops import as_tile_op, tiles_in
 from .kernel import Kernel
@@ -117,12 +117,12 @@ class _Scan:
         def marked(stmt: tirx.Stmt) -> Code:
             if stmt not in marks:
                 return stmt
-            return when(stmt.condition, [stmt.then_case, _set(marks[stmt], self.lane)])
+            return when(stmt.condition, [stmt.then_case, assign(marks[stmt], self.lane)])
 
         body = seq(map(marked, statements(self.loop.body)))
         rest = (
-            [_set(total, total[0] + offset[0]) for total, offset in offsets.items()],
-            [(tirx.AllocBuffer(mark), _set(mark, 0)) for mark in marks.values()],
+            [assign(total, total[0] + offset[0]) for total, offset in offsets.items()],
+            [(tirx.AllocBuffer(mark), assign(mark, 0)) for mark in marks.values()],
             self._own_run(lambda index: substitute(body, {self.loop.loop_var: index})),
             [_from_last_to_run(branch, mark) for branch, mark in marks.items()],
             [_take(total, self._lanes - 1) for total in self.terms],
@@ -147,13 +147,15 @@ class _Scan:
 
     def _sum_before(self, before: tirx.Buffer, term: ir.Expr) -> Iterator[Code]:
         own = local("own", before.dtype)
-        yield tirx.AllocBuffer(before), tirx.AllocBuffer(own), _set(own, 0)
-        yield self._own_run(lambda i: _set(own, own[0] + substitute(term, {self.loop.loop_var: i})))
-        yield _set(before, own[0])
+        yield tirx.AllocBuffer(before), tirx.AllocBuffer(own), assign(own, 0)
+        yield self._own_run(
+            lambda i: assign(own, own[0] + substitute(term, {self.loop.loop_var: i}))
+        )
+        yield assign(before, own[0])
         for distance in (1 << power for power in range((self._lanes - 1).bit_length())):
             fetch, other = from_lane(before[0], "idx", tirx.max(self.lane - distance, 0))
-            yield fetch, when(self.lane >= distance, _set(before, before[0] + other))
-        yield _set(before, before[0] - own[0])
+            yield fetch, when(self.lane >= distance, assign(before, before[0] + other))
+        yield assign(before, before[0] - own[0])
 
 
 def _fits(buffer: tirx.Buffer) -> bool:
@@ -161,13 +163,9 @@ def _fits(buffer: tirx.Buffer) -> bool:
     return is_register(buffer) and buffer.dtype.bits in (32, 64)
 
 
-def _set(scalar: tirx.Buffer, value: ir.Expr | int) -> tirx.Stmt:
-    return tirx.BufferStore(scalar, constant(value, scalar.dtype), [0])
-
-
 def _take(scalar: tirx.Buffer, lane: ir.Expr | int) -> Code:
     fetch, value = from_lane(scalar[0], "idx", lane)
-    return fetch, _set(scalar, value)
+    return fetch, assign(scalar, value)
 
 
 def _from_last_to_run(branch: tirx.IfThenElse, mark: tirx.Buffer) -> Code:

@@ -14,7 +14,7 @@ from tvm.script import tirx as T
 from .. import tile
 from ..arithmetic.number_formats import HALVES
 from ..backend.cuda.warps import has_tensor_memory
-from ..ir import variables
+from ..ir.rewrite import function_of
 from ..plan import PLAN_ATTRIBUTE, Plan
 from ..planner.machines import machine_of
 from ..target import TargetLike, architecture
@@ -113,7 +113,7 @@ def grouped_program(
         _by_groups(tiles, _Scaled(x, x_scales), token_of_row, weights, sizes, outputs)
 
     body = with_quick_sigmoids(main.body) if out in HALVES else main.body
-    func = tirx.PrimFunc(list(filter(variables(body).__contains__, main.params)), body)
+    func = function_of(main.params, body)
     fields = {
         "ping_pong": plan.ping_pong,
         "cluster_m": plan.cluster_size,

@@ -20,8 +20,9 @@ from ..plan import Plan
 from ..planner.products import ProductSpace
 from ..planner.products.product import Matrix, ProductShape
 from ..planner.search import best_plan
-from ..planner.work import LINE_BYTES, Fields, Work
+from ..planner.work import Fields, Work
 from ..tile_ir.mma import mma_scheme
+from ..tile_ir.tensors import LINE_BYTES
 
 SCALE_BLOCK = 128  # the steps of K, and the features of a weight, that share a scale
 _READ_ONCE = 1.25  # Weights that fewer tiles read, on average, need not stay in L2.

@@ -6,7 +6,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from .. import tile
-from ..ir import variables
+from ..ir.rewrite import function_of
 from ..tiling.activations import with_quick_sigmoids
 
 _SIDE, _DEPTH = 128, 64  # One consumer holds such a tile, so another can hide its epilogue.
@@ -45,7 +45,7 @@ def hidden_gradients(
                 finish(total, kept, [first_gradient, second_gradient], origin)
 
     body = with_quick_sigmoids(main.body)
-    return tirx.PrimFunc(list(filter(variables(body).__contains__, main.params)), body)
+    return function_of(main.params, body)
 
 
 def _load_all(tensors: list[tirx.Buffer], origin: list) -> list[tile.Tile]:

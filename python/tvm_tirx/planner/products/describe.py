@@ -16,11 +16,12 @@ from ...tile_ir.float32 import FEWEST_TERMS
 from ...tile_ir.mma import MmaScheme, mma_verdict, shared_bits
 from ...tile_ir.ops import new_tile
 from ...tile_ir.repack import REPACK, repacked
+from ...tile_ir.tensors import LINE_BYTES
 from ...tiling import side_inputs
 from ...tiling.products import by_depth
 from ...tiling.schemes import scheme_of
 from ...tiling.views import MatrixView, Views
-from ..work import LINE_BYTES, Sizes, estimate
+from ..work import Sizes, estimate
 from .product import Matrix, ProductShape
 
 _TYPICAL_EXTENT, _TYPICAL_BATCH = 4096, 8  # stand in for sizes known only at launch

@@ -12,7 +12,8 @@ from ...tile_ir.float32 import PART_DTYPE, PARTS, PRODUCTS
 from ...tile_ir.mma import MmaScheme, mma_verdict
 from ...tile_ir.repack import REPACK
 from ...tile_ir.scale_words import SCALES_A_WORD
-from ..work import LINE_BYTES, ceil_div
+from ...tile_ir.tensors import LINE_BYTES
+from ..work import ceil_div
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tvm.script import tirx as T
 from ...backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARP_THREADS
 from ...ir.build import (
     Code,
+    assign,
     constant,
     divide,
     identity,
@@ -166,8 +167,8 @@ class ScratchCombine(Combine):
         piece, every = self.piece, constant(2 ** (self.layout.strips * self.across) - 1, "uint32")
         known = zip(self.sharers, (piece.first, piece.last, piece.following), strict=True)
         yield map(tirx.AllocBuffer, [*self.sharers, self.sent, self.finished])
-        yield [_assign(scalar, 0) for scalar in (*self.sharers, self.sent)]
-        yield _assign(self.finished, every)
+        yield [assign(scalar, 0) for scalar in (*self.sharers, self.sent)]
+        yield assign(self.finished, every)
         yield when(piece.tile >= 0, [ptx("mov.b32", scalar[0], x) for scalar, x in known])
         yield when(self.count > 1, self._exchange(every))
         yield self._where(self.finished[0], finish)
@@ -222,15 +223,15 @@ class ScratchCombine(Combine):
         def send(_: ir.Expr) -> Iterator[Code]:
             yield self._where(due[0], store), T.cuda.warp_sync()
             yield when(has(due[0]), ptx("atom.acq_rel.gpu.global.add.u32", seen[0], counter, one))
-            yield _assign(self.sent, self.sent[0] | due[0])
+            yield assign(self.sent, self.sent[0] | due[0])
             waits = tirx.all(tirx.Not(has(self.sent[0])), has(every), seen[0] != others)
             read = ptx("atom.acquire.gpu.global.add.u32", seen[0], counter, zero)
-            look = when(waits, read), _ballot(due, waits), _assign(tries, tries[0] + 1)
+            look = when(waits, read), _ballot(due, waits), assign(tries, tries[0] + 1)
             # The lanes loop together, or ptxas would stop using uniform registers for the dots.
             yield _ballot(due, waits)
             yield tirx.While(tirx.all(due[0] > zero, tries[0] < _PATIENCE), seq(look))
 
-        yield map(tirx.AllocBuffer, (due, seen, tries)), _assign(seen, 0), _assign(tries, 0)
+        yield map(tirx.AllocBuffer, (due, seen, tries)), assign(seen, 0), assign(tries, 0)
         yield _ballot(due, tirx.all(has(every), self._owner(strip, across) != self.number))
         yield rolled(2, send, "round")
         yield _ballot(self.finished, seen[0] == others), T.cuda.warp_sync()
@@ -287,10 +288,6 @@ def _vector(registers: tirx.Buffer, first: ir.Expr | int) -> list[ir.Expr]:
 
 def _at(start: ir.Expr, offset_bytes: ir.Expr) -> ir.Expr:
     return constant(Address(start).call() + offset_bytes, "uint64")
-
-
-def _assign(scalar: tirx.Buffer, value: ir.Expr | int) -> Code:
-    return tirx.BufferStore(scalar, constant(value, str(scalar.dtype)), [0])
 
 
 def _has_bit(mask: ir.Expr, number: ir.Expr) -> ir.Expr:
