@@ -66,7 +66,7 @@ def measure(arch: str, seed: str, workers: int) -> Iterator[Sample]:
             kernels = {plan: pool.load(build) for plan, build in builds.items()}
             for m in sorted({math.ceil(rows * factor) for factor in _NEARBY}):
                 tensors = _tensors(program(format, n, k), m)
-                times = race({x: partial(kernel, *tensors) for x, kernel in kernels.items()}, 0, 3)
+                times = race({x: partial(kernel, *tensors) for x, kernel in kernels.items()}, 0, 5)
                 yield from (Sample(format, m, n, k, vars(x), time) for x, time in times.items())
 
 
@@ -74,7 +74,7 @@ def draw(arch: str, seed: str) -> tuple[str, int, int, int, list[Plan]]:
     """A product, with the plans that the model likes best and some that it likes less."""
     rng = random.Random(seed)
     format = rng.choice(_FORMATS)
-    unit = 128 if format == "fp8_blocks" else rng.choice([16, 256])
+    unit = 128 if format == "fp8_blocks" else rng.choice([16 if format == "fp8" else 8, 64, 256])
     m, n, k = _MOST_MACS, 2, 1
     while m * n * k > _MOST_MACS:
         m = round(2 ** rng.triangular(2, 14.5, 10))

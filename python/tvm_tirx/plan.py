@@ -21,6 +21,7 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "start_n": range(2**31),
     "store_stages": range(2**16),
     "stream_k": range(2**16),
+    **{f"prefetch_{side}": range(2**16) for side in "ab"},
     "consumers": (1, 2, 3),
     "cta_group": (1, 2),
     "scheduler": ("persistent", "one_shot", "launch_control"),
@@ -83,6 +84,8 @@ class Plan(tvm_ffi.ObjectConvertible):
             `first` or `last`.
         prefetch_descriptors: Fetch the tensor maps while the barriers are set up.
         dependent_launch: Set up while the previous kernel of the stream is still running.
+        prefetch_a, prefetch_b: Meanwhile, ask L2 for that operand's tiles of so many first steps.
+        clip: TMA leaves an operand's rows beyond the matrix as they are, and writes no zeros there.
         copy_a, read_a, swizzle_a, transpose_a, and the same for b: Each side's `CopyKind`.
         stmatrix: Stage 16-bit outputs as matrices, and not an element at a time.
         fold: Each row that a row kernel reduces lies in this many rows of its tiles.
@@ -123,6 +126,9 @@ class Plan(tvm_ffi.ObjectConvertible):
     start_m: int = 0
     start_n: int = 0
     stream_k: int = 0
+    prefetch_a: int = 0
+    prefetch_b: int = 0
+    clip: bool = False
 
     def __post_init__(self) -> None:
         check_fields({k: v for k, v in vars(self).items() if v is not DEFAULTS[k]})
@@ -154,6 +160,8 @@ class Plan(tvm_ffi.ObjectConvertible):
 _TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Plan)}
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Plan)}
 COPY_FIELDS = [f"{name}_{side}" for name in vars(TMA_COPY) for side in "ab"]
+# Only a product from plain loops takes these.
+PRODUCT_FIELDS = "swap", "split_k", "stream_k", "prefetch_a", "prefetch_b", "clip"
 _VALUES = {name: (False, True) if kind is bool else _COUNTS for name, kind in _TYPES.items()}
 _VALUES |= _CHOICES
 

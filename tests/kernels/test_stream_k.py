@@ -14,7 +14,7 @@ from tvm import te
 
 import tvm_tirx
 from tvm_tirx.transform.lower_tiles import combine
-from tvm_tirx.transform.work_sources import streaming_clusters
+from tvm_tirx.transform.work_sources import division_of
 from tvm_tirx.workloads import attention
 
 STREAMED = PLAIN | {"stream_k": 1}
@@ -28,17 +28,22 @@ PLANS = {
 
 
 @given(st.integers(0, 147), st.integers(0, 2**27), st.integers(1, 148), st.integers(0, 64))
-def test_no_run_is_empty_or_longer_than_a_tile(tiles, steps, resident, gain):
+def test_no_piece_is_empty_and_the_longest_saves_the_gain(tiles, steps, resident, gain):
     tiles %= resident
-    if clusters := streaming_clusters(tiles, steps, resident, gain):
-        assert tiles < clusters <= min(resident, tiles * steps)
-        assert steps - -(-tiles * steps // clusters) >= gain > 0
-        assert (tiles * steps + 1) * clusters < 2**31
+    if division := division_of(tiles, steps, resident, gain):
+        clusters, runs, tail = division
+        assert tiles < clusters <= resident and bool(tail) == bool(clusters % tiles)
+        assert runs <= steps - tail and (runs + 1) * steps < 2**31
+        assert steps - (run := -(-(steps - tail) // runs)) >= gain > 0
+        assert not tail or -(-tiles // (clusters % tiles)) * tail <= run
 
 
-@pytest.mark.parametrize("tiles, clusters", [(1, 32), (40, 120), (70, 132), (120, 0)])
-def test_a_tile_has_a_whole_number_of_clusters_unless_more_save_enough(tiles, clusters):
-    assert streaming_clusters(tiles, 64, 132, 4) == clusters
+@pytest.mark.parametrize(
+    "tiles, division",
+    [(1, (32, 32, 0)), (44, (132, 3, 0)), (50, (125, 2, 12)), (88, (132, 1, 20)), (128, None)],
+)
+def test_the_clusters_left_over_take_the_tails(tiles, division):
+    assert division_of(tiles, 64, 132, 4) == division
 
 
 @on_each_machine

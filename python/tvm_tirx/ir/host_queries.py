@@ -41,6 +41,10 @@ class StreamingClusters(Operation):
     least_gain: ir.Expr
 
 
+class TailSteps(StreamingClusters):
+    """The steps at the end of each of those tiles that go to the clusters left over, or 0."""
+
+
 class ComputeCapability(Operation):
     """The compute capability of the device that holds the arguments, such as 90."""
 

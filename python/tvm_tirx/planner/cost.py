@@ -7,7 +7,7 @@ from ..backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARPGROUP_WARPS
 from ..plan import Plan
 from ..tile_ir.stream_k import RECEIVED_VALUES
 from ..tile_ir.tensors import LINE_BYTES
-from ..transform.work_sources import streaming_clusters
+from ..transform.work_sources import division_of
 from .machines import Machine
 from .work import Transfer, Work, ceil_div
 
@@ -24,8 +24,8 @@ def estimate_us(plan: Plan, work: Work, machine: Machine) -> float:
     clusters, resident = work.batch * rows * columns, machine.resident_clusters(plan.cluster_size)
     waves, left = ceil_div(clusters, resident), clusters % resident
     steps = ceil_div(work.steps, plan.split_k)
-    streamers = streaming_clusters(left, steps, resident, plan.stream_k) if plan.stream_k else 0
-    last_steps = ceil_div(left * steps, streamers) if streamers else steps
+    streamers, runs, tail = division_of(left, steps, resident, plan.stream_k) or (0, 1, 0)
+    last_steps = ceil_div(steps - tail, runs)
     at_once = max(min(clusters, resident), streamers) * plan.cluster_size
     all_steps = clusters * plan.cluster_size * steps
 
@@ -34,7 +34,7 @@ def estimate_us(plan: Plan, work: Work, machine: Machine) -> float:
     loop, (epilogue, exposed) = steps * step, _epilogue(plan, work, machine)
     ending = epilogue + exchange_us(work.sum_bytes, plan.split_k, machine)
     if streamers:
-        ending += combine_us(work.sum_bytes, machine) * (machine.uneven if streamers % left else 1)
+        ending += combine_us(work.sum_bytes, machine)
         ending += streamers / left * min(1, work.mma_width / _RECEIVED_COLUMNS) * machine.piece
     if plan.scheduler == "one_shot":
         tile = loop + ending + machine.latency
@@ -89,9 +89,8 @@ def _traffic(plan: Plan, work: Work, machine: Machine) -> _Traffic:
         sharers = (1 if down else plan.cluster_m) * (1 if across else plan.cluster_n)
         filled = size * prod([min(1, extent / tile) for extent, tile in extents])
         fetched += filled * (1 + machine.split_line * (lines - 1)) / sharers**machine.multicast
-        zeros += size * sum(
-            [-extent % tile / (extent + -extent % tile) for extent, tile in extents]
-        )
+        if not load.clipped:
+            zeros += size * sum([-x % tile / (x + -x % tile) for x, tile in extents])
         received += size if down else size / plan.cta_group
         copies += load.times * load.row_bytes / span
         by_threads += load.times * load.rows * load.columns * load.by_threads

@@ -43,7 +43,6 @@ class Machine:
     # Factors and powers.
     split_line: float  # the penalty for a row that straddles two lines of L2
     partial_sector: float  # and that for a store that splits sectors
-    uneven: float  # of a combine, where clusters have two pieces
     uncrowded: float  # of an SM's loads, where half the SMs are idle and leave it their bandwidth
     multicast: float  # the power of the sharers that divides a load's cost
     overlap: float  # the power of the norm that combines an SM's times: high means well
@@ -94,7 +93,6 @@ H200 = Machine(
     piece=0.222,
     split_line=0.539,
     partial_sector=1.15,
-    uneven=3.12,
     uncrowded=0.544,
     multicast=0.453,
     overlap=4.85,

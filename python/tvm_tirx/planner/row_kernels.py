@@ -12,7 +12,7 @@ from ..backend.cuda.hardware import TMA
 from ..backend.cuda.warps import STRIP_ROWS, divide_registers
 from ..errors import Unsupported
 from ..ir import proves, simplify
-from ..plan import DEFAULTS, Plan
+from ..plan import DEFAULTS, PRODUCT_FIELDS, Plan
 from ..problem import Problem
 from ..tile_ir import tensors
 from ..tile_ir.registers import CONSUMER_ROWS
@@ -26,19 +26,17 @@ from .work import Fields, Sizes, Transfer, Work, options
 _STEP_COLUMNS, _LEAST_FOLDED_COLUMNS = 64, 128
 _MOST_STEP_VALUES = 64  # of one tile, in one thread
 _ONLY_FOR_DOTS = [
-    "swap",
-    "stream_k",
+    *PRODUCT_FIELDS,
     "ping_pong",
     "cluster_m",
     "cluster_n",
     "cta_group",
-    "split_k",
     "accumulators",
 ]
 
 
 class RowSpace:
-    is_lenient = False
+    is_lenient = prefetches = False
 
     def __init__(self, problem: Problem, arch: str, sizes: Sizes) -> None:
         check_sizes(problem)

@@ -3,6 +3,7 @@
 from bisect import insort
 from dataclasses import replace
 from itertools import chain
+from math import prod
 from typing import Any, NamedTuple
 
 from ..backend.cuda import hardware
@@ -17,6 +18,8 @@ from .work import Fields, PlanSpace, Work, ceil_div
 # More in flight than hides the latency only crowds DRAM, and takes longer to set up.
 _DEPTH_IN_FLIGHT, _BYTES_IN_FLIGHT = 896, 96 << 10  # with dots, and without
 _MOST_STORE_STAGES = 4
+# The wait for the previous kernel also waits for the prefetches, and no load overlaps it.
+_PREFETCHED_BYTES, _PREFETCHED_SHARE = 56 << 10, 0.3  # of one CTA, and of its loop
 
 
 class NoPlan(ScheduleError):
@@ -71,6 +74,7 @@ def _candidate(space: PlanSpace, chosen: Fields, number: int) -> Candidate | tup
         return plan, broken
     work = space.work(plan)
     derived = _rings(plan, work, space, chosen) | _order(plan, work, arch, chosen)
+    derived |= _prefetch(plan, work) if space.prefetches else {}
     plan = replace(plan, **{name: value for name, value in derived.items() if name not in chosen})
     overfull = list(resources.memory_violations(plan, work, arch))
     for broken in chain(
@@ -87,6 +91,10 @@ def _rings(plan: Plan, work: Work, space: PlanSpace, chosen: Fields) -> dict[str
     limits, stage_bytes = hardware.limits(space.arch), max(work.stage_bytes, 1)
     enough = min(max(_DEPTH_IN_FLIGHT // plan.tile_k, 7), MAX_SLOTS)
     enough = enough if work.macs else min(max(_BYTES_IN_FLIGHT // stage_bytes, 4), 7)
+    if work.macs and _has_one_item(
+        plan, work, space.arch
+    ):  # The next kernel may then fit beside it.
+        enough = min(enough, max(ceil_div(work.steps, plan.split_k), plan.stages))
     spare = limits.shared_bytes - resources.shared_bytes(plan, work)
     added = 0 if "stages" in chosen else min(max(spare, 0) // stage_bytes, enough - plan.stages)
     subtiles = 1 + (spare - added * work.stage_bytes) // resources.store_stage_bytes(plan)
@@ -96,6 +104,21 @@ def _rings(plan: Plan, work: Work, space: PlanSpace, chosen: Fields) -> dict[str
         "store_stages": min(max(subtiles, 0 if space.is_lenient else 1), _MOST_STORE_STAGES),
         "accumulators": 2 if work.ring_columns and two_fit else 1,
     }
+
+
+def _has_one_item(plan: Plan, work: Work, arch: str) -> bool:
+    clusters = work.batch * prod(work.cluster_grid(plan))
+    return clusters <= machine_of(arch).resident_clusters(plan.cluster_size)
+
+
+def _prefetch(plan: Plan, work: Work) -> dict[str, int]:
+    """The larger operand's first tiles, as many as DRAM can bring while the last kernel ends."""
+    axis, side = ("m", "a") if work.m > work.n else ("n", "b")
+    if not plan.dependent_launch or plan.copy_kind(side).copy != "tma":
+        return {}
+    step_bytes = sum(load.size_bytes for load in work.loads if load.axes == axis)
+    steps = min(_PREFETCHED_BYTES / step_bytes, work.steps / plan.split_k * _PREFETCHED_SHARE)
+    return {f"prefetch_{side}": max(round(steps), 1)}
 
 
 def _order(plan: Plan, work: Work, arch: str, chosen: Fields) -> dict[str, Any]:

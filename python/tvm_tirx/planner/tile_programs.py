@@ -12,7 +12,7 @@ from ..backend.cuda.hardware import SM
 from ..backend.cuda.warps import divide_registers, has_tensor_memory, mma_rows
 from ..errors import ScheduleError
 from ..ir import collect, map_blocks, statements, variables
-from ..plan import COPY_FIELDS, DEFAULTS, PLAN_ATTRIBUTE, Plan
+from ..plan import COPY_FIELDS, DEFAULTS, PLAN_ATTRIBUTE, PRODUCT_FIELDS, Plan
 from ..tile_ir import ops
 from ..tile_ir.copies import is_matrix
 from ..tile_ir.mma import MmaScheme, mma_verdict
@@ -33,7 +33,7 @@ _ARITHMETIC = ir.Call, tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Ma
 class TileSpace:
     """`func` is normalised. Its plans are those of its one or two legalised forms, by `tile_k`."""
 
-    is_lenient = True
+    is_lenient, prefetches = True, False
 
     def __init__(self, func: tirx.PrimFunc, arch: str, sizes: Sizes) -> None:
         self.arch, func = arch, func.without_attr(PLAN_ATTRIBUTE)
@@ -79,7 +79,7 @@ class _LegalForm:
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         rows, columns = shape(self.dots[0].result if self.dots else self.stores[0].tile)
         given = {"tile_m": rows, "tile_n": columns, "tile_k": self.tile_k}
-        given |= {name: DEFAULTS[name] for name in ("swap", "split_k", "stream_k", *_BY_EACH_COPY)}
+        given |= {name: DEFAULTS[name] for name in (*PRODUCT_FIELDS, *_BY_EACH_COPY)}
         for name in (name for name in given if fixed.get(name, given[name]) != given[name]):
             raise ScheduleError(
                 f"the tile program has {name}={given[name]}, but its plan says {fixed[name]}"

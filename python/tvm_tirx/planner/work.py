@@ -25,6 +25,7 @@ class Transfer(NamedTuple):
         times: How often it is loaded in a step, or stored in a work item.
         reuse: How many times each element is loaded, as one of overlapping windows is.
         turned: The store transposes it.
+        clipped: Nothing is filled in for its rows beyond the tensor.
     """
 
     rows: int
@@ -36,6 +37,7 @@ class Transfer(NamedTuple):
     reuse: float = 1
     by_threads: bool = False
     turned: bool = False
+    clipped: bool = False
 
     @property
     def row_bytes(self) -> int:
@@ -108,6 +110,7 @@ class PlanSpace(Protocol):
 
     # Whether a plan that seems short of memory is ranked last, and left for `plan_memory` to judge.
     is_lenient: bool
+    prefetches: bool  # whether its plans may
 
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         """The choices to weigh, each with a time that its estimate cannot be below."""

@@ -17,7 +17,6 @@ from ..ir.host_queries import (
     StreamingClusters,
     lower_host_queries,
 )
-from ..transform.work_sources import streaming_clusters
 from .arguments import aligned
 
 
@@ -95,8 +94,9 @@ def _fold(block: tirx.Stmt) -> Iterator[Code]:
 
 
 def _value_of(value: ir.Expr) -> ir.Expr:
-    if isinstance(as_operation(value), StreamingClusters):
-        return constant(streaming_clusters(*(simplify(x).value for x in value.args)))
+    if isinstance(query := as_operation(value), StreamingClusters):
+        ask = tvm_ffi.get_global_func(query.op_name)
+        return constant(ask(*(simplify(x).value for x in value.args)))
     return simplify(once.value if isinstance(once := as_operation(value), Once) else value)
 
 

@@ -27,6 +27,7 @@ class TensorMap(Operation):
         swizzle: The driver's number.
         padded: Each value takes a byte in shared memory.
         box: Its `block`, if it has one, is that of one box.
+        last: Its boxes have only the rows that are left for the last of them in the tensor.
     """
 
     result_dtype = "uint64"
@@ -38,6 +39,7 @@ class TensorMap(Operation):
     padded: bool = False
     box: Box = Box()
     cache: int = 0
+    last: bool = False
 
     @property
     def attrs(self) -> op.TensorMapAttrs:
@@ -71,6 +73,8 @@ class TensorMap(Operation):
         steps = self.box.element_strides or (1,) * rank
         block = self.box.block or (*[1] * rank, self.rows, self.columns)[-rank:]
         reach = [min(count * step, TMA.max_box) for count, step in zip(block, steps, strict=True)]
+        if self.last:
+            reach[-2] = simplify((tensor.shape[-2] - 1) % self.rows + 1)
         strides = [simplify(step * tensor.dtype.bits // 8) for step in tensors.strides(tensor)]
         return {
             "dims": list(tensor.shape)[::-1],

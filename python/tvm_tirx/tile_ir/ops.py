@@ -91,6 +91,10 @@ class Load(Operation):
         offsets: For im2col, the place within the filter, along each spatial axis.
         cache: How much L2 fetches at once, in bytes: 0, 64, 128 or 256.
         copy, read, turned: A plan's `CopyKind`. With no `copy`, `legalise` chooses.
+        clipped: The tile's rows beyond the tensor's last may hold anything, which spares TMA their
+            zeros. The tile must start on a multiple of its height.
+        prefetch: For so many steps of its loop, a CTA asks L2 for its first work item's tiles as it
+            starts. The origin and the loop's bounds must not depend on any memory.
     """
 
     tile: tirx.Buffer
@@ -105,6 +109,8 @@ class Load(Operation):
     copy: str = ""
     read: str = "none"
     turned: bool = False
+    clipped: bool = False
+    prefetch: int = 0
 
 
 class Store(Operation):
@@ -274,19 +280,18 @@ class OwnSteps(Operation):
 
 
 class Piece(Operation):
-    """The part of a K loop that stream-K gives to `cluster`.
+    """The part of a K loop that stream-K gives to a work item.
 
     Attributes:
-        tile: Its number among the tiles that are divided. It is negative for a whole one.
-        first, last: The clusters that have the tile's first and last steps.
-        following: The cluster that has the next tile's first step.
+        tile: The loop's number among those that are divided. It is negative for a whole one.
+        number, count: The piece's place among the tile's pieces, and how many those are.
+        runs: How many of them come before any tail.
     """
 
     tile: ir.Expr
-    cluster: ir.Expr
-    first: ir.Expr
-    last: ir.Expr
-    following: ir.Expr
+    number: ir.Expr
+    count: ir.Expr
+    runs: ir.Expr
 
 
 class SumSplits(Operation):

@@ -25,6 +25,7 @@ from ..backend.cuda.warps import has_tensor_memory
 from ..ir import Code, constant, divide, proves, serial
 from ..plan import Plan
 from ..problem import Contraction, Problem, Scale
+from ..tile_ir.copies import is_matrix
 from ..tile_ir.mma import E4M3, MmaScheme
 from ..tile_ir.ops import Dot, ScaledDot, SumSplits, elementwise, new_tile, zeros
 from ..tile_ir.tensors import tile_count
@@ -147,7 +148,10 @@ class _KLoop:
         )
         tile = new_tile(f"{view.name}_tile", rows, columns, view.tensor.dtype)
         load = view.load(tile, self.tiling.starts, tap, window.first_k // packing)
-        load = self.tiling.hinted(load, side)
+        load, plan = self.tiling.hinted(load, side), self.tiling.plan
+        if is_matrix(load):
+            clipped = plan.clip and view.axes[-2] is window.rows
+            load = replace(load, clipped=clipped, prefetch=vars(plan)[f"prefetch_{side}"])
         return (tirx.AllocBuffer(tile), load), (tile, view.axes[-1] is window.rows)
 
     def _with_side_inputs(

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 from tvm import ir, tirx
 
 from ..backend.cuda import native
-from ..ir import Code, Operation, as_operation, constant, divide, seq, simplify, statements
-from ..ir.host_queries import Counters, Once, Scratch, SmCount, StreamingClusters, region
+from ..ir import Code, Operation, as_operation, constant, divide, seq, statements
+from ..ir.host_queries import Counters, Once, Scratch, SmCount, StreamingClusters, TailSteps, region
 from ..plan import Plan
-from ..tile_ir.ops import OwnSteps, Piece, SumSplits, TileOp, shape, tile_ops
+from ..tile_ir.ops import OwnSteps, Piece, SumSplits, shape, tile_ops
 from ..tile_ir.program import map_ops
 from ..tile_ir.stream_k import counters_a_tile
 from .kernel import defined_id, scope_id
@@ -26,10 +27,24 @@ class Pinned(Operation):
     value: ir.Expr
 
 
-def streaming_clusters(tiles: int, steps: int, resident: int, least_gain: int) -> int:
-    """What `StreamingClusters` gives for those values."""
-    count: int = native.call("streaming_clusters", tiles, steps, resident, least_gain)
-    return count
+class Division(NamedTuple):
+    """How stream-K cuts each tile of the last wave: into `runs`, and perhaps a `tail` of steps."""
+
+    clusters: int
+    runs: int
+    tail: int
+
+
+@lru_cache(maxsize=4096)  # The search asks about the same waves again and again.
+def division_of(tiles: int, steps: int, resident: int, least_gain: int) -> Division | None:
+    """What a launcher finds for those values, or None if it leaves the tiles whole."""
+    wave = tiles, steps, resident, least_gain
+    clusters = native.call("streaming_clusters", *wave) if tiles and least_gain else 0
+    return (
+        Division(clusters, clusters // tiles, native.call("tail_steps", *wave))
+        if clusters
+        else None
+    )
 
 
 class WorkSource:
@@ -60,80 +75,82 @@ class WorkSource:
 
 
 class StreamK(WorkSource):
-    """The `whole` tiles come first. The K loops of the rest are laid end to end, and cut in runs.
+    """The `whole` tiles come first. The K loops of the `left` ones are all cut at the same steps.
 
-        tiles:     |   whole + 0   |   whole + 1   |   whole + 2   |
-        clusters:  |     0     |     1     |     2     |     3     |
+                      <-------- runs -------->  tail
+        whole + 0:   | cluster 0 | cluster 1 |   6   |
+        whole + 1:   | cluster 2 | cluster 3 |   7   |
+        whole + 2:   | cluster 4 | cluster 5 |   6   |
 
-    A run is no longer than a loop, so a cluster has at most two pieces: its last two items.
+    So neighbouring tiles read their common operands at the same time.
     """
 
     def __init__(self, tiles: ir.Expr, body: tirx.Stmt, plan: Plan) -> None:
         super().__init__(tiles, body, plan)
-        self.tile, self.whole = _variables("tile", "whole")
-        self.streamers, self.length = _variables("streamers", "length")
+        self.tile, self.whole, self.left = _variables("tile", "whole", "left")
+        self.runs, self.head, self.helpers = _variables("runs", "head", "helpers")
         binds = (stmt for stmt in statements(body) if isinstance(stmt, tirx.Bind))
         asked = {stmt: as_operation(stmt.value) for stmt in binds}
         self.asked = {stmt: op for stmt, op in asked.items() if isinstance(op, OwnSteps)}
         self.loop = next(iter(self.asked.values()))
-        self.steps = simplify(tirx.max(self.loop.steps, 1))
+
+    @property
+    def count(self) -> ir.Expr:
+        """The pieces of a tile."""
+        return self.runs + tirx.min(self.helpers, 1)
 
     def host(self) -> Iterator[Code]:
-        resident, left = _variables("resident", "left")
+        resident, streamers, tail = _variables("resident", "streamers", "tail")
         last_wave = divide(self.tiles, resident)[1]
-        streamers = StreamingClusters(last_wave, self.loop.steps, resident, self.loop.least_gain)
-        yield tirx.Bind(resident, self.resident), tirx.Bind(self.streamers, streamers.call())
+        wave = last_wave, self.loop.steps, resident, self.loop.least_gain
+        yield tirx.Bind(resident, self.resident)
+        yield tirx.Bind(streamers, StreamingClusters(*wave).call())
+        yield tirx.Bind(tail, TailSteps(*wave).call())
+        runs, helpers = divide(streamers, tirx.max(self.left, 1))
         for var, value in (
-            (left, tirx.Select(self.streamers > 0, last_wave, 0)),
-            (self.whole, self.tiles - left),
-            (self.length, tirx.max(left * self.steps, 1)),
-            (self.clusters, tirx.max(tirx.min(self.whole, resident), self.streamers)),
+            (self.left, tirx.Select(streamers > 0, last_wave, 0)),
+            (self.whole, self.tiles - self.left),
+            (self.runs, tirx.max(runs, 1)),
+            (self.helpers, helpers),
+            (self.head, self.loop.steps - tail),
+            (self.clusters, tirx.max(tirx.min(self.whole, resident), streamers)),
         ):
             yield tirx.Bind(var, Once(value).call())
         sums = [shape(op.tile) for op in tile_ops(self.body) if isinstance(op, SumSplits)]
-        pieces = constant((self.streamers + left) * self.plan.cluster_size, "int64")
+        pieces = constant(self.left * self.count * self.plan.cluster_size, "int64")
         yield tirx.Bind(region(PARTIALS), Scratch(pieces * 4 * sum(map(prod, sums))).call())
-        counters = left * self.plan.cluster_size * counters_a_tile(*sums[0])
+        counters = self.left * self.plan.cluster_size * counters_a_tile(*sums[0])
         yield tirx.Bind(region(COUNTERS), Counters(counters).call())
 
     def device(self, indices: Code) -> Iterator[Code]:
         cluster, _ = divide(defined_id(self.cta), self.plan.cluster_size)
-        start, end, first_tile, items = _variables("run_start", "run_end", "first_tile", "items")
-        streams, steps = cluster < self.streamers, self.steps
-        yield self.cta
-        yield _pin(start, tirx.if_then_else(streams, self._start_of(cluster), 0))
-        yield _pin(end, tirx.if_then_else(streams, self._start_of(cluster + 1), 0))
-        yield _pin(first_tile, divide(start, steps)[0])
-        pieces = divide(end + steps - 1, steps)[0] - first_tile
-        yield _pin(items, self.whole + pieces * self.clusters)
+        helper, (items,) = cluster - self.left * self.runs, _variables("items")
+        tails, _ = divide(self.left - helper + self.helpers - 1, tirx.max(self.helpers, 1))
+        pieces = tirx.if_then_else(
+            helper < 0, 1, tirx.if_then_else(helper < self.helpers, tails, 0)
+        )
+        yield self.cta, _pin(items, self.whole + pieces * self.clusters)
 
-        is_whole, is_second = self.work < self.whole, self.work >= self.whole + self.clusters
-        streamed = self.whole + first_tile + tirx.Select(is_second, 1, 0)
-        origin = (self.tile - self.whole) * steps
-        first = tirx.Select(is_whole, 0, tirx.max(start - origin, 0))
-        count = tirx.Select(is_whole, self.loop.steps, tirx.min(end - origin, steps) - first)
+        turn, _ = divide(self.work - self.whole, self.clusters)
+        own = tirx.if_then_else(
+            helper < 0, divide(cluster, self.runs)[0], helper + turn * self.helpers
+        )
+        tile = self.tile - self.whole
+        piece = Piece(tile, tirx.min(cluster - tile * self.runs, self.runs), self.count, self.runs)
+        first, end = (divide(x * self.head, self.runs)[0] for x in (piece.number, piece.number + 1))
+        count = tirx.Select(helper < 0, end, self.loop.steps) - first
+        is_whole = self.work < self.whole
+        first, count = (
+            tirx.if_then_else(is_whole, *x) for x in ((0, first), (self.loop.steps, count))
+        )
         rest = seq(stmt for stmt in statements(self.body) if stmt not in self.asked)
         yield self._loop(
             items,
-            _pin(self.tile, tirx.Select(is_whole, self.work, streamed)),
+            _pin(self.tile, tirx.if_then_else(is_whole, self.work, self.whole + own)),
             [_pin(bind.var, first if op.first else count) for bind, op in self.asked.items()],
             indices,
-            map_ops(rest, partial(self._with_piece, cluster)),
+            map_ops(rest, lambda op: replace(op, piece=piece) if isinstance(op, SumSplits) else op),
         )
-
-    def _start_of(self, cluster: ir.Expr) -> ir.Expr:
-        return divide(cluster * self.length, tirx.max(self.streamers, 1))[0]
-
-    def _cluster_at(self, step: ir.Expr) -> ir.Expr:
-        return divide((step + 1) * self.streamers - 1, self.length)[0]
-
-    def _with_piece(self, cluster: ir.Expr, op: TileOp) -> Code:
-        if not isinstance(op, SumSplits):
-            return op
-        tile = self.tile - self.whole
-        start, end = tile * self.steps, (tile + 1) * self.steps
-        sharers = map(self._cluster_at, (start, end - 1, end))
-        return replace(op, piece=Piece(tile, cluster, *sharers))
 
 
 def _pin(var: ir.Var, value: ir.Expr) -> tirx.Stmt:

@@ -72,7 +72,7 @@ class GroupedSpace:
     shape: GroupedShape
     rows: int
     arch: str
-    is_lenient = False
+    is_lenient, prefetches = False, False
 
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         """Few enough that a model which sees every number of rows builds about ten kernels."""

@@ -1,37 +1,59 @@
 //! How stream-K divides the last wave of tiles. Launchers and the cost model both ask here.
 //!
-//! The method is that of Osama et al., "Stream-K" (arXiv 2301.03598).
+//! Osama et al., "Stream-K" (arXiv 2301.03598), cut the tiles' loops into equal runs. Neighbouring
+//! tiles then read their common operands at different times, and each from DRAM. Here every tile
+//! is cut at the same steps: into equal runs for its own clusters, and a tail. The clusters that
+//! are left over each take several tails.
 
 use crate::boundary::define;
 
 pub fn register() -> tvm_ffi::Result<()> {
     define("streaming_clusters", |args| {
         let (tiles, steps) = (args.take()?, args.take()?);
-        Ok(streaming_clusters(tiles, steps, args.take()?, args.take()?))
+        Ok(divide(tiles, steps, args.take()?, args.take()?).clusters)
+    })?;
+    define("tail_steps", |args| {
+        let (tiles, steps) = (args.take()?, args.take()?);
+        Ok(divide(tiles, steps, args.take()?, args.take()?).tail)
     })
 }
 
-/// How many of the `resident` clusters share the last wave's `tiles`, in equal runs of steps.
-///
-/// It is 0 unless that saves `least_gain` steps. Otherwise it is more than `tiles`, and no run is
-/// empty. A whole number of clusters for each tile is preferred: each then has one piece, and
-/// neighbouring tiles read their common operands at the same time.
-fn streaming_clusters(tiles: i64, steps: i64, resident: i64, least_gain: i64) -> i64 {
-    // A kernel multiplies a place among all the steps by a number of clusters, in 32 bits.
-    let fits = steps.saturating_mul(resident * resident) <= i32::MAX.into();
-    if tiles.min(steps).min(least_gain) <= 0 || !fits {
-        return 0;
+#[derive(Default)]
+struct Division {
+    /// A whole number for each tile, and then those that take the tails. Zero divides nothing.
+    clusters: i64,
+    /// The steps of each tile's tail, if there are clusters for tails.
+    tail: i64,
+}
+
+/// Shares the last wave's `tiles` among the `resident` clusters, if that saves `least_gain` steps.
+fn divide(tiles: i64, steps: i64, resident: i64, least_gain: i64) -> Division {
+    // A kernel multiplies a number of steps by one of clusters, in 32 bits.
+    let fits = steps.saturating_mul(resident) <= i32::MAX.into();
+    if tiles.min(steps).min(least_gain) <= 0 || tiles >= resident || !fits {
+        return Division::default();
     }
-    let run = |clusters: i64| (tiles * steps + clusters - 1) / clusters;
-    // Halving a run that is shorter than this would save less than its combine costs.
-    let most = tiles * steps / ((least_gain + 1) / 2);
-    let even = resident.min(most) / tiles * tiles;
-    let choices = [(even, least_gain), (resident, 3 * least_gain)];
-    choices
-        .into_iter()
-        .filter(|&(clusters, _)| tiles < clusters && clusters <= most)
-        .map(|(clusters, cost)| (run(clusters) + cost, clusters))
-        .filter(|&(time, _)| time <= steps)
-        .min()
-        .map_or(0, |(_, clusters)| clusters)
+    // A cluster takes about this long to send a piece's sums, so no piece is shorter.
+    let sending = (least_gain + 1) / 2;
+    let runs = (resident / tiles).min(steps / sending).max(1);
+    let mut division = Division {
+        clusters: runs * tiles,
+        tail: 0,
+    };
+    if let spare @ 1.. = (resident - division.clusters).min(tiles - 1) {
+        let turns = ceil_div(tiles, spare);
+        let tail = (steps - runs * (turns - 1) * sending) / (runs * turns + 1);
+        if tail >= runs * sending && steps - tail >= runs {
+            division.clusters += ceil_div(tiles, turns);
+            division.tail = tail;
+        }
+    }
+    if steps - ceil_div(steps - division.tail, runs) < least_gain {
+        return Division::default();
+    }
+    division
+}
+
+fn ceil_div(a: i64, b: i64) -> i64 {
+    (a + b - 1) / b
 }

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product as every
 
+from ...backend.cuda.warps import has_tensor_memory
 from ...plan import Plan
 from ..cost import copying_us, repack_us
 from ..machines import machine_of
@@ -19,6 +20,7 @@ class ProductSpace:
     product: ProductShape
     widths: Sequence[int] = WIDTHS  # that are weighed for `tile_n`
     is_lenient = False
+    prefetches = True
 
     @property
     def arch(self) -> str:
@@ -29,7 +31,8 @@ class ProductSpace:
             product = self.product.turned(swap)
             if product.decoded_side == "b" and "swap" not in fixed:
                 continue
-            needed: dict[str, int] = {"swap": swap}
+            clip = product.may_clip and not has_tensor_memory(self.arch)
+            needed: dict[str, int] = {"swap": swap, "clip": clip}
             needed |= {} if product.stores_by_tma else {"store_stages": int(product.stages_stores)}
             copies = list(every(*(options(fixed, f"copy_{x}", product.copies(x)) for x in "ab")))
             for outline in outlines(product, fixed, self.widths):

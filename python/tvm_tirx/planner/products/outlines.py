@@ -9,7 +9,7 @@ from ...backend.cuda.hardware import SM, SWIZZLE_BYTES, limits
 from ...backend.cuda.warps import SUBTILE_BYTES, WARPGROUP_WARPS, has_tensor_memory, mma_rows
 from ...plan import MAX_SLOTS
 from ...tile_ir.registers import SPARE_REGISTERS
-from ...transform.work_sources import streaming_clusters
+from ...transform.work_sources import division_of
 from ..cost import combine_us, exchange_us
 from ..machines import machine_of
 from ..work import Fields, ceil_div, options
@@ -56,7 +56,7 @@ def outlines(
                 if split_k == 1 and may_stream(fixed, cluster_m * cluster_n):
                     gain, size = least_gain(outline, product), cluster_m * cluster_n
                     last_wave = tiles % sms // size, product.steps(tile_k), sms // size
-                    if tiles < waves * sms and streaming_clusters(*last_wave, gain):
+                    if tiles < waves * sms and division_of(*last_wave, gain):
                         yield outline | {"stream_k": gain}
 
 
@@ -88,21 +88,16 @@ def least_us(outline: Fields, product: ProductShape) -> float:
     down, across, pair = outline["cluster_m"], outline["cluster_n"], outline["cta_group"]
     clusters = product.batch * ceil_div(product.m, m * down) * ceil_div(product.n, n * across)
     resident = machine.resident_clusters(size := down * across * split) or 1
-    left, gain = clusters % resident, outline.get("stream_k")
-    streamers = streaming_clusters(left, product.steps(k), resident, gain) if gain else 0
-    waves: float = ceil_div(clusters, resident)
-    if streamers:
-        waves -= 1 - left / streamers
+    left, gain = clusters % resident, outline.get("stream_k", 0)
+    streamers, runs, tail = division_of(left, product.steps(k), resident, gain) or (0, 1, 0)
+    waves = ceil_div(clusters, resident) - 1 + (1 - tail / product.steps(k)) / runs
     depth, steps = waves * product.k / split, waves * product.steps(k) / split
     a_bytes, b_bytes, ctas = product.a_bits / 8, product.b_bits / 8, clusters * size
     fetched = min(m, product.m) * a_bytes / across**machine.multicast
     fetched += min(n, product.n) * b_bytes / down**machine.multicast
     loading = depth * fetched / machine.fetched_bytes
     loading += product.operand_bytes * waves / ctas / machine.cold_bytes
-    zeros = a_bytes * (-product.m % m) / ceil_div(product.m, m)
-    zeros += b_bytes * (-product.n % n) / ceil_div(product.n, n)
     loading *= 1 if 2 * max(ctas, streamers * size) > machine.sms else machine.uncrowded
-    loading += depth * zeros * min(clusters, resident) * size / machine.zero_bytes
     shared = 2 * m * a_bytes + (1 + m // mma_rows(product.arch)) * n * b_bytes / pair
     mma = m * n * product.macs_a_value / machine.macs
     pause = promoted * (machine.pause + m * n / machine.fmas) / cooperating**2
@@ -132,7 +127,7 @@ def least_us(outline: Fields, product: ProductShape) -> float:
         * machine.subtile
     )
     if streamers:
-        ending += combine_us(sum_bytes, machine) * (machine.uneven if streamers % left else 1)
+        ending += combine_us(sum_bytes, machine)
     return machine.launch + machine.cluster * log2(size) + running + ending
 
 

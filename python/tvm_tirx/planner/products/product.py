@@ -130,6 +130,11 @@ class ProductShape:
         return all(output.dtype in STAGED_DTYPES for output in self.outputs)
 
     @property
+    def may_clip(self) -> bool:
+        """Whether the sums beyond the matrix's edges have no effect."""
+        return not (self.block or self.scheme.in_parts)
+
+    @property
     def takes_copy_kinds(self) -> bool:
         is_plain = self.scheme == MmaScheme() and not self.decoded_side
         return is_plain and all(matrix.bits == 16 for matrix in self.a + self.b)

@@ -69,6 +69,8 @@ def _format(plan: Plan, product: ProductShape) -> Iterator[str]:
         yield "a maximum must run along the MMA's columns, which needs swap=False"
     if product.block and plan.tile_n % product.block:
         yield f"tile_n={plan.tile_n} must hold whole blocks of a maximum's {product.block} columns"
+    if plan.clip and not product.may_clip:
+        yield "clip must be off, since a maximum or a check of float32 reads sums beyond the edges"
     if plan.stream_k and product.loops > 1:
         yield "stream_k needs products of one depth"
     if plan.tile_k % product.depth_unit:

@@ -56,7 +56,8 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         # A sparse A has half its values, and a bit of position for each step.
         times = product.a_bits / matrix.bits if scheme.sparse and axis == "m" else 1
         traits = matrix.alignment_bytes, times, matrix.reuse, copy == "plain"
-        return Transfer(rows, columns, matrix.bits, axis, *traits)
+        clipped = plan.clip and not (matrix.transposed or matrix.windowed)
+        return Transfer(rows, columns, matrix.bits, axis, *traits, clipped=clipped)
 
     loads = [load(matrix, "m", m, plan.copy_a) for matrix in a]
     loads += [load(matrix, "n", n, plan.copy_b) for matrix in b]

@@ -29,6 +29,7 @@ from ...tile_ir import ops
 from ..channels import Release, Wait
 from ..kernel import Kernel
 from ..layouts import FragmentLayout
+from ..specialise_warps.prefetch import Prefetch
 from ..specialise_warps.roles import WarpRole, role_of
 from ..work_sources import Pinned
 from .blackwell import Blackwell
@@ -40,7 +41,7 @@ from .memory import GlobalMemory
 from .mma import TensorCores
 from .operands import fill_by_threads
 from .recompute import recompute
-from .tma import load_by_tma, store_tile_by_tma
+from .tma import load_by_tma, prefetch_by_tma, store_tile_by_tma
 
 
 def lower_tiles(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -130,6 +131,8 @@ def _lower_statement(
         case ops.Recompute():
             return recompute(op, cores, memory)
     match stmt:
+        case tirx.Evaluate() if isinstance(hint := as_operation(stmt), Prefetch):
+            return prefetch_by_tma(cores.kernel, hint.load)
         case tirx.Bind():
             return _bind(memory.read_all(stmt))
         case tirx.BufferStore():

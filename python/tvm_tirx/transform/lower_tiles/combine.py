@@ -156,20 +156,16 @@ class ScratchCombine(Combine):
         self.width = SUBTILE_ROW_BYTES * 8 // self.bits
         self.across = -(-self.layout.columns // self.width)
         self.piece = sums[0].piece
-        self.sharers = [local(name, "int32") for name in ("first", "last", "following")]
-        first, last, following = self.sharers
-        self.number, self.count = self.piece.cluster - first[0], last[0] - first[0] + 1
-        # The last piece owns nothing if its cluster has another to go on to.
-        self.owners, self.slot = following[0] - first[0], first[0] + self.piece.tile
+        self.number, self.count = (
+            self.piece.number,
+            tirx.Select(self.piece.tile < 0, 1, self.piece.count),
+        )
         self.sent, self.finished = local("sent", "uint32"), local("finished", "uint32")
 
     def around(self, finish: Body) -> Iterator[Code]:
-        piece, every = self.piece, constant(2 ** (self.layout.strips * self.across) - 1, "uint32")
-        known = zip(self.sharers, (piece.first, piece.last, piece.following), strict=True)
-        yield map(tirx.AllocBuffer, [*self.sharers, self.sent, self.finished])
-        yield [assign(scalar, 0) for scalar in (*self.sharers, self.sent)]
-        yield assign(self.finished, every)
-        yield when(piece.tile >= 0, [ptx("mov.b32", scalar[0], x) for scalar, x in known])
+        every = constant(2 ** (self.layout.strips * self.across) - 1, "uint32")
+        yield map(tirx.AllocBuffer, [self.sent, self.finished])
+        yield assign(self.sent, 0), assign(self.finished, every)
         yield when(self.count > 1, self._exchange(every))
         yield self._where(self.finished[0], finish)
 
@@ -242,7 +238,8 @@ class ScratchCombine(Combine):
         return self._strip_number(strip) * self.across + across
 
     def _owner(self, strip: ir.Expr, across: ir.Expr) -> ir.Expr:
-        return tirx.truncmod(self._unit(strip, across), self.owners)
+        """A tail owns nothing, since its cluster has others to go on to."""
+        return tirx.truncmod(self._unit(strip, across), self.piece.runs)
 
     def _has(self, mask: ir.Expr, subtile: Subtile) -> ir.Expr:
         return _has_bit(mask, subtile.strip * self.across + subtile.column // self.width)
@@ -261,7 +258,7 @@ class ScratchCombine(Combine):
     ) -> Code:
         """Load or store a piece's subtile. Scratch memory is ordered by slot, rank, tile, strip."""
         kernel, strips = self.kernel, self.layout.rows // STRIP_ROWS
-        cta = (self.slot + piece) * kernel.plan.cluster_size + kernel.rank
+        cta = (self.piece.tile * self.piece.count + piece) * kernel.plan.cluster_size + kernel.rank
         strip = (cta * len(self.tiles) + self.tiles.index(tile)) * strips
         pin, place = pinned(
             "place", self._offset(strip + self._strip_number(subtile.strip), subtile)

@@ -4,7 +4,8 @@ PTX ISA, "cp.async.bulk.tensor" and "cp.reduce.async.bulk.tensor".
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from tvm import ir, tirx
@@ -27,7 +28,7 @@ from ..layouts import SharedLayout
 from ..lower_descriptors import ScatterRows
 from ..multicast import multicast_group
 
-type Issue = Callable[[ir.Expr, list[ir.Expr]], Code]  # of a box's shared address and coordinates
+type Issue = Callable[..., Code]  # of a box's shared address, its map and its coordinates
 
 
 class KernelMap(Operation):
@@ -71,14 +72,13 @@ def load_by_tma(kernel: Kernel, load: Load) -> Iterator[Code]:
     """Load a tile. In a multicast group, each CTA loads some of the rows for all of them."""
     multicast = multicast_group(kernel.plan, load.shared_along)
     boxes = _Boxes.of(kernel, load, multicast.size, multicast.place(kernel.rank))
-    find_map, tensor_map = boxes.map_address()
     channel = channel_of(kernel, load.tile)
     in_fours = load.rows is not None and addressing.has_gather4(kernel.arch)
 
     name = f"cp.async.bulk.tensor.{len(load.tensor.shape)}d.shared::cluster.global"
     name += ".im2col" if load.box.lower_corner else ".tile::gather4" if in_fours else ""
     name += ".mbarrier::complete_tx::bytes"
-    operands = [Barrier(channel, Slot(channel, filling=True).call()).call()]
+    operands = [barrier := Barrier(channel, Slot(channel, filling=True).call()).call()]
     operands += [constant(offset, "uint16") for offset in reversed(load.offsets or ())]
     if multicast.size > 1:
         name += ".multicast::cluster"
@@ -87,29 +87,37 @@ def load_by_tma(kernel: Kernel, load: Load) -> Iterator[Code]:
         name += ".cta_group::2"
     hint, setup, policy = cache_hint(load.eviction)
 
-    def issue(address: ir.Expr, place: list[ir.Expr]) -> Code:
-        return ptx(name + hint, address, tensor_map, *place, *operands, *policy)
+    def issue(address: ir.Expr, *place: ir.Expr) -> Code:
+        return ptx(name + hint, address, *place, *operands, *policy)
 
-    yield find_map
+    yield boxes.find_map()
     if load.rows is None:
-        yield elected(setup, boxes.each(issue))
+        yield elected(setup, boxes.each(issue), boxes.report_clipped(barrier))
     else:
         yield setup, boxes.gathered(TMA.gathered_rows if in_fours else 1, issue)
+
+
+def prefetch_by_tma(kernel: Kernel, load: Load) -> Code:
+    """Ask L2 for the boxes that `load_by_tma` will copy."""
+    multicast = multicast_group(kernel.plan, load.shared_along)
+    boxes = _Boxes.of(kernel, load, multicast.size, multicast.place(kernel.rank))
+    hint, setup, policy = cache_hint(load.eviction)
+    name = f"cp.async.bulk.prefetch.tensor.{len(load.tensor.shape)}d.L2.global{hint}"
+    return elected(setup, boxes.each(lambda _, *place: ptx(name, *place, *policy)))
 
 
 def store_tile_by_tma(kernel: Kernel, store: Store) -> Code:
     """Store a shared tile. One lane issues all copies, since only it can then wait for them."""
     assert not store.transpose and store.tile.dtype == store.tensor.dtype
     boxes = _Boxes.of(kernel, store)
-    find_map, tensor_map = boxes.map_address()
 
-    def issue(address: ir.Expr, place: list[ir.Expr]) -> Code:
+    def issue(address: ir.Expr, tensor_map: ir.Expr, *place: ir.Expr) -> Code:
         if store.rows is None:
             return ptx(store_opcode(store), tensor_map, *place, address)
-        return ScatterRows(tensor_map, tuple(place), address, boxes.layout.span_bytes)
+        return ScatterRows(tensor_map, place, address, boxes.layout.span_bytes)
 
     copies = boxes.each(issue) if store.rows is None else boxes.scattered(issue)
-    return when(store.enabled, [find_map, elected(copies)])
+    return when(store.enabled, [boxes.find_map(), elected(copies)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,15 +146,51 @@ class _Boxes:
         rows = layout.rows // parts
         return cls(kernel, copy, layout, tensor_map, constant(part * rows), rows)
 
-    def map_address(self) -> tuple[Code, ir.Expr]:
+    @cached_property
+    def address(self) -> ir.Expr:
+        """The map's. `find_map` defines it."""
+        is_mapped = self.copy.tensor in self.kernel.mapped
+        return tirx.Var("map", "uint64") if is_mapped else self.tensor_map.call()
+
+    def find_map(self) -> Code:
         if self.copy.tensor not in self.kernel.mapped:
-            return None, self.tensor_map.call()
-        address, channel = tirx.Var("map", "uint64"), channel_of(self.kernel, self.copy.tile)
-        return tirx.Bind(address, KernelMap(self.tensor_map, channel).call()), address
+            return None
+        channel = channel_of(self.kernel, self.copy.tile)
+        return tirx.Bind(self.address, KernelMap(self.tensor_map, channel).call())
 
     def each(self, issue: Issue) -> Iterator[Code]:
-        for row in range(0, self.rows, self.tensor_map.rows):
-            yield self._across(constant(row), self._place(self.first_row + row), issue)
+        """A clipped load skips the boxes beyond the edge, and has a map for the one at the edge."""
+        height = self.tensor_map.rows
+        for row in range(0, self.rows, height):
+            place = self._place(self.first_row + row)
+            if self._rows_left is None:
+                yield self._across(constant(row), self.address, place, issue)
+                continue
+            left, last = tirx.Var("rows_left", "int32"), replace(self.tensor_map, last=True).call()
+            is_even = proves(self.copy.tensor.shape[-2] % height == 0)
+            address = self.address if is_even else tirx.Select(left < height, last, self.address)
+            yield tirx.Bind(left, self._rows_left - self.first_row - row)
+            yield when(left > 0, self._across(constant(row), address, place, issue))
+
+    def report_clipped(self, barrier: ir.Expr) -> Code:
+        """Count the bytes of the whole tile that no CTA will load as if they had arrived."""
+        if self._rows_left is None:
+            return None
+        rows = self.layout.rows - tirx.max(self._rows_left, 0)
+        size = constant(rows * (self.layout.columns * self.copy.tensor.dtype.bits // 8), "uint32")
+        scope = "cluster.shared::cluster" if self.kernel.plan.cta_group > 1 else "cta.shared"
+        return when(rows > 0, ptx(f"mbarrier.complete_tx.relaxed.{scope}.b64", barrier, size))
+
+    @cached_property
+    def _rows_left(self) -> ir.Expr | None:
+        """The tensor's rows from the tile's first on, if a clipped load may pass the last."""
+        copy, plan = self.copy, self.kernel.plan
+        if not (isinstance(copy, Load) and copy.clipped):
+            return None
+        extent = copy.tensor.shape[-2]
+        if proves(extent % (self.layout.rows * plan.cluster_m * plan.cluster_n) == 0):
+            return None
+        return constant(extent) - constant(copy.origin[-2])
 
     def gathered(self, together: int, issue: Issue) -> Iterator[Code]:
         """Load rows by number, `together` to a lane. The numbers are marked for hoisting."""
@@ -154,7 +198,7 @@ class _Boxes:
             row = first + self.kernel.lane * together
             numbers = [Invariant(self._number(row + i)).call() for i in range(together)]
             whole = first + WARP_THREADS * together <= self.rows
-            yield when(whole or row < self.rows, self._across(row, numbers, issue))
+            yield when(whole or row < self.rows, self._across(row, self.address, numbers, issue))
 
     def scattered(self, issue: Issue) -> Code:
         def four(group: ir.Expr) -> Iterator[Code]:
@@ -164,11 +208,14 @@ class _Boxes:
                 return tirx.BufferStore(numbers, self._number(row + i), [i])
 
             yield tirx.AllocBuffer(numbers), unrolled(TMA.gathered_rows, look_up)
-            yield self._across(row, [numbers[i] for i in range(TMA.gathered_rows)], issue)
+            outer = [numbers[i] for i in range(TMA.gathered_rows)]
+            yield self._across(row, self.address, outer, issue)
 
         return rolled(self.rows // TMA.gathered_rows, four, "group")
 
-    def _across(self, row: ir.Expr, outer: list[ir.Expr], issue: Issue) -> Code:
+    def _across(
+        self, row: ir.Expr, tensor_map: ir.Expr, outer: list[ir.Expr], issue: Issue
+    ) -> Code:
         """Copy one box in each panel. `outer` has its coordinates, other than the column."""
         kernel, copy, layout = self.kernel, self.copy, self.layout
         start = held_offset(kernel, copy.tile, filling=isinstance(copy, Load))
@@ -176,7 +223,7 @@ class _Boxes:
         def box(panel: ir.Expr) -> Code:
             column = panel * layout.panel_columns
             address = kernel.shared_address(start + layout.offset(self.first_row + row, column))
-            return issue(address, [_first_column(copy) + column, *outer])
+            return issue(address, tensor_map, _first_column(copy) + column, *outer)
 
         return unrolled(layout.columns // layout.panel_columns, box, "panel")
 

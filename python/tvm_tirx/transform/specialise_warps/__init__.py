@@ -49,6 +49,7 @@ from ..channels import INBOX, STAGING, TURN, WORK, Channel, Drain, Rendezvous
 from ..kernel import Kernel, scope_id
 from .handover import Handovers
 from .overlap import overlap_dots
+from .prefetch import prefetches
 from .roles import WarpRole, role_of, warps_by_role
 from .work import ping_pong_loop, work_loop
 
@@ -80,6 +81,7 @@ def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
         definitions,
         handovers.declarations,
         _other_channels(kernel, sum(warps.values())),
+        prefetches(kernel, loop, warps[WarpRole.CONSUMER]),
         Rendezvous(cluster=plan.cluster_size > 1),
         when(kernel.warp < warps[WarpRole.CONSUMER], consumer, helpers),
         # Both CTAs of a pair signal the leader's barriers until they free tensor memory together.
