@@ -38,8 +38,9 @@ class Draw(random.Random):
         return max(round(size / multiple), 1) * multiple
 
     def mnk(self, multiple: int = 8, most: int = 16384) -> tuple[int, int, int]:
-        """The sizes of a product. `multiple` is that of N and K."""
-        return self.size(1, most // 2), *(self.size(256, most, multiple) for _ in "nk")
+        """The sizes of a product. N and K are multiples of 256, or as often only of `multiple`."""
+        multiple = self.choice([multiple, 256])
+        return self.size(1, most), *(self.size(512, most, multiple) for _ in "nk")
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ def draw_legal_plan(func, arch, seed):
             eviction_b=rng.choice(["normal", "first", "last"]),
             prefetch_descriptors=rng.random() < 0.5,
             dependent_launch=rng.random() < 0.5,
+            prefetch_a=rng.randint(0, 3),
+            prefetch_b=rng.randint(0, 3),
         )
         try:
             return tvm_tirx.candidate_plans(func.with_attr("tvm_tirx.plan", plan), arch, 1)[0]

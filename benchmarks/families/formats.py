@@ -112,7 +112,7 @@ def block_scaled_dots(M, N, K):
 
 def _draw_blocks(draw):
     """cuBLAS needs these multiples."""
-    return draw.size(16, 8192, 4), draw.size(256, 16384, 128), draw.size(512, 16384, 512)
+    return draw.size(1, 16384, 4), draw.mnk(128)[1], draw.size(512, 16384, 512)
 
 
 @kind(_LAYER, (128, 7168, 2048), draw=_draw_blocks)

@@ -18,7 +18,7 @@ from .samples import Sample, measure
 
 FIGURES = [x.name for x in dataclasses.fields(Machine) if x.type is float]
 # These come from a data sheet, or matter most to kinds of kernel that are not drawn.
-_KEPT = "l2_bytes", "macs", "fmas", "fetch", "pause", "handover", "copy"
+_KEPT = "l2_bytes", "macs", "fmas", "fetch", "pause", "handover", "copy", "zero_bytes"
 
 parser = argparse.ArgumentParser("python -m benchmarks.fit", description=description)
 add = parser.add_argument

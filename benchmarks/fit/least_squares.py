@@ -45,8 +45,8 @@ class Fit:
             errors = np.log(self.estimates(machine(changes)) / self.measured)
             for numbers in self.products:
                 times = self.measured[numbers]
-                weights = times.min() / times  # Slow plans matter less.
-                common = np.average(errors[numbers], weights=weights**2)
+                weights = (times.min() / times) ** 2  # Slow plans matter less.
+                common = np.average(errors[numbers], weights=weights)
                 errors[numbers] = weights * (errors[numbers] - (1 - _COMMON) * common)
             return np.concatenate([errors, _PRIOR * changes])
 

@@ -14,6 +14,7 @@ from .work import Transfer, Work, ceil_div
 _COPYING_STEPS = 32  # the time of a value that a single warpgroup copies, in instructions
 _RECEIVED_COLUMNS = 2 * RECEIVED_VALUES  # of one piece, that a warp loads at once
 _STREAMED_SUBTILE = 1.5  # Branches between its subtiles keep them from overlapping.
+_SECTOR_BYTES = 32
 _REPACK_LAUNCH = 1.0  # what one more kernel and its scratch memory add
 _REPACK_SHARE = 0.8  # of `dram_bytes`, that a repack reaches
 
@@ -29,27 +30,31 @@ def estimate_us(plan: Plan, work: Work, machine: Machine) -> float:
     at_once = max(min(clusters, resident), streamers) * plan.cluster_size
     all_steps = clusters * plan.cluster_size * steps
 
-    reads, traffic = _dram_reads(plan, work, machine, waves), _traffic(plan, work, machine)
-    step = _step(plan, work, machine, traffic, at_once, reads / all_steps)
+    traffic = _traffic(plan, work, machine, rows, columns)
+    step = _step(plan, work, machine, traffic, at_once, refills=waves * steps > plan.stages)
     loop, (epilogue, exposed) = steps * step, _epilogue(plan, work, machine)
     ending = epilogue + exchange_us(work.sum_bytes, plan.split_k, machine)
+    dram_bytes = _dram_reads(plan, work, machine, waves) + _dram_writes(plan, work)
     if streamers:
-        ending += combine_us(work.sum_bytes, machine)
-        ending += streamers / left * min(1, work.mma_width / _RECEIVED_COLUMNS) * machine.piece
+        pieces = runs + bool(tail)
+        ending += combine_us(work.sum_bytes, machine) + bool(tail) * machine.tail
+        ending += pieces * min(1, work.mma_width / _RECEIVED_COLUMNS) * machine.piece
+        dram_bytes += (pieces - 1) * left * plan.cluster_size * work.sum_bytes
     if plan.scheduler == "one_shot":
         tile = loop + ending + machine.latency
     elif plan.ping_pong or plan.accumulators > 1:
         tile = machine.together(loop, epilogue)
     else:
         tile = loop + exposed
+    macs = work.macs * work.steps * work.batch * work.m / plan.tile_m * work.n / plan.tile_n
     running = machine.sharing(
         (waves - 1) * tile + last_steps * step,
-        (reads + _dram_writes(plan, work)) / machine.dram_bytes,
-        all_steps * traffic.shared_bytes / machine.powered_bytes,
+        dram_bytes / machine.dram_bytes * (1 + machine.idle * (1 - at_once / machine.sms)),
+        all_steps * traffic.split_bytes / machine.split_bytes,
+        all_steps * traffic.shared_bytes / machine.powered_bytes + macs / machine.powered_macs,
     )
     starting = machine.launch + machine.cluster * log2(plan.cluster_size)
-    starting += _mma(plan, work, machine) + repack_us(work.repacked_bytes, machine)
-    return starting + running + ending
+    return starting + repack_us(work.repacked_bytes, machine) + running + ending
 
 
 def exchange_us(sum_bytes: float, splits: int, machine: Machine) -> float:
@@ -67,56 +72,70 @@ class _Traffic(NamedTuple):
 
     Attributes:
         fetched_bytes: From L2, counting more for rows that straddle lines, and less if multicast.
+        cold_bytes: Those that it waits for DRAM to bring, for itself or for another CTA.
+        split_bytes: Those in rows that straddle lines, and again those that straddle sectors.
         zero_bytes: What TMA fills in beyond the tensors' edges, on average over the CTAs.
         shared_bytes: Into shared memory, and out of it to the tensor cores.
         copies, copied_values: TMA's instructions, and the values that threads copy.
     """
 
     fetched_bytes: float
+    cold_bytes: float
+    split_bytes: float
     zero_bytes: float
     shared_bytes: float
     copies: float
     copied_values: float
 
 
-def _traffic(plan: Plan, work: Work, machine: Machine) -> _Traffic:
-    fetched = zeros = received = copies = by_threads = 0.0
+def _traffic(plan: Plan, work: Work, machine: Machine, rows: int, columns: int) -> _Traffic:
+    """`rows` and `columns` count the grid's clusters."""
+    fetched = cold = split = zeros = received = copies = by_threads = 0.0
     for load in work.loads:
         size, span = load.size_bytes, gcd(load.row_bytes, LINE_BYTES)
-        lines = (1 + max(0, span - load.alignment_bytes) / LINE_BYTES) * LINE_BYTES / span
-        extents = _extents(load, plan, work)
+        straddling = max(0, span - load.alignment_bytes) / LINE_BYTES
+        lines = (1 + straddling) * LINE_BYTES / span
         down, across = "m" in load.axes, "n" in load.axes
         sharers = (1 if down else plan.cluster_m) * (1 if across else plan.cluster_n)
-        filled = size * prod([min(1, extent / tile) for extent, tile in extents])
+        readers = (1 if down else rows) * (1 if across else columns)
+        filled = size
+        for extent, tile in _extents(load, plan, work):
+            filled *= min(1, extent / tile)
+            zeros += 0 if load.clipped else size * (-extent % tile) / (extent + -extent % tile)
         fetched += filled * (1 + machine.split_line * (lines - 1)) / sharers**machine.multicast
-        if not load.clipped:
-            zeros += size * sum([-x % tile / (x + -x % tile) for x, tile in extents])
+        cold += filled / sharers / load.reuse / readers**machine.shared_miss
+        split += filled * (straddling + (load.alignment_bytes < _SECTOR_BYTES)) / sharers**2
         received += size if down else size / plan.cta_group
         copies += load.times * load.row_bytes / span
         by_threads += load.times * load.rows * load.columns * load.by_threads
-    return _Traffic(fetched, zeros, work.mma_bytes + received, copies, by_threads)
+    return _Traffic(fetched, cold, split, zeros, work.mma_bytes + received, copies, by_threads)
 
 
 def _step(
-    plan: Plan, work: Work, machine: Machine, traffic: _Traffic, ctas: int, cold_bytes: float
+    plan: Plan, work: Work, machine: Machine, traffic: _Traffic, ctas: int, refills: bool
 ) -> float:
-    """One step of the loop when the pipeline is full. `cold_bytes` of it come from DRAM."""
+    """One step of the loop when the pipeline is full, while so many `ctas` run."""
     # Consumers that wait for their dots hide that for one another.
     pause = machine.pause * work.waits + work.after_dot / machine.fmas
-    mma = _mma(plan, work, machine) + pause / plan.cooperating_consumers**2
+    mma = work.macs * (work.used if plan.split_k == 1 else 1) / machine.macs
+    mma += pause / plan.cooperating_consumers**2
     # One computes its A and then waits for its dot, while the others compute theirs.
     decoding = work.before_dot / machine.fmas
     decoding += bool(decoding) * (mma + machine.handover) / plan.cooperating_consumers
-    held = 0.5 if work.waits else 1  # A stage is otherwise freed under the next one's dots.
-    loading = traffic.fetched_bytes / machine.fetched_bytes + cold_bytes / machine.cold_bytes
+    loading = (
+        traffic.fetched_bytes / machine.fetched_bytes + traffic.cold_bytes / machine.cold_bytes
+    )
     loading *= 1 if 2 * ctas > machine.sms else machine.uncrowded
+    loading += traffic.zero_bytes * ctas / machine.zero_bytes
+    held = 0.5 if work.waits else 1  # A stage is otherwise freed under the next one's dots.
+    in_flight = max(plan.stages - held, 0.5)
     return machine.together(
         mma,
         decoding,
         traffic.shared_bytes / machine.shared_bytes,
-        loading + traffic.zero_bytes * ctas / machine.zero_bytes,
+        loading,
         copying_us(traffic.copied_values, machine),
-        (machine.latency + mma) / max(plan.stages - held, 0.5),
+        (machine.latency + loading) / in_flight if refills else 0,
         machine.step + traffic.copies * machine.copy,
         machine.fetch * work.fetches,
     )
@@ -130,10 +149,6 @@ def copying_us(values: float, machine: Machine) -> float:
     return values * _COPYING_STEPS / machine.fmas
 
 
-def _mma(plan: Plan, work: Work, machine: Machine) -> float:
-    return work.macs * (work.used if plan.split_k == 1 else 1) / machine.macs
-
-
 def _epilogue(plan: Plan, work: Work, machine: Machine) -> tuple[float, float]:
     """The time to store a tile, and the part of it that the consumers must wait through."""
     subtiles = size = 0.0
@@ -142,7 +157,7 @@ def _epilogue(plan: Plan, work: Work, machine: Machine) -> tuple[float, float]:
         strips = store.times * store.rows / STRIP_ROWS / warps / min(plan.split_k, 2)
         subtiles += strips * ceil_div(store.row_bytes, SUBTILE_ROW_BYTES)
         row_bytes = STRIP_ROWS * store.bits // 8 if store.turned else store.row_bytes
-        misaligned = gcd(row_bytes, store.alignment_bytes, 32) < 32
+        misaligned = gcd(row_bytes, store.alignment_bytes, _SECTOR_BYTES) < _SECTOR_BYTES
         awkward = store.turned / 2 + misaligned + 2 * (plan.store_stages == 0 or store.by_threads)
         slowdown = 1 + machine.partial_sector * awkward
         size += store.size_bytes * _filled(store, plan, work) * slowdown

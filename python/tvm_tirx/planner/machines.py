@@ -1,12 +1,13 @@
 """What the cost model believes about each kind of GPU. Times are in microseconds.
 
-`python -m benchmarks.fit` finds the figures from timings of many plans. Hopper's are an H200's.
-Blackwell's are not measured: they are those, scaled by the ratios of the data sheets, for a B200
-and for a Jetson AGX Thor.
+`python -m benchmarks.fit` finds the figures from timings of many plans. Blackwell's are not
+measured: they are an H200's, scaled by the ratios of the data sheets, for a B200 and for a Jetson
+AGX Thor.
 """
 
 from dataclasses import dataclass, replace
 from functools import cache
+from statistics import geometric_mean
 
 from ..backend.cuda.warps import has_tensor_memory
 
@@ -20,9 +21,11 @@ class Machine:
     macs: float  # of one SM, on 16-bit operands
     fmas: float  # of one SM, outside its tensor cores
     shared_bytes: float  # through one SM's shared memory
-    powered_bytes: float  # through that of all SMs, at the chip's limit of power
+    powered_bytes: float  # through that of all SMs, that would take all of the chip's power
+    powered_macs: float  # of all SMs, on values other than zero, that would do so
     fetched_bytes: float  # from L2 into one SM
     cold_bytes: float  # what those that come from DRAM add to that
+    split_bytes: float  # from L2 to all SMs, in rows that straddle its lines
     zero_bytes: float  # that all SMs' TMA fills in beyond the tensors' edges, which is slow
     store_bytes: float  # from one SM's consumers to their output
     exchanged_bytes: float  # of one SM's sums, to the other splits of its cluster
@@ -40,11 +43,14 @@ class Machine:
     cluster: float  # to launch and join a cluster, for each doubling of its size
     combine: float  # for the pieces of stream-K to meet
     piece: float  # to load one piece's sums
+    tail: float  # by which the clusters that take the tails are late
     # Factors and powers.
+    idle: float  # the penalty on DRAM's time, as the share of idle SMs goes to 1
     split_line: float  # the penalty for a row that straddles two lines of L2
     partial_sector: float  # and that for a store that splits sectors
     uncrowded: float  # of an SM's loads, where half the SMs are idle and leave it their bandwidth
     multicast: float  # the power of the sharers that divides a load's cost
+    shared_miss: float  # that of the clusters that read a tile, which divides their wait for DRAM
     overlap: float  # the power of the norm that combines an SM's times: high means well
     contention: float  # that which combines those with the limits of the whole chip
 
@@ -65,39 +71,47 @@ class Machine:
         return sum([time**self.contention for time in times]) ** (1 / self.contention)
 
 
-H200 = Machine(
+H100 = Machine(
     sm_groups=(18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2),
     has_tensor_memory=False,
     l2_bytes=30e6,
     macs=4.05e6,
     fmas=200e3,
-    shared_bytes=437e3,
-    powered_bytes=44e6,
-    fetched_bytes=163e3,
-    cold_bytes=136e3,
+    shared_bytes=404e3,
+    powered_bytes=81e6,
+    powered_macs=742e6,
+    fetched_bytes=181e3,
+    cold_bytes=126e3,
+    split_bytes=12.7e6,
     zero_bytes=5.09e6,
-    store_bytes=70.5e3,
-    exchanged_bytes=28.9e3,
-    partial_bytes=139e3,
-    dram_bytes=5.53e6,
-    launch=1.56,
-    latency=0.648,
+    store_bytes=44.2e3,
+    exchanged_bytes=27.4e3,
+    partial_bytes=665e3,
+    dram_bytes=3.44e6,
+    launch=1.58,
+    latency=0.645,
     fetch=0.409,
-    step=0.0829,
+    step=0.119,
     pause=0.15,
     handover=0.175,
     copy=0.0125,
-    subtile=0.144,
-    cluster=0.12,
-    combine=2.22,
-    piece=0.222,
-    split_line=0.539,
-    partial_sector=1.15,
-    uncrowded=0.544,
-    multicast=0.453,
-    overlap=4.85,
-    contention=2.1,
+    subtile=0.09,
+    cluster=0.111,
+    combine=2.42,
+    piece=0.25,
+    tail=1.38,
+    idle=0.294,
+    split_line=0.709,
+    partial_sector=0.412,
+    uncrowded=0.687,
+    multicast=0.25,
+    shared_miss=0.436,
+    overlap=7.97,
+    contention=2.62,
 )
+H200 = replace(H100, dram_bytes=4.96e6, split_bytes=16.5e6)
+# A target does not say which of the two it is. Plans for the mean suit each as well as its own.
+HOPPER = replace(H100, dram_bytes=geometric_mean([H100.dram_bytes, H200.dram_bytes]))
 B200 = replace(
     H200,
     sm_groups=(20, 20, 20, 18, 18, 18, 18, 16),
@@ -105,6 +119,8 @@ B200 = replace(
     l2_bytes=2.5 * H200.l2_bytes,
     macs=2 * H200.macs,
     powered_bytes=2 * H200.powered_bytes,
+    powered_macs=2 * H200.powered_macs,
+    split_bytes=1.5 * H200.split_bytes,
     fetched_bytes=1.5 * H200.fetched_bytes,
     cold_bytes=1.5 * H200.cold_bytes,
     dram_bytes=H200.dram_bytes * 8000 / 4800,
@@ -115,6 +131,7 @@ THOR = replace(
     sm_groups=(8, 6, 6),
     l2_bytes=B200.l2_bytes * 32 / 126,
     powered_bytes=B200.powered_bytes * 20 / B200.sms,
+    powered_macs=B200.powered_macs * 20 / B200.sms,
     dram_bytes=H200.dram_bytes * 273 / 4800,
 )
 
@@ -122,4 +139,4 @@ THOR = replace(
 def machine_of(arch: str) -> Machine:
     if arch == "sm_110a":
         return THOR
-    return B200 if has_tensor_memory(arch) else H200
+    return B200 if has_tensor_memory(arch) else HOPPER

@@ -23,8 +23,8 @@ from .products.outlines import least_gain, may_stream
 from .search import NoPlan, best_plan, ranked_plans
 from .work import Fields
 
-MOST_KERNELS = 5
-_WORTH_A_KERNEL = 1.015  # what one more must gain, for the time that it takes to build
+MOST_KERNELS = 7
+_WORTH_A_KERNEL = 1.006  # what one more must gain, for the time that it takes to build
 _WORTH_A_CHANGE = 1.01  # and what a new row of the table must
 _WORST_CASE_WEIGHT = 8  # the power of the mean over the sizes
 # These are not round, or the search would find tiles that fit just them.

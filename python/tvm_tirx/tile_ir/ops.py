@@ -92,7 +92,7 @@ class Load(Operation):
         cache: How much L2 fetches at once, in bytes: 0, 64, 128 or 256.
         copy, read, turned: A plan's `CopyKind`. With no `copy`, `legalise` chooses.
         clipped: The tile's rows beyond the tensor's last may hold anything, which spares TMA their
-            zeros. The tile must start on a multiple of its height.
+            zeros.
         prefetch: For so many steps of its loop, a CTA asks L2 for its first work item's tiles as it
             starts. The origin and the loop's bounds must not depend on any memory.
     """

@@ -5,7 +5,7 @@ from itertools import product as every
 from math import ceil, inf, log2
 from typing import Any
 
-from ...backend.cuda.hardware import SM, SWIZZLE_BYTES, limits
+from ...backend.cuda.hardware import SM, limits
 from ...backend.cuda.warps import SUBTILE_BYTES, WARPGROUP_WARPS, has_tensor_memory, mma_rows
 from ...plan import MAX_SLOTS
 from ...tile_ir.registers import SPARE_REGISTERS
@@ -86,7 +86,8 @@ def least_us(outline: Fields, product: ProductShape) -> float:
     if sums * m * n * product.results > cooperating * _MOST_VALUES:
         return inf
     down, across, pair = outline["cluster_m"], outline["cluster_n"], outline["cta_group"]
-    clusters = product.batch * ceil_div(product.m, m * down) * ceil_div(product.n, n * across)
+    rows, columns = ceil_div(product.m, m * down), ceil_div(product.n, n * across)
+    clusters = product.batch * rows * columns
     resident = machine.resident_clusters(size := down * across * split) or 1
     left, gain = clusters % resident, outline.get("stream_k", 0)
     streamers, runs, tail = division_of(left, product.steps(k), resident, gain) or (0, 1, 0)
@@ -95,18 +96,20 @@ def least_us(outline: Fields, product: ProductShape) -> float:
     a_bytes, b_bytes, ctas = product.a_bits / 8, product.b_bits / 8, clusters * size
     fetched = min(m, product.m) * a_bytes / across**machine.multicast
     fetched += min(n, product.n) * b_bytes / down**machine.multicast
-    loading = depth * fetched / machine.fetched_bytes
-    loading += product.operand_bytes * waves / ctas / machine.cold_bytes
+    cold = min(m, product.m) * a_bytes / across / product.a[0].reuse / columns**machine.shared_miss
+    cold += min(n, product.n) * b_bytes / down / product.b[0].reuse / rows**machine.shared_miss
+    loading = depth * (fetched / machine.fetched_bytes + cold / machine.cold_bytes)
     loading *= 1 if 2 * max(ctas, streamers * size) > machine.sms else machine.uncrowded
     shared = 2 * m * a_bytes + (1 + m // mma_rows(product.arch)) * n * b_bytes / pair
     mma = m * n * product.macs_a_value / machine.macs
     pause = promoted * (machine.pause + m * n / machine.fmas) / cooperating**2
-    most_stages = limits(product.arch).shared_bytes / (k * (m * a_bytes + n * b_bytes / pair))
+    stage_bytes = k * (m * a_bytes + n * b_bytes / pair)
+    most_stages = min(limits(product.arch).shared_bytes / stage_bytes, MAX_SLOTS)
     loops = machine.together(
         depth * mma + steps * pause,
         loading,
         depth * shared / machine.shared_bytes,
-        (steps * machine.latency + depth * mma) / max(min(most_stages, MAX_SLOTS) - 0.5, 0.5),
+        (steps > most_stages) * (steps * machine.latency + loading) / max(most_stages - 0.5, 0.5),
         steps * (machine.step + 2 * machine.copy),
     )
     stored = sum([output.bits for output in product.outputs]) / 8
@@ -114,7 +117,13 @@ def least_us(outline: Fields, product: ProductShape) -> float:
         loops,
         (product.operand_bytes + product.batch * product.m * product.n * stored)
         / machine.dram_bytes,
-        clusters * down * across * product.k * shared / machine.powered_bytes,
+        clusters * down * across * product.k * shared / machine.powered_bytes
+        + product.batch
+        * product.m
+        * product.n
+        * product.k
+        * product.macs_a_value
+        / machine.powered_macs,
     )
     sum_bytes = m * n * product.results * 4
     ending = exchange_us(sum_bytes, split, machine)
@@ -168,9 +177,7 @@ def _widths(widths: Sequence[int], n: int, cluster_n: int) -> list[int]:
 
 def _depths(product: ProductShape, tiles: int, fixed: Fields) -> list[int]:
     """One swizzle span of K, or two where tiles are few, and so likely small, or are promoted."""
-    span = max(
-        8 * SWIZZLE_BYTES[-1] // min(m.bits for m in product.a + product.b), product.depth_unit
-    )
+    span = product.span_depth
     deeper_pays = tiles <= 4 * machine_of(product.arch).sms
     if product.scheme.promotion_depth:  # On Blackwell the ring of sums overlaps the scaling.
         deeper_pays = not has_tensor_memory(product.arch)

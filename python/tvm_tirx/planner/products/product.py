@@ -6,7 +6,7 @@ from typing import Self
 
 from tvm import ir
 
-from ...backend.cuda.hardware import TMA
+from ...backend.cuda.hardware import SWIZZLE_BYTES, TMA
 from ...backend.cuda.warps import STAGED_DTYPES
 from ...tile_ir.float32 import PART_DTYPE, PARTS, PRODUCTS
 from ...tile_ir.mma import MmaScheme, mma_verdict
@@ -175,7 +175,12 @@ class ProductShape:
         words = max(1, SCALES_A_WORD * self.scheme.scale_block)
         return TMA.padded_row_values if padded or self.scheme.sparse else words
 
-    @property
+    @cached_property
+    def span_depth(self) -> int:
+        """The least `tile_k` that fills the widest swizzle."""
+        return max(8 * SWIZZLE_BYTES[-1] // min(x.bits for x in self.a + self.b), self.depth_unit)
+
+    @cached_property
     def channels(self) -> int:
         return self.k // self.taps
 

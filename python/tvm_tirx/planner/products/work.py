@@ -26,7 +26,8 @@ from .product import Matrix, ProductShape
 # Instructions for one value: quantised (most for an exact division), decoded, or scaled by column.
 _QUANTISING_STEPS, _DECODING_STEPS, _COLUMN_SCALING_STEPS = 16, 4, 12
 _STEP_REGISTERS = 16  # for each load of the epilogue; a call or a direct store takes twice that
-_SCALE_REGISTERS, _SCALES_IN_FLIGHT = 8, 7
+_SCALING_STEPS = 16_000  # of a step with block scales, which no other consumer hides
+_SCALE_REGISTERS, _SCALES_IN_FLIGHT = 8, 5
 _COPYING_FETCHES = 1.5  # The least that threads take to copy a tile, however small.
 _PIECE_REGISTERS = 4  # that stream-K keeps through the loop
 _SPLITTING_STEPS = 11  # for a float32, and twice that if its parts go to shared memory
@@ -47,9 +48,10 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
     scaling = _COLUMN_SCALING_STEPS * parts if product.scales_by_column(n) else 1
     # A thread loads a scale for each of its columns, a few at a time.
     column_scales = blocks * n / 4 / plan.cooperating_consumers * product.scales_by_column(n)
-    fetches = 1 + column_scales / _SCALES_IN_FLIGHT
     on_blackwell, promoted = has_tensor_memory(product.arch), bool(scheme.promotion_depth)
-    fetches *= k / scheme.promotion_depth if promoted and product.has_scales else 0
+    blocks_of_k = k / scheme.promotion_depth if promoted and product.has_scales else 0
+    fetches = blocks_of_k * column_scales / _SCALES_IN_FLIGHT
+    in_step = bool(blocks_of_k) * _SCALING_STEPS * plan.cooperating_consumers**2
 
     def load(matrix: Matrix, axis: str, width: int, copy: str) -> Transfer:
         rows, columns = (k, width) if matrix.transposed else (width, k)
@@ -81,7 +83,7 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         waits=promoted or (scheme.sparse and not on_blackwell),
         fetches=fetches + _COPYING_FETCHES * sum(load.by_threads for load in loads),
         before_dot=m * k * len(product.a) * _DECODING_STEPS if packed else 0,
-        after_dot=m * n * results * scaling if promoted else 0,
+        after_dot=m * n * results * scaling + in_step if promoted else 0,
         epilogue=m * n * _QUANTISING_STEPS if product.block else 0,
         stage_bytes=a_bytes + b_bytes + scales,
         other_bytes=inbox,

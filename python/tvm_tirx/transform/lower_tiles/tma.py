@@ -187,10 +187,11 @@ class _Boxes:
         copy, plan = self.copy, self.kernel.plan
         if not (isinstance(copy, Load) and copy.clipped):
             return None
-        extent = copy.tensor.shape[-2]
-        if proves(extent % (self.layout.rows * plan.cluster_m * plan.cluster_n) == 0):
+        extent, first = copy.tensor.shape[-2], copy.origin[-2]
+        fills_clusters = proves(extent % (self.layout.rows * plan.cluster_m * plan.cluster_n) == 0)
+        if fills_clusters or not proves(first % self.tensor_map.rows == 0):
             return None
-        return constant(extent) - constant(copy.origin[-2])
+        return constant(extent) - constant(first)
 
     def gathered(self, together: int, issue: Issue) -> Iterator[Code]:
         """Load rows by number, `together` to a lane. The numbers are marked for hoisting."""
