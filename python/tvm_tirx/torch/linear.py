@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import programs
 from .activations import check_activation, from_kept, from_products, gated_tangent, slope
+from .backward import GATED_INPUT_GRADIENT, bias_gradient, has_kernels, hidden_gradients
 from .derivatives import Derivatives, Gradients, bilinear_tangent
 from .kernels import (
     Layout,
@@ -148,24 +149,39 @@ def _of_weight(dz: Tensor, x: Tensor) -> Tensor:
     return LINEAR(as_rows(dz).contiguous().T, as_rows(x).contiguous().T)
 
 
-def first_gradients(dz: Tensor, x: Tensor, weight: Tensor) -> Gradients:
-    """Those of `x`, the weight and the bias, given that of `x @ weight.T + bias`."""
-    return lambda: LINEAR(dz, weight.T), lambda: _of_weight(dz, x), lambda: as_rows(dz).sum(0)
+def first_gradients(
+    dz: Tensor, x: Tensor, weight: Tensor, sums: Sequence[Tensor] = ()
+) -> Gradients:
+    """Those of `x`, the weight and the bias, given that of `x @ weight.T + bias`.
+
+    `sums` starts with the bias's, if the kernel that made or read `dz` has found it.
+    """
+    return (
+        lambda: LINEAR(dz, weight.T),
+        lambda: _of_weight(dz, x),
+        lambda: sums[0] if sums else bias_gradient(dz),
+    )
 
 
 def first_gated_gradients(d_gate: Tensor, d_up: Tensor, x: Tensor, *weights: Tensor) -> Gradients:
     """Those of `x` and both weights, given those of both products."""
-    return (
-        lambda: LINEAR(d_up, weights[1].T, None, None, LINEAR(d_gate, weights[0].T)),
-        lambda: _of_weight(d_gate, x),
-        lambda: _of_weight(d_up, x),
-    )
+
+    def of_x() -> Tensor:
+        if has_kernels(d_gate, *weights) and has_kernels(d_up):
+            return GATED_INPUT_GRADIENT(d_gate, d_up, *weights)
+        return LINEAR(d_up, weights[1].T, None, None, LINEAR(d_gate, weights[0].T))
+
+    return of_x, lambda: _of_weight(d_gate, x), lambda: _of_weight(d_up, x)
 
 
 def linear_gradients(dy: Tensor, kept: Sequence[Tensor], *arguments: Any) -> Gradients:
     x, weight, bias, activation, _ = arguments
-    dz = slope(activation, dy, kept[0] if kept else LINEAR(x, weight, bias)) if activation else dy
-    return *first_gradients(dz, x, weight), None, lambda: dy
+    dz, sums = dy, list[Tensor]()
+    if kept and bias is not None and has_kernels(dy):
+        (dz,), sums = hidden_gradients(dy, None, kept, activation, summed=True)
+    elif activation:
+        dz = slope(activation, dy, kept[0] if kept else LINEAR(x, weight, bias))
+    return *first_gradients(dz, x, weight, sums), None, lambda: dy
 
 
 def gated_gradients(dy: Tensor, kept: Sequence[Tensor], *arguments: Any) -> Gradients:

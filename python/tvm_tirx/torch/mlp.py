@@ -1,4 +1,4 @@
-"""Whole MLPs. Their backward applies the activation's slope in the second layer's own kernel."""
+"""Whole MLPs. In their backward, the second layer's kernel applies the slope and sums for biases."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend.cuda.hardware import TMA
 from ..compat import pytorch as private
-from . import programs
-from .activations import from_kept
+from .backward import has_kernels, hidden_gradients
 from .derivatives import Derivatives, Gradients
-from .kernels import HALVES, as_rows, compact, define, dtype_of, is_distributed, launch
+from .kernels import define, is_distributed
 from .linear import (
     GATED_LINEAR,
     GATED_LINEAR_KEEPING,
@@ -99,18 +97,20 @@ def _keeping(*arguments: Any) -> Sequence[Tensor]:
 
 
 def _gradients(dy: Tensor, kept: Sequence[Tensor], *arguments: Any) -> Gradients:
-    (x, gate, up, _, down, _, activation, _), gated = arguments, arguments[1] is not None
-    _, *second = first_gradients(dy, kept[0] if kept else _hidden(arguments), down)
-    if kept:
-        products = HIDDEN_GRADIENTS(dy, down, kept[1], kept[2] if gated else None, activation)
+    x, gate, up, up_bias, down, _, activation, _ = arguments
+    gated, sums = gate is not None, list[Tensor]()
+    if kept and has_kernels(dy, down):
+        summed = up_bias is not None and down.shape[0] <= down.shape[1]
+        products, sums = hidden_gradients(dy, down, kept[1:], activation, summed)
         first = (
             first_gated_gradients(products[0], products[1], x, gate, up)
             if gated
-            else first_gradients(products[0], x, up)
+            else first_gradients(products[0], x, up, sums)
         )
     else:
         of_layer = gated_gradients if gated else linear_gradients
-        first = of_layer(LINEAR(dy, down.T), (), *_first_arguments(arguments, gated))
+        first = of_layer(LINEAR(dy, down.T), kept[1:], *_first_arguments(arguments, gated))
+    _, *second = first_gradients(dy, kept[0] if kept else _hidden(arguments), down, sums[1:])
     weights = (*first[1:3], None) if gated else (None, *first[1:3])
     return first[0], *weights, *second, None, lambda: dy
 
@@ -123,30 +123,6 @@ def _tangent(tangents: Sequence[Tensor | None], *arguments: Any) -> Tensor:
     return linear_tangent(_second_arguments(tangents, d_hidden), *second)
 
 
-def _gradient_outputs(dy: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    first, second, _ = rest
-    return first.new_empty(first.shape), first.new_empty(0 if second is None else first.shape)
-
-
-def _hidden_gradients(dy: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """`from_kept` of `dy @ down`, in one kernel where TMA and 16-bit dots serve."""
-    kept, activation = [x for x in rest[:2] if x is not None], rest[2]
-    is_aligned = all(size and size * 2 % TMA.alignment_bytes == 0 for size in down.shape)
-    if not (dy.dtype in HALVES and dy.numel() and is_aligned and down.is_contiguous()):
-        return *from_kept(activation, LINEAR(dy, down.T), kept), *[dy.new_empty(0)][len(kept) - 1 :]
-    outputs = _gradient_outputs(dy, down, *rest)
-    tensors = as_rows(dy), down, *map(as_rows, kept), *map(as_rows, outputs[: len(kept)])
-    options = *down.shape, dtype_of(dy), activation, len(kept) > 1
-    launch(programs.hidden_gradients, options, *map(compact, tensors))
-    return outputs
-
-
-HIDDEN_GRADIENTS = define(
-    "hidden_gradients(Tensor dy, Tensor down, Tensor first, Tensor? second, str? activation) "
-    "-> (Tensor, Tensor)",
-    _hidden_gradients,
-    _gradient_outputs,
-)
 MLP = define(
     "mlp(Tensor x, Tensor? gate, Tensor up, Tensor? up_bias, Tensor down, Tensor? down_bias, "
     "str? activation, Tensor? residual) -> Tensor",

@@ -14,6 +14,7 @@ from ..ir import substitute
 from ..plan import Plan
 from ..schedule import define_function, define_tensor
 from ..target import architecture, is_accelerated
+from ..workloads.column_sums import column_sums as sums_program
 from ..workloads.grouped import grouped_program
 from ..workloads.grouped_plans import GroupedShape
 from ..workloads.hidden_gradients import hidden_gradients as hidden_program
@@ -88,15 +89,29 @@ def linear(
 
 
 def hidden_gradients(
-    _: Target, k: int, n: int, dtype: str, activation: str | None, gated: bool
+    _: Target, k: int, n: int, dtype: str, activation: str | None, gated: bool, summed: bool
 ) -> tirx.PrimFunc:
-    """`activations.from_kept` of a product."""
+    """`activations.from_kept` of a product, or with `k` of 0 of a gradient in memory."""
 
     def of_gate(gradient: Any, slope: Any, activated: Any) -> Any:
         return (_unless(activated == 0, gradient) if activation == "relu" else gradient) * slope
 
-    through = [of_gate, lambda gradient, _, slope: gradient * slope]
-    return hidden_program(k, n, dtype, through if gated else [partial(_through, activation, tile)])
+    gated_slopes = [of_gate, lambda gradient, _, slope: gradient * slope]
+    through = gated_slopes if gated else [partial(_through, activation, tile)]
+    return hidden_program(k, n, dtype, through, summed)
+
+
+def column_sums(_: Target, n: int, dtype: str, out_dtype: str) -> tirx.PrimFunc:
+    return sums_program(n, dtype, out_dtype)
+
+
+def gated_input_gradient(_: Target, k: int, n: int, dtype: str) -> tirx.PrimFunc:
+    """`d_gate @ gate + d_up @ up`. It takes the transposes of the weights."""
+    gradients = [define_tensor(("m", k), dtype, name) for name in ("d_gate", "d_up")]
+    weights = [_matrix(name, n, k, Layout(dtype, True, True)) for name in ("gate", "up")]
+    of_gate, of_up = map(_product, gradients, weights)
+    dx = te.compute(of_gate.shape, lambda i, j: (of_gate[i, j] + of_up[i, j]).astype(dtype), "dx")
+    return define_function(*gradients, *weights, dx)
 
 
 def scaled_matmul(

@@ -79,8 +79,10 @@ def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterat
     run: list[FragmentOp] = []
     after_run: list[tirx.Stmt] = []
 
-    def end_run() -> Code:
-        code = (FusedRun(run[:], cores, memory).lower() if run else None), after_run[:]
+    def end_run(reduction: ops.Reduce | None = None) -> Code:
+        walk = FusedRun(run[:], cores, memory).lower
+        lowered = reduce_rows(reduction, cores, walk) if reduction else walk() if run else None
+        code = lowered, after_run[:]
         run.clear()
         after_run.clear()
         return code
@@ -102,6 +104,8 @@ def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterat
             if run and ops.shape(op.tile) != ops.shape(run[0].tile):
                 yield end_run()
             run.append(op)
+        elif isinstance(op, ops.Reduce) and _ends_by_storing(run, op.source):
+            yield end_run(op)  # so that the whole tile need not stay in registers
         elif run and isinstance(as_operation(stmt), Release):
             after_run.append(stmt)  # the run's last subtile still reads the slot
         elif run and isinstance(run[-1], ops.SumSplits) and isinstance(as_operation(stmt), Wait):
@@ -109,6 +113,10 @@ def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterat
         else:
             yield end_run(), _lower_statement(stmt, op, cores, memory)
     yield end_run()
+
+
+def _ends_by_storing(run: list[FragmentOp], tile: tirx.Buffer) -> bool:
+    return bool(run) and isinstance(run[-1], ops.Store) and run[-1].tile.same_as(tile)
 
 
 def _lower_statement(

@@ -3,7 +3,7 @@
 Only a subtile's worth of each intermediate tile is then live, and stores start early.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -61,15 +61,20 @@ class FusedRun:
         stored = [op.tensor.dtype.bits for op in self.steps if isinstance(op, Store)]
         return 8 if self._blocks else max([16, *stored])
 
-    def lower(self) -> Code:
+    def lower(self, then: Callable[[Subtile], Code] = lambda _: None) -> Code:
+        """`then` gives more code for each subtile, to follow the run's own."""
+
+        def compute(subtile: Subtile) -> Code:
+            return self._compute(subtile), then(subtile)
+
         if self._combine:
             own, every = (
                 sum(isinstance(x, Store) for x in steps)
                 for steps in (self.steps, self.cores.kernel.ops)
             )
             assert own == every, "a store outside this run would write sums that are not finished"
-            return self._combine.around(self._compute)
-        return every_subtile(self.layout, self._subtile_bits, self._compute)
+            return self._combine.around(compute)
+        return every_subtile(self.layout, self._subtile_bits, compute)
 
     def _compute(self, subtile: Subtile) -> Iterator[Code]:
         read = dict.fromkeys(tile for op in self.steps for tile in ops.read_tiles(op))

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import tvm_ffi
 from tvm import ir, sym, tirx
 
-from ...ir.build import Code, constant, local, ptx, ptx_result, unrolled
-from ...ir.rewrite import simplify, substitute, variables
+from ...ir.build import Code, constant, local, ptx_result, unrolled
+from ...ir.rewrite import simplify, substitute
 from ...tile_ir.ops import Elementwise, is_tile
-from .elements import ElementReader
+from .elements import ElementReader, load_matrices, words_for
 from .memory import PAIR_TYPES, halves_of, pack, pack_pair
 from .nibbles import nibbles_of
 from .subtile import Subtile
@@ -22,29 +22,20 @@ _MAGIC_FLOATS = {"bfloat16": (0x4300, 2**7), "float16": (0x6400, 2**10)}
 
 
 def read_matrices(op: Elementwise, elements: ElementReader, subtile: Subtile) -> Iterator[Code]:
-    """Copy a subtile from shared memory, four 8 x 8 matrices at a time (PTX ISA, "ldmatrix")."""
-    cores, registers = elements.cores, elements.cores.registers[op.tile]
-    matrix, line = cores.kernel.lane // 8, cores.kernel.lane % 8
-    turned = op.column in variables(op.value.indices[0])
+    """Copy a subtile from shared memory, by `ldmatrix`."""
+    registers, words = elements.cores.registers[op.tile], words_for(subtile)
 
-    def read(number: ir.Expr) -> Iterator[Code]:
-        # A strip of padding wraps round to a real one, so that its addresses stay aligned.
-        top = subtile.layout.first_row(subtile.strip) % subtile.layout.rows
-        row = top + matrix % 2 * 8 + (0 if turned else line)
-        column = subtile.column + number * 16 + matrix // 2 * 8 + (line if turned else 0)
-        address = elements.address_of(substitute(op.value, op.at(row, column)))
-        words, first = local("words", "uint32", 4), subtile.register(number * 8)
-        name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16"
-        yield tirx.AllocBuffer(words), ptx(name, *(words[i] for i in range(4)), address)
+    def move(pair: ir.Expr) -> Code:
         if op.tile.scope() == "packed":
-            yield [tirx.BufferStore(registers, words[i], [first // 2 + i]) for i in range(4)]
-            return
-        halves = (half for i in range(4) for half in halves_of(words[i], op.tile.dtype))
-        yield [tirx.BufferStore(registers, half, [first + i]) for i, half in enumerate(halves)]
+            return tirx.BufferStore(registers, words[pair], [subtile.register(0) // 2 + pair])
+        halves = enumerate(halves_of(words[pair], op.tile.dtype))
+        return [tirx.BufferStore(registers, x, [subtile.register(2 * pair + i)]) for i, x in halves]
 
-    yield unrolled(subtile.width // 16, read)
+    yield tirx.AllocBuffer(words)
+    yield load_matrices(words, op, op.value, elements, subtile, elements.cores.kernel.lane)
+    yield unrolled(subtile.values // 2, move, "pair")
     if op.tile.scope() == "packed":
-        yield cores.write(op.tile, subtile)
+        yield elements.cores.write(op.tile, subtile)
 
 
 def compute_pairs(op: Elementwise, elements: ElementReader, subtile: Subtile) -> Iterator[Code]:

@@ -46,11 +46,14 @@ class Subtile:
             for first in range(0, self.width, width)
         ]
 
+    def pinned_lane(self) -> tuple[Code, ir.Expr]:
+        """The lane, and code without which all subtiles' addresses are worked out first, and spill."""
+        lane = self.layout.kernel.lane
+        return pinned("lane", lane) if self.layout.columns > _FEW_COLUMNS else (None, lane)
+
     def for_each_value(self, body: Callable[[ir.Expr, ir.Expr, ir.Expr], Code]) -> Code:
         """An unrolled loop of `body(value, row, column)` over the thread's values."""
-        # Without the pin, the compiler works out all subtiles' addresses first, and spills them.
-        lane = self.layout.kernel.lane
-        pin, lane = pinned("lane", lane) if self.layout.columns > _FEW_COLUMNS else (None, lane)
+        pin, lane = self.pinned_lane()
         return pin, unrolled(self.values, lambda value: body(value, *self.place(lane, value)))
 
 
