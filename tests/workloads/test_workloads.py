@@ -1,5 +1,6 @@
 """The package's own tile programs, against references in float64."""
 
+import operator
 import re
 from functools import partial
 from itertools import pairwise, product
@@ -14,7 +15,8 @@ from tvm.script import tirx as T
 import tvm_tirx
 from tvm_tirx import tile, workloads
 from tvm_tirx.tile_ir.ops import Load, tile_ops
-from tvm_tirx.workloads.hidden_gradients import hidden_gradients
+from tvm_tirx.workloads.column_sums import BAND_ROWS, column_sums
+from tvm_tirx.workloads.hidden_gradients import hidden_gradients, sums_shape
 
 
 def on_machines(cases, simulated, on_cpu=None):
@@ -264,6 +266,36 @@ def test_hidden_gradients(machine, case):
     machine.run(func, [dy, down, *kept, *outputs], check=ALL_CHECKERS)
     for function, actual in zip(through, outputs, strict=True):
         assert_rounded(actual, function(wide(dy) @ wide(down), *map(wide, kept)), depth=k)
+
+
+def sums_of_bands(matrix, rows):
+    return np.add.reduceat(matrix, range(0, len(matrix), rows))
+
+
+@on_machines([(131, 200, 72), (131, 136, 0), (4100, 2056, 520), (1, 8, 8)], simulated=1, on_cpu=2)
+def test_hidden_gradients_with_sums_for_biases(machine, case):
+    rows, n, k = case
+    dy, down, kept = drawn("bfloat16", (rows, k or n), (k, n), (rows, n))
+    dz, sums = poisoned("bfloat16", (rows, n)), poisoned("float32", sums_shape(rows, k, n))
+    func = hidden_gradients(k, n, "bfloat16", [operator.mul], summed=True)
+    machine.run(func, [dy, *[down] * bool(k), kept, dz, sums], check=ALL_CHECKERS)
+    exact = (wide(dy) @ wide(down) if k else wide(dy)) * wide(kept)
+    assert_rounded(dz, exact, depth=k)
+    assert_rounded(sums[:, :n], sums_of_bands(exact, 128), depth=k + 128)
+    if k:
+        assert_rounded(sums[:, -k:], sums_of_bands(wide(dy), 128), depth=128)
+
+
+@on_machines(
+    [(BAND_ROWS + 131, 72, "bfloat16", "float32"), (3, 4100, "float32", "float16")], simulated=1
+)
+def test_column_sums(machine, case):
+    rows, n, dtype, out_dtype = case
+    (matrix,) = drawn(dtype, (rows, n))
+    exact = sums_of_bands(wide(matrix), BAND_ROWS)
+    sums = poisoned(out_dtype, exact.shape)
+    machine.run(column_sums(n, dtype, out_dtype), [matrix, sums], check=ALL_CHECKERS)
+    assert_rounded(sums, exact, depth=min(rows, BAND_ROWS))
 
 
 @pytest.mark.parametrize("arch, mma", [("sm_90a", "[HQ]GMMA"), ("sm_100a", "UTC[HQ]MMA")])

@@ -16,7 +16,7 @@ from .kernels import HALVES, as_rows, compact, define, dtype_of, is_distributed,
 
 
 def has_kernels(dy: Tensor, *weights: Tensor) -> bool:
-    """Whether TMA and 16-bit dots serve these tensors, and nothing differentiates or shards them."""
+    """Whether TMA and 16-bit dots serve the tensors, and nothing differentiates or shards them."""
     is_differentiated = torch.is_grad_enabled() or has_tangent(dy, *weights)
     if is_differentiated or private.are_transforms_active() or is_distributed(dy):
         return False

@@ -1,4 +1,4 @@
-"""Whole MLPs. In their backward, the second layer's kernel applies the slope and sums for biases."""
+"""Whole MLPs. In their backward, one kernel applies the slope and sums for both biases."""
 
 from collections.abc import Sequence
 from typing import Any

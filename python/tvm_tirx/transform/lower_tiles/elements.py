@@ -9,9 +9,9 @@ from tvm import ir, tirx
 
 from ...backend.cuda.warps import STRIP_ROWS
 from ...ir.assertion import fail_assertion
-from ...ir.build import Code, constant, identity, local, ptx, ptx_result, unrolled, when
+from ...ir.build import Code, constant, identity, local, ptx_result, unrolled, when
 from ...ir.operation import as_operation
-from ...ir.rewrite import operations, substitute, variables
+from ...ir.rewrite import operations, substitute
 from ...tile_ir.ops import Elementwise, Exp2, Reciprocal, Reduce, Require, is_tile, shape
 from ..layouts import FragmentLayout
 from .memory import (
@@ -101,14 +101,18 @@ def with_instructions(expr: ir.Expr) -> tuple[Code, ir.Expr]:
     return code, expr
 
 
-def compute_subtile(op: Elementwise, elements: ElementReader, subtile: Subtile) -> Iterator[Code]:
-    """Run an elementwise step on one subtile, into registers or shared memory."""
+def compute_subtile(
+    op: Elementwise, number: ir.Var, elements: ElementReader, subtile: Subtile
+) -> Iterator[Code]:
+    """Run an elementwise step on one subtile, into registers or shared memory.
+
+    In the step's formula, `number` stands for that of the thread's value.
+    """
     cores, packed = elements.cores, op.tile.scope() == "packed"
     # One instruction rounds a pair, in a quarter of the time that a single value takes.
     rounded = isinstance(op.value, tirx.Cast) and (packed or _rounds_to_halves(op))
     formula = op.value.value if rounded else op.value
-    unpacked, number = local("unpacked", formula.ty.dtype, subtile.values), tirx.Var("at", "int32")
-    loads, formula = _with_wide_reads(formula, number, op, elements, subtile)
+    unpacked = local("unpacked", formula.ty.dtype, subtile.values)
 
     def compute(value: ir.Expr, row: ir.Expr, column: ir.Expr) -> Code:
         element = substitute(formula, op.at(row, column) | {number: value})
@@ -131,71 +135,9 @@ def compute_subtile(op: Elementwise, elements: ElementReader, subtile: Subtile) 
         for i, half in enumerate(() if packed else halves_of(word[0], op.tile.dtype)):
             yield tirx.BufferStore(registers, half, [subtile.register(2 * pair + i)])
 
-    yield loads
     yield tirx.AllocBuffer(unpacked) if packed or rounded else None, subtile.for_each_value(compute)
     yield unrolled(subtile.values // 2, pack, "pair") if packed or rounded else None
     yield cores.write(op.tile, subtile) if packed else None
-
-
-def _with_wide_reads(
-    formula: ir.Expr, value: ir.Var, op: Elementwise, elements: ElementReader, subtile: Subtile
-) -> tuple[Code, ir.Expr]:
-    """Code that reads a subtile's 16-bit inputs in words, and the formula of one `value` in those."""
-    code: list[Code] = []
-    loaded: dict[tvm_ffi.StructuralKey, tirx.Buffer] = {}
-
-    def read(load: ir.TensorLoad) -> ir.Expr:
-        if not _has_matrices(op, load):
-            return load
-        if (key := tvm_ffi.StructuralKey(load)) not in loaded:
-            words = loaded[key] = words_for(subtile)
-            pin, lane = subtile.pinned_lane()
-            code.extend([pin, tirx.AllocBuffer(words)])
-            code.append(load_matrices(words, op, load, elements, subtile, lane))
-        low, high = halves_of(loaded[key][value // 2], load.source.dtype)
-        return tirx.Select(value % 2 == 0, low, high)
-
-    return code, tvm_ffi.structural_map(formula, (ir.TensorLoad, read))
-
-
-def _has_matrices(op: Elementwise, load: ir.TensorLoad) -> bool:
-    """Whether `ldmatrix` serves the read. A plain copy is made as its plan says instead."""
-    tile, size = load.source, shape(op.tile)
-    if not is_tile(tile) or tile.scope() != "shared" or isinstance(op.value, ir.TensorLoad):
-        return False
-    order = 1 if load.indices[0].same_as(op.row) else -1
-    row, column = list(load.indices)[::order]
-    is_whole = row.same_as(op.row) and column.same_as(op.column) and shape(tile)[::order] == size
-    return is_whole and str(tile.dtype) in PAIR_TYPES and not any(x % STRIP_ROWS for x in size)
-
-
-def words_for(subtile: Subtile) -> tirx.Buffer:
-    """Registers for a thread's 16-bit values of the subtile, two to each."""
-    return local("words", "uint32", subtile.values // 2)
-
-
-def load_matrices(
-    words: tirx.Buffer,
-    op: Elementwise,
-    load: ir.TensorLoad,
-    elements: ElementReader,
-    subtile: Subtile,
-    lane: ir.Expr,
-) -> Code:
-    """Make a step's read of shared memory, four 8 x 8 matrices at a time (PTX ISA, "ldmatrix")."""
-    matrix, line = lane // 8, lane % 8
-    turned = op.column in variables(load.indices[0])
-
-    def read(number: ir.Expr) -> Code:
-        # A strip of padding wraps round to a real one, so that its addresses stay aligned.
-        top = subtile.layout.first_row(subtile.strip) % subtile.layout.rows
-        row = top + matrix % 2 * 8 + (0 if turned else line)
-        column = subtile.column + number * 16 + matrix // 2 * 8 + (line if turned else 0)
-        address = elements.address_of(substitute(load, op.at(row, column)))
-        name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16"
-        return ptx(name, *(words[number * 4 + i] for i in range(4)), address)
-
-    return unrolled(subtile.width // 16, read)
 
 
 def _rounds_to_halves(cast: Elementwise) -> bool:

@@ -4,7 +4,7 @@ Only a subtile's worth of each intermediate tile is then live, and stores start 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import tvm_ffi
@@ -22,6 +22,7 @@ from .mma import TensorCores
 from .pairs import compute_pairs, read_matrices
 from .stores import is_staged, store_directly, store_staged
 from .subtile import Subtile, every_subtile
+from .wide_reads import with_wide_reads
 
 type FragmentOp = Elementwise | Reduce | Store | SumSplits
 
@@ -88,7 +89,9 @@ class FusedRun:
             elif isinstance(op, Elementwise) and ops.is_decoded(op):
                 yield compute_pairs(op, elements, subtile)
             elif isinstance(op, Elementwise):
-                yield compute_subtile(op, elements, subtile)
+                number = tirx.Var("number", "int32")
+                reads, formula = with_wide_reads(op, number, elements, subtile)
+                yield reads, compute_subtile(replace(op, value=formula), number, elements, subtile)
             elif isinstance(op, Reduce):
                 yield [reduce_blocks(op, self.cores, block) for block in subtile.parts(op.block)]
             elif isinstance(op, SumSplits):

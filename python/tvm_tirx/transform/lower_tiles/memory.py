@@ -55,7 +55,10 @@ class GlobalMemory:
         return zero, ptx(load, register, address, pred=inside, preserve_dst=True)
 
     def pointer(self, element: ir.TensorLoad) -> ir.Expr:
-        return self.address(element.source, _locate(element.source, element.indices)[1])
+        return self.address(element.source, self.offset(element))
+
+    def offset(self, element: ir.TensorLoad) -> ir.Expr:
+        return _locate(element.source, element.indices)[1]
 
     def address(self, tensor: tirx.Buffer, offset: ir.Expr) -> ir.Expr:
         """Of the element so many from the start of the tensor's data."""

@@ -8,10 +8,11 @@ from tvm import ir, sym, tirx
 from ...ir.build import Code, constant, local, ptx_result, unrolled
 from ...ir.rewrite import simplify, substitute
 from ...tile_ir.ops import Elementwise, is_tile
-from .elements import ElementReader, load_matrices, words_for
+from .elements import ElementReader
 from .memory import PAIR_TYPES, halves_of, pack, pack_pair
 from .nibbles import nibbles_of
 from .subtile import Subtile
+from .wide_reads import load_matrices, words_for
 
 type Computed = tuple[Code, ir.Expr]  # code to run first, and a value
 

@@ -47,7 +47,7 @@ class Subtile:
         ]
 
     def pinned_lane(self) -> tuple[Code, ir.Expr]:
-        """The lane, and code without which all subtiles' addresses are worked out first, and spill."""
+        """Code and the lane. Without it, all subtiles' addresses are computed first, and spill."""
         lane = self.layout.kernel.lane
         return pinned("lane", lane) if self.layout.columns > _FEW_COLUMNS else (None, lane)
 

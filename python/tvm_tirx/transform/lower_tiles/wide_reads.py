@@ -1,0 +1,200 @@
+"""Reads the 16-bit inputs of an elementwise step ahead of it, two or more values at a time.
+
+y[i, j] = x[i, j] + shared[j, i] + R[top + i, left + j]        becomes, for one subtile,
+
+a = ldmatrix.trans(shared)
+if aligned and inside: b = words of R
+else: b = elements of R, packed
+y[value] = x[value] + half(a, value) + half(b, value)
+"""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ...backend.cuda.warps import STRIP_ROWS
+from ...ir import (
+    Code,
+    collect,
+    constant,
+    local,
+    pinned,
+    proves,
+    ptx,
+    substitute,
+    unrolled,
+    variables,
+    when,
+)
+from ...tile_ir import tensors
+from ...tile_ir.copies import is_inside
+from ...tile_ir.ops import Elementwise, is_tile, shape
+from .elements import ElementReader
+from .memory import PAIR_TYPES, GlobalMemory, halves_of, pack
+from .subtile import Subtile
+
+
+def with_wide_reads(
+    op: Elementwise, value: ir.Var, elements: ElementReader, subtile: Subtile
+) -> tuple[Code, ir.Expr]:
+    """Code that reads a subtile's inputs, and the step's formula for a thread's `value`.
+
+    A plain copy is left as it is, since its plan says how it is made.
+    """
+    if isinstance(op.value, ir.TensorLoad):
+        return None, op.value
+    loaded: dict[tvm_ffi.StructuralKey, tuple[tirx.Buffer, ir.TensorLoad]] = {}
+
+    def read(load: ir.TensorLoad) -> ir.Expr:
+        if not (_has_matrices(op, load) or _has_pairs(op, load, subtile)):
+            return load
+        words, _ = loaded.setdefault(tvm_ffi.StructuralKey(load), (words_for(subtile), load))
+        word = value // 2 if op.row in variables(load) else value // 4 * 2
+        return tirx.Select(value % 2 == 0, *halves_of(words[word], load.source.dtype))
+
+    formula = tvm_ffi.structural_map(op.value, (ir.TensorLoad, read))
+    if not loaded:
+        return None, formula
+    pin, lane = subtile.pinned_lane()
+    tiles = {words: load for words, load in loaded.values() if is_tile(load.source)}
+    rows = {words: load for words, load in loaded.values() if words not in tiles}
+    code = (
+        [tirx.AllocBuffer(words) for words in (*tiles, *rows)],
+        _load_pairs(rows, op, elements.memory, subtile, lane) if rows else None,
+        [load_matrices(words, op, load, elements, subtile, lane) for words, load in tiles.items()],
+    )
+    return (pin, code), formula
+
+
+def _has_matrices(op: Elementwise, load: ir.TensorLoad) -> bool:
+    """Whether `ldmatrix` serves the read."""
+    tile, size = load.source, shape(op.tile)
+    if not is_tile(tile) or tile.scope() != "shared":
+        return False
+    order = 1 if load.indices[0].same_as(op.row) else -1
+    row, column = list(load.indices)[::order]
+    is_whole = row.same_as(op.row) and column.same_as(op.column) and shape(tile)[::order] == size
+    return is_whole and str(tile.dtype) in PAIR_TYPES and not any(x % STRIP_ROWS for x in size)
+
+
+def words_for(subtile: Subtile) -> tirx.Buffer:
+    """Registers for a thread's 16-bit values of the subtile, two to each."""
+    return local("words", "uint32", subtile.values // 2)
+
+
+def load_matrices(
+    words: tirx.Buffer,
+    op: Elementwise,
+    load: ir.TensorLoad,
+    elements: ElementReader,
+    subtile: Subtile,
+    lane: ir.Expr,
+) -> Code:
+    """Make a step's read of shared memory, four 8 x 8 matrices at a time (PTX ISA, "ldmatrix")."""
+    matrix, line = lane // 8, lane % 8
+    turned = op.column in variables(load.indices[0])
+
+    def read(number: ir.Expr) -> Code:
+        # A strip of padding wraps round to a real one, so that its addresses stay aligned.
+        top = subtile.layout.first_row(subtile.strip) % subtile.layout.rows
+        row = top + matrix % 2 * 8 + (0 if turned else line)
+        column = subtile.column + number * 16 + matrix // 2 * 8 + (line if turned else 0)
+        address = elements.address_of(substitute(load, op.at(row, column)))
+        name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16"
+        return ptx(name, *(words[number * 4 + i] for i in range(4)), address)
+
+    return unrolled(subtile.width // 16, read)
+
+
+def _has_pairs(op: Elementwise, load: ir.TensorLoad, subtile: Subtile) -> bool:
+    """Whether the step reads a tensor along its rows, at places that are known ahead."""
+    tensor, layout = load.source, subtile.layout
+    if is_tile(tensor) or tensor.scope() != "global" or str(tensor.dtype) not in PAIR_TYPES:
+        return False
+    is_padded = not isinstance(layout.holds(op.row, op.column), tirx.IntImm)
+    later = {let.var for let in collect(op.value, tirx.Let)}
+    indices = list(load.indices)
+    if is_padded or layout.columns == 1 or not indices or later & variables(indices):
+        return False
+    if collect(indices, ir.TensorLoad) or not proves(tensors.strides(tensor)[-1] == 1):
+        return False
+    *outer, last = indices
+    return op.column not in variables(outer) and _counts_with(last, op.column)
+
+
+def _counts_with(index: ir.Expr, column: ir.Var) -> bool:
+    """Whether `index` is the column plus something else. TVM's analyser stops at a cast."""
+    if isinstance(index, tirx.Cast) and str(index.ty.dtype) in ("int32", "int64"):
+        return _counts_with(index.value, column)
+    if isinstance(index, tirx.Add):
+        moving = [term for term in (index.a, index.b) if column in variables(term)]
+        return len(moving) == 1 and _counts_with(moving[0], column)
+    return bool(index.same_as(column))
+
+
+@dataclass(frozen=True, eq=False)
+class _Row:
+    """A thread's part of one row of a tensor: two elements in each eight, for a word each."""
+
+    memory: GlobalMemory
+    first: ir.TensorLoad
+    words: list[ir.TensorLoad]
+
+    @property
+    def misfit(self) -> ir.Expr:
+        """Not zero if a pair may be unaligned, or cut by an edge. It takes no branch."""
+        address = constant(tirx.reinterpret("uint64", self.memory.pointer(self.first)))
+        return address & 3 | self._room & 1 | constant(self.first.indices[-1] < 0)
+
+    def by_words(self) -> Iterator[Code]:
+        tensor, start = self.first.source, self.memory.offset(self.first)
+        is_there = is_inside(tensor, list(self.first.indices))
+        pin, room = pinned("room", tirx.Select(is_there, self._room, 0))
+        yield pin
+        for i, word in enumerate(self.words):
+            address = self.memory.address(tensor, start + 8 * i)
+            yield tirx.BufferStore(word.source, constant(0, "uint32"), word.indices)
+            yield ptx("ld.global.b32", word, address, pred=8 * i < room, preserve_dst=True)
+
+    def by_elements(self) -> Iterator[Code]:
+        (*outer, column), halves = self.first.indices, local("halves", "uint16", 2)
+
+        def read(i: int, half: int) -> Code:
+            element = self.first.source[(*outer, column + (8 * i + half))]
+            return self.memory.read_bits(halves[half], element)
+
+        yield tirx.AllocBuffer(halves)
+        for i, word in enumerate(self.words):
+            yield read(i, 0), read(i, 1)
+            yield tirx.BufferStore(word.source, pack([halves[0], halves[1]]), word.indices)
+
+    @property
+    def _room(self) -> ir.Expr:
+        """The elements up to the end of the tensor's row, or of the subtile's."""
+        left = self.first.source.shape[-1] - self.first.indices[-1]
+        return constant(tirx.min(left, 8 * len(self.words)))
+
+
+def _load_pairs(
+    loads: dict[tirx.Buffer, ir.TensorLoad],
+    op: Elementwise,
+    memory: GlobalMemory,
+    subtile: Subtile,
+    lane: ir.Expr,
+) -> Code:
+    """One branch serves all the tensors, so that their loads overlap on either side of it."""
+    rows = [
+        _Row(
+            memory,
+            substitute(load, op.at(*subtile.place(lane, constant(2 * row)))),
+            [words[i] for i in range(row, subtile.values // 2, 2)],
+        )
+        for words, load in loads.items()
+        for row in range(2 if op.row in variables(load) else 1)
+    ]
+    fits = reduce(operator.or_, (row.misfit for row in rows)) == 0
+    return when(fits, map(_Row.by_words, rows), map(_Row.by_elements, rows))
