@@ -124,6 +124,28 @@ def test_an_mlp_and_its_gradients(activation, draw):
     assert_trains(ours, theirs, tensors, 4)
 
 
+def widening(draw, rows):
+    """The arguments of an MLP whose kernel can sum for both biases."""
+    return [draw(rows, 40), draw(72, 40), draw(40, 72), draw(72), draw(40)]
+
+
+@on_each_device
+@pytest.mark.parametrize("rows, compiled", [(131, False), (131, True), (0, False)])
+def test_an_mlp_that_widens_and_its_gradients(rows, compiled, draw):
+    def theirs(x, up, down, up_bias, down_bias):
+        return F.linear(F.gelu(F.linear(x, up, up_bias)), down, down_bias)
+
+    assert_trains(traced(ops.mlp) if compiled else ops.mlp, theirs, widening(draw, rows), 4)
+
+
+@on_each_device
+@pytest.mark.parametrize("rows, n", [(4099, 40), (21, 37), (0, 40)])
+def test_the_gradient_of_a_bias_is_rounded_once(rows, n, draw):
+    bias, dy = draw(n).requires_grad_(), draw(rows, n)
+    ops.linear(draw(rows, 72), draw(n, 72), bias).backward(dy)
+    assert_close(bias.grad, dy.double().sum(0))
+
+
 @on_each_device
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_gate_of_relu_stops_an_infinite_gradient(whole, draw):
@@ -134,13 +156,16 @@ def test_a_gate_of_relu_stops_an_infinite_gradient(whole, draw):
 
 
 @pytest.mark.parametrize("device", ["cpu"])
-def test_an_mlp_leaves_no_elementwise_work_to_pytorch(draw):
-    tensors = [x.requires_grad_() for x in (draw(21, 72), draw(40, 72), draw(40, 72), draw(72, 40))]
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_mlp_leaves_no_elementwise_work_or_sum_to_pytorch(gated, draw):
+    tensors = (draw(21, 72), draw(40, 72), draw(40, 72), draw(72, 40))
+    tensors = [x.requires_grad_() for x in (tensors if gated else widening(draw, 21))]
     with torch.profiler.profile() as profile:
-        ops.gated_mlp(*tensors).backward(draw(21, 72))
-    names = [event.name for event in profile.events()]
-    assert not {"aten::mul", "aten::silu", "aten::silu_backward", "aten::add"} & set(names)
-    assert names.count("tvm_tirx::hidden_gradients") == 1
+        (ops.gated_mlp if gated else ops.mlp)(*tensors).backward(draw(*tensors[0].shape))
+    names = [event.name.partition("::")[2] for event in profile.events()]
+    assert not {"mul", "silu", "silu_backward", "gelu_backward", "add", "sum"} & set(names)
+    assert names.count("hidden_gradients") == 1 and "column_sums" not in names
+    assert names.count("gated_input_gradient") == gated
 
 
 def fp8(tensor):

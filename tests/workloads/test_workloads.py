@@ -298,6 +298,15 @@ def test_column_sums(machine, case):
     assert_rounded(sums, exact, depth=min(rows, BAND_ROWS))
 
 
+def test_the_sums_for_biases_cause_no_spills():
+    def through_silu(total, z):
+        return total * (gate := tile.sigmoid(z)) * (1 + z * (1 - gate))
+
+    func = hidden_gradients(768, 3072, "bfloat16", [through_silu], summed=True)
+    assert_lean(report := tvm_tirx.explain(func.with_attr("global_symbol", "main"), "sm_90a"))
+    assert report.plan.ping_pong
+
+
 @pytest.mark.parametrize("arch, mma", [("sm_90a", "[HQ]GMMA"), ("sm_100a", "UTC[HQ]MMA")])
 @pytest.mark.parametrize(
     "program",

@@ -39,7 +39,7 @@ def hidden_gradients(
     second = kept[1] if len(kept) > 1 else None
     *products, sums = HIDDEN_GRADIENTS(dy, down, kept[0], second, activation, summed)
     biases = [sums[: kept[0].shape[-1]]] if summed else []
-    biases += [sums[-len(down) :]] if summed and down is not None else []
+    biases += [sums[-down.shape[0] :]] if summed and down is not None else []
     return products[: len(kept)], biases
 
 

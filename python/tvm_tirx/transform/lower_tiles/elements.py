@@ -168,6 +168,11 @@ def reduce_rows(op: Reduce, cores: TensorCores, walk: Walk | None = None) -> Cod
             code, other = from_lane(result[at], "bfly", distance)
             yield code, tirx.BufferStore(result, combine(result[at], other), [at])
 
+    def gather_and_share(subtile: Subtile) -> Code:
+        """End each strip at once, or ptxas keeps all the terms in registers to the walk's end."""
+        is_last = subtile.column + subtile.width == layout.padded_columns
+        return gather(subtile), when(is_last, unrolled(2, lambda i: share(subtile.strip * 2 + i)))
+
     def join_halves(strip: ir.Expr) -> Code:
         upper, lower = strip * 2, strip * 2 + 1
         joined = tirx.BufferStore(result, combine(result[upper], result[lower]), [upper])
@@ -176,8 +181,9 @@ def reduce_rows(op: Reduce, cores: TensorCores, walk: Walk | None = None) -> Cod
     rows = layout.strips * 2
     return (
         unrolled(rows, lambda at: tirx.BufferStore(result, identity(combine, dtype), [at])),
-        walk(gather) if walk else every_subtile(layout, 16, gather),
-        unrolled(rows, share),
+        walk(gather_and_share)
+        if walk
+        else (every_subtile(layout, 16, gather), unrolled(rows, share)),
         unrolled(layout.strips, join_halves) if op.fold == STRIP_ROWS else None,
     )
 
