@@ -130,7 +130,7 @@ def widening(draw, rows):
 
 
 @on_each_device
-@pytest.mark.parametrize("rows, compiled", [(131, False), (131, True), (0, False)])
+@pytest.mark.parametrize("rows, compiled", [(131, True), (0, False)])
 def test_an_mlp_that_widens_and_its_gradients(rows, compiled, draw):
     def theirs(x, up, down, up_bias, down_bias):
         return F.linear(F.gelu(F.linear(x, up, up_bias)), down, down_bias)

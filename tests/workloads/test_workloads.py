@@ -287,7 +287,8 @@ def test_hidden_gradients_with_sums_for_biases(machine, case):
 
 
 @on_machines(
-    [(BAND_ROWS + 131, 72, "bfloat16", "float32"), (3, 4100, "float32", "float16")], simulated=1
+    [(BAND_ROWS + 131, 72, "bfloat16", "float32"), (3, 4100, "float32", "float16")],
+    simulated=2 * ALL_CHECKERS,
 )
 def test_column_sums(machine, case):
     rows, n, dtype, out_dtype = case
