@@ -1,6 +1,6 @@
 """Elementwise steps and row reductions, on the elements that each consumer thread holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -25,7 +25,9 @@ from .memory import (
     write_shared,
 )
 from .mma import TensorCores
-from .subtile import Subtile, subtiles_of
+from .subtile import Subtile, every_subtile
+
+type Walk = Callable[[Callable[[Subtile], Code]], Code]  # runs its argument for each subtile
 
 _COMBINERS = {"sum": tirx.Add, "max": tirx.Max, "min": tirx.Min}
 _INSTRUCTIONS: dict[type, str] = {Exp2: "ex2.approx.ftz.f32", Reciprocal: "rcp.approx.ftz.f32"}
@@ -99,8 +101,13 @@ def with_instructions(expr: ir.Expr) -> tuple[Code, ir.Expr]:
     return code, expr
 
 
-def compute_subtile(op: Elementwise, elements: ElementReader, subtile: Subtile) -> Iterator[Code]:
-    """Run an elementwise step on one subtile, into registers or shared memory."""
+def compute_subtile(
+    op: Elementwise, number: ir.Var, elements: ElementReader, subtile: Subtile
+) -> Iterator[Code]:
+    """Run an elementwise step on one subtile, into registers or shared memory.
+
+    In the step's formula, `number` stands for that of the thread's value.
+    """
     cores, packed = elements.cores, op.tile.scope() == "packed"
     # One instruction rounds a pair, in a quarter of the time that a single value takes.
     rounded = isinstance(op.value, tirx.Cast) and (packed or _rounds_to_halves(op))
@@ -108,7 +115,8 @@ def compute_subtile(op: Elementwise, elements: ElementReader, subtile: Subtile) 
     unpacked = local("unpacked", formula.ty.dtype, subtile.values)
 
     def compute(value: ir.Expr, row: ir.Expr, column: ir.Expr) -> Code:
-        first, result = elements.evaluate(substitute(formula, op.at(row, column)), subtile, value)
+        element = substitute(formula, op.at(row, column) | {number: value})
+        first, result = elements.evaluate(element, subtile, value)
         inside = subtile.layout.holds(row, column)
         if op.tile.scope() == "shared":
             address = shared_element(cores.kernel, op.tile, row, column, filling=True)
@@ -137,8 +145,11 @@ def _rounds_to_halves(cast: Elementwise) -> bool:
     return is_held and str(cast.value.value.ty) == "float32"
 
 
-def reduce_rows(op: Reduce, cores: TensorCores) -> Code:
-    """Reduce each row: a thread combines its own values, then its lanes do (`shfl.sync`)."""
+def reduce_rows(op: Reduce, cores: TensorCores, walk: Walk | None = None) -> Code:
+    """Reduce each row: a thread combines its own values, then its lanes do (`shfl.sync`).
+
+    `walk` is the loop over subtiles, if it has other work to do as well.
+    """
     layout = FragmentLayout(cores.kernel, *shape(op.source))
     source, result = cores.registers[op.source], cores.registers[op.tile]
     combine, dtype = _COMBINERS[op.combine], str(op.tile.dtype)
@@ -157,6 +168,11 @@ def reduce_rows(op: Reduce, cores: TensorCores) -> Code:
             code, other = from_lane(result[at], "bfly", distance)
             yield code, tirx.BufferStore(result, combine(result[at], other), [at])
 
+    def gather_and_share(subtile: Subtile) -> Code:
+        """End each strip at once, or ptxas keeps all the terms in registers to the walk's end."""
+        is_last = subtile.column + subtile.width == layout.padded_columns
+        return gather(subtile), when(is_last, unrolled(2, lambda i: share(subtile.strip * 2 + i)))
+
     def join_halves(strip: ir.Expr) -> Code:
         upper, lower = strip * 2, strip * 2 + 1
         joined = tirx.BufferStore(result, combine(result[upper], result[lower]), [upper])
@@ -165,8 +181,9 @@ def reduce_rows(op: Reduce, cores: TensorCores) -> Code:
     rows = layout.strips * 2
     return (
         unrolled(rows, lambda at: tirx.BufferStore(result, identity(combine, dtype), [at])),
-        unrolled(layout.strips, lambda strip: subtiles_of(layout, strip, 16, gather), "strip"),
-        unrolled(rows, share),
+        walk(gather_and_share)
+        if walk
+        else (every_subtile(layout, 16, gather), unrolled(rows, share)),
         unrolled(layout.strips, join_halves) if op.fold == STRIP_ROWS else None,
     )
 

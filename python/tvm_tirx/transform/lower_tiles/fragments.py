@@ -3,8 +3,8 @@
 Only a subtile's worth of each intermediate tile is then live, and stores start early.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import tvm_ffi
@@ -22,6 +22,7 @@ from .mma import TensorCores
 from .pairs import compute_pairs, read_matrices
 from .stores import is_staged, store_directly, store_staged
 from .subtile import Subtile, every_subtile
+from .wide_reads import with_wide_reads
 
 type FragmentOp = Elementwise | Reduce | Store | SumSplits
 
@@ -61,15 +62,20 @@ class FusedRun:
         stored = [op.tensor.dtype.bits for op in self.steps if isinstance(op, Store)]
         return 8 if self._blocks else max([16, *stored])
 
-    def lower(self) -> Code:
+    def lower(self, then: Callable[[Subtile], Code] = lambda _: None) -> Code:
+        """`then` gives more code for each subtile, to follow the run's own."""
+
+        def compute(subtile: Subtile) -> Code:
+            return self._compute(subtile), then(subtile)
+
         if self._combine:
             own, every = (
                 sum(isinstance(x, Store) for x in steps)
                 for steps in (self.steps, self.cores.kernel.ops)
             )
             assert own == every, "a store outside this run would write sums that are not finished"
-            return self._combine.around(self._compute)
-        return every_subtile(self.layout, self._subtile_bits, self._compute)
+            return self._combine.around(compute)
+        return every_subtile(self.layout, self._subtile_bits, compute)
 
     def _compute(self, subtile: Subtile) -> Iterator[Code]:
         read = dict.fromkeys(tile for op in self.steps for tile in ops.read_tiles(op))
@@ -83,7 +89,9 @@ class FusedRun:
             elif isinstance(op, Elementwise) and ops.is_decoded(op):
                 yield compute_pairs(op, elements, subtile)
             elif isinstance(op, Elementwise):
-                yield compute_subtile(op, elements, subtile)
+                number = tirx.Var("number", "int32")
+                reads, formula = with_wide_reads(op, number, elements, subtile)
+                yield reads, compute_subtile(replace(op, value=formula), number, elements, subtile)
             elif isinstance(op, Reduce):
                 yield [reduce_blocks(op, self.cores, block) for block in subtile.parts(op.block)]
             elif isinstance(op, SumSplits):
