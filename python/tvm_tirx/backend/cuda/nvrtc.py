@@ -6,6 +6,7 @@ which names the arch, into the source of our modules, and `compat/building.py` r
 
 import functools
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,12 @@ _OPTIONS = (
     "--no-cache",  # The driver's cache would start CUDA in this process.
 )
 _IN_PARALLEL = "--split-compile=0"
+_KEEP_STACK_LIMIT = "--modify-stack-limit=false"  # The limit is the whole process's.
+
+_KERNEL = re.compile(r'^extern "C" __global__ [^\n]*\{\n.*?^\}\n', re.MULTILINE | re.DOTALL)
+_MMA = re.compile(r"wgmma|tcgen05")
+_SYMBOL = re.compile(r"^(?:\.\w+ )?\.(?:entry|func|global|const)\b|^\.shared", re.MULTILINE)
+_PTX_HEADING = re.compile(r"^\.(?:version|target|address_size) .*", re.MULTILINE)
 
 # What TVM's source expects of <cuda.h> and <math.h>, which NVRTC lacks.
 _PRELUDE = """\
@@ -86,19 +93,19 @@ def compile_cuda(source: str, in_parallel: bool = False) -> Binary:
         raise ValueError(
             'This CUDA source names no arch. Build it with pipeline="tvm_tirx", which marks it.'
         )
-    split = [_IN_PARALLEL] if in_parallel and len(marks) > 1 else []
-    return _compile(source, marks[0], *split)
+    return _compile(source, marks[0], in_parallel and len(marks) > 1)
 
 
 @functools.lru_cache(maxsize=32)
-def _compile(source: str, arch: str, *options: str) -> Binary:
+def _compile(source: str, arch: str, in_parallel: bool) -> Binary:
     """NVRTC stops at PTX, which we must mend before ptxas assembles it."""
     source = _PRELUDE + _without_libcuxx(source)
-    if entry := store.read(key := store.key_of(source, arch, options, versions())):
+    if entry := store.read(key := store.key_of(source, arch, in_parallel, versions())):
         return Binary(entry["ptx"].decode(), entry["cubin"], entry["log"].decode())
     virtual = f"--gpu-architecture={arch.replace('sm', 'compute')}"
-    ptx = without_hazards(_run_nvrtc(source, [virtual, *_OPTIONS, *options, *_include_options()]))
-    binary = Binary(ptx, *assemble(ptx, *options))
+    run, split = (_run_nvrtc_by_kernel, [_IN_PARALLEL]) if in_parallel else (_run_nvrtc, [])
+    ptx = without_hazards(run(source, [virtual, *_OPTIONS, *_include_options()]))
+    binary = Binary(ptx, *assemble(ptx, *split))
     entry = {"ptx": binary.ptx.encode(), "cubin": binary.cubin, "log": binary.log.encode()}
     store.write(key, entry)
     return binary
@@ -121,6 +128,23 @@ def _include_options() -> tuple[str, ...]:
         )
     # PyTorch installs the runtime's wheel alone. Then crt/ is found beside the toolkit's cccl/.
     return tuple(f"--include-path={folder}" for folder in (runtime, cccl, Path(cccl).parent))
+
+
+def _run_nvrtc_by_kernel(source: str, options: list[str]) -> str:
+    """Compiles each kernel that has MMAs in a thread of its own, and joins the PTX.
+
+    `--split-compile` leaves half of the work on one thread, and makes Blackwell's kernels longer.
+    It suits the other kernels, each of which takes about as long as the headers.
+    """
+    apart = list(filter(_MMA.search, _KERNEL.findall(source)))
+    headers = _KERNEL.sub("", source)
+    rest = _KERNEL.sub(lambda kernel: "" if kernel[0] in apart else kernel[0], source)
+    with ThreadPoolExecutor() as pool:
+        jobs = pool.map(lambda x: _run_nvrtc(headers + x, [*options, _KEEP_STACK_LIMIT]), apart)
+        first, others = _run_nvrtc(rest, [*options, _IN_PARALLEL]), list(jobs)
+    if any(len(_SYMBOL.findall(ptx)) > 1 for ptx in others):
+        return _run_nvrtc(source, options)  # They may share a variable, a table or a function.
+    return first + _PTX_HEADING.sub("", "".join(others))
 
 
 def _run_nvrtc(source: str, options: list[str]) -> str:
