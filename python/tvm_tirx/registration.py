@@ -3,14 +3,13 @@
 The compiler itself is loaded only when a build asks for it.
 """
 
-from functools import partial
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
 from .backend.cuda import mma  # noqa: F401  It defines operations.
-from .compat.building import Build, patch_build, patch_cuda_compiler
+from .compat.building import patch_build, patch_cuda_compiler
 from .compat.printer import patch_printer
 from .compat.relax_types import accept_bfloat16
 from .driver import NAME
@@ -39,9 +38,9 @@ def _relax_pipeline() -> tvm.transform.Pass:
     return tvm.transform.module_pass(lambda mod, _: lower_relax(mod), 0, f"{NAME}.relax")
 
 
-def _build(build: Build, mod: Any, target: Any) -> tvm.runtime.Module:
+def _build(mod: Any, target: Any) -> tvm.runtime.Module:
     from .driver.builds import cached_build
     from .driver.dlight_warning import warn_of_dlight
 
     warn_of_dlight(mod, NAME)
-    return cached_build(partial(build, mod, target, NAME), mod, target)
+    return cached_build(mod, target)

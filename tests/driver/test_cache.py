@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -53,6 +54,19 @@ def test_whatever_changes_the_result_changes_the_key(compiles, monkeypatch):
         assert compiles(scaled(0.5))
     monkeypatch.setattr("tvm_tirx.driver.builds.versions", lambda: {"tvm": "later"})
     assert compiles(scaled(0.5))
+
+
+@pytest.mark.parametrize("config", [{}, {"tirx.disable_assert": True}])
+@pytest.mark.parametrize("target", [None, "c", "llvm", HOPPER, HOPPER | {"host": {"kind": "c"}}])
+def test_a_build_is_the_one_that_tvm_makes(target, config):
+    def sources(library):
+        texts = (part.inspect_source() for part in (library, *library.imports))
+        return [re.sub(r'!"0x\w+', "", text) for text in texts]  # LLVM's hints hold addresses.
+
+    func, unpatched = matmul(8, 8, 8, "float64"), tvm.tirx.build.__wrapped__
+    with tvm.transform.PassContext(config=config):
+        ours = sources(tvm.tirx.build(func, target, "tvm_tirx"))
+        assert ours == sources(unpatched(func, target, "tvm_tirx"))
 
 
 def test_a_launcher_that_holds_scratch_memory_is_cached(compiles):

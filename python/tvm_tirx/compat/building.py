@@ -1,4 +1,4 @@
-"""Patches TVM's builds where a pipeline has no hook: around a build, and at its CUDA source."""
+"""Patches TVM's builds where a pipeline has no hook: at a build, and at its CUDA source."""
 
 import threading
 from collections.abc import Callable
@@ -11,20 +11,18 @@ from tvm import IRModule, tirx
 
 from ..backend.cuda import nvrtc
 
-type Build = Callable[[Any, Any, Any], tvm.runtime.Module]
-
 _COMPILER = "tvm_callback_cuda_compile"
 _EDITOR = "tvm_callback_cuda_postproc"
 _editing = threading.Lock()
 
 
-def patch_build(name: str, around: Callable[[Build, Any, Any], tvm.runtime.Module]) -> None:
-    """Has `tirx.build` call `around(build, mod, target)` for the pipeline of that name alone."""
+def patch_build(name: str, ours: Callable[[Any, Any], tvm.runtime.Module]) -> None:
+    """Has `tirx.build` call `ours(mod, target)` for the pipeline of that name alone."""
     build = tirx.build
 
     @wraps(build)
     def patched(mod: Any, target: Any = None, pipeline: Any = "default") -> tvm.runtime.Module:
-        return around(build, mod, target) if pipeline == name else build(mod, target, pipeline)
+        return ours(mod, target) if pipeline == name else build(mod, target, pipeline)
 
     tirx.build = patched
 

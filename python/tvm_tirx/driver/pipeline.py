@@ -26,7 +26,7 @@ from ..launcher.set_device import set_device_if_needed
 from ..target import TargetLike, architecture, resolve_target
 from ..transform.legalise import legalise
 from ..transform.lower_descriptors import lower_descriptors
-from . import NAME, builds
+from . import NAME
 from .compiler import Compilation, compile_function
 
 type Program = tirx.PrimFunc | IRModule
@@ -81,7 +81,7 @@ def passes() -> tuple[tvm.transform.Pass, Finalizer, Finalizer]:
     """The pipeline as TVM takes it: its pass, and its finalizers of host and device code."""
 
     def finalize_device() -> tvm.transform.Pass:
-        claim = _as_pass(lambda mod: builds.note_device_module(nvrtc.claim(mod)), f"{NAME}.claim")
+        claim = _as_pass(nvrtc.claim, f"{NAME}.claim")
         edits = map(tirx.transform.Apply, (unseal, hide_hazardous_indices, as_identifiers))
         return tvm.transform.Sequential(
             [compilation_pipeline.finalize_device_passes(), *edits, claim]
