@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 
 from tvm import tirx
 
@@ -70,10 +70,11 @@ def compile_function(func: tirx.PrimFunc) -> Compilation:
     whole = _compile_whole(func)
     if not (whole.fallback_reason and _may_be_cut(func)):
         return whole
-    cut = partition(func, lambda part: _compile_whole(part).fallback_reason is None)
+    compile_once = cache(_compile_whole)
+    cut = partition(func, lambda part: compile_once(part).fallback_reason is None)
     if cut is None:
         return whole
-    parts = tuple(_compile_whole(part) for part in cut.parts)
+    parts = tuple(map(compile_once, cut.parts))
     return Compilation(func, partition=cut, parts=parts, why_in_parts=whole.fallback_reason)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 
 from tvm import ir, s_tir, tirx
@@ -34,21 +34,25 @@ class Partition:
 def partition(
     func: tirx.PrimFunc, accelerated: Callable[[tirx.PrimFunc], bool]
 ) -> Partition | None:
-    """Runs of the function's loop nests, each accelerated or between two that are."""
+    """Runs of the function's loop nests, each accelerated or between two that are.
+
+    A part that was `accelerated` is the very object that was asked about.
+    """
     nests = _Nests.of(func)
     if nests is None or not 1 < len(nests.nests) <= MAX_NESTS:
         return None
     cuts, start, count = {0}, 0, len(nests.nests)
+    part = cache(nests.part)
     while start < count:
         reach = range(min(count, start + _MAX_NESTS_A_KERNEL), start, -1)
         ends = [end for end in reach if nests.may_contract(start, end)]
         # The best end leaves least to pass on, and then is the latest.
         ends_by_merit = sorted(ends, key=lambda end: nests.bits_passed_on(start, end))
-        end = next((end for end in ends_by_merit if accelerated(nests.part(start, end))), None)
+        end = next((end for end in ends_by_merit if accelerated(part(start, end))), None)
         cuts |= {start, end} if end else set()
         start = end or start + 1
     edges = sorted(cuts | {count})
-    parts = [nests.part(start, end) for start, end in pairwise(edges)]
+    parts = [part(start, end) for start, end in pairwise(edges)]
     return Partition(func, parts) if len(parts) > 1 else None
 
 
