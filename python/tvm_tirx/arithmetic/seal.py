@@ -23,6 +23,8 @@ from .number_formats import HALVES
 from .sealed import BINARY, COMPARISONS, DIVISIONS, ToBfloat16, kind_of, sealed
 
 _INDEX_DTYPES = {"int32", "int64", "uint32", "uint64", "bool", ""}
+_INTEGERS = _INDEX_DTYPES - {"bool"}
+_HASHING = (tirx.Mul, tirx.LShift, tirx.BitwiseXor, tirx.Cast, *DIVISIONS)
 _LARGEST_INDEX_FACTOR = 2**16
 _FIRST_WITH_BFLOAT16 = 80
 # By target, the functions that TVM lacks, or computes by formulas that cancel or overflow.
@@ -97,7 +99,7 @@ class _Sealer:
 
     def is_data(self, expr: ir.Expr) -> bool:
         """Whether `expr`, whose parts are already sealed, is data and not an index."""
-        if isinstance(expr, BINARY):
+        if type(expr) in BINARY:
             return False
         if (dtype := dtype_of(expr)) not in _INDEX_DTYPES:
             return _is_scalar(expr)
@@ -197,7 +199,7 @@ def _seal_hashes(store: tirx.BufferStore, scalars: set[ir.Var], has_counters: bo
 
     def mark(node: ir.Expr, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
         node = mutator.default_mutate(node)
-        if dtype_of(node) not in _INDEX_DTYPES - {"bool"}:
+        if dtype_of(node) not in _INTEGERS:
             return node
         if isinstance(node, tirx.Cast):
             return _cast(node.value, dtype_of(node)) if dtype_of(node)[0] == "u" else node
@@ -208,7 +210,10 @@ def _seal_hashes(store: tirx.BufferStore, scalars: set[ir.Var], has_counters: bo
             return node
         return sealed(type(node), dtype_of(node), node.a, node.b)
 
-    kinds = (tirx.Mul, tirx.LShift, tirx.BitwiseXor, tirx.Cast, *DIVISIONS)
+    # The mutator takes far longer over each kind of node that it is given than over a value.
+    kinds = tuple({type(x) for x in collect(store.value, _HASHING) if dtype_of(x) in _INTEGERS})
+    if not (kinds or scalars):
+        return store
     edits = [(ir.TensorLoad, lambda load, _: load), (ir.Var, parameter), (kinds, mark)]
     value = tvm_ffi.structural_mutate(store.value, edits)
     if value.same_as(store.value):

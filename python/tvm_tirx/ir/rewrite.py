@@ -1,6 +1,7 @@
 """Queries and rewrites over statements and expressions."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import tvm_ffi
@@ -11,6 +12,10 @@ from .operation import as_operation
 
 type Access = tuple[tirx.Buffer, list[ir.Expr]]
 
+# What `structural_walk` calls. That takes ten times as long over its arguments as over an index.
+_WALK = tvm_ffi.get_global_func("ffi.StructuralWalk")
+_ORDERS = {"pre": tvm_ffi.WalkOrder.PREORDER.value, "post": tvm_ffi.WalkOrder.POSTORDER.value}
+
 
 def statements(code: Code) -> list[tirx.Stmt]:
     """The statements of a block, in order."""
@@ -20,8 +25,14 @@ def statements(code: Code) -> list[tirx.Stmt]:
 def collect(node: Any, kind: type | tuple[type, ...], order: str = "pre") -> list[Any]:
     """Every node of this kind in `node`: outer ones first, or inner ones with `order="post"`."""
     found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kind, found.append), order=order)
+    _WALK(node, [(index, found.append) for index in _type_indices(kind)], [], _ORDERS[order])
     return found
+
+
+@cache
+def _type_indices(kind: type | tuple[type, ...]) -> list[int]:
+    kinds = kind if isinstance(kind, tuple) else (kind,)
+    return [tvm_ffi.core.TypeSchema.from_annotation(x).origin_type_index for x in kinds]
 
 
 def operations(node: Any, kind: Any) -> list[Any]:

@@ -75,7 +75,7 @@ def legalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(body).without_attr(OWN_ELEMENTS)
 
 
-@lru_cache(maxsize=8)  # The planner and the launcher read the result too.
+@lru_cache(maxsize=32)  # The planner and the launcher read the result too.
 def _legalised(
     params: tuple[ir.Var, ...], body: tirx.Stmt, arch: str, flags: tuple[str, ...], paired_k: int
 ) -> tirx.Stmt:
