@@ -17,6 +17,7 @@ import numpy as np
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
 _TYPES = {name: np.dtype(name) for name in FLOATS + INTEGERS}
+_RANGES = {name: (int(np.iinfo(name).min), 2 ** np.iinfo(name).bits) for name in INTEGERS}
 
 
 class Undefined(Exception):
@@ -40,9 +41,15 @@ class Number:
             self.value = float(_TYPES[dtype].type(value))
             self.is_exact = is_exact and (self.value == value or value != value)
         else:
-            count, is_signed = 256 ** _TYPES[dtype].itemsize, dtype[0] == "i"
-            self.value = (int(value) + is_signed * count // 2) % count - is_signed * count // 2
-            self.is_exact = True
+            least, count = _RANGES[dtype]
+            self.value, self.is_exact = (int(value) - least) % count + least, True
+
+    def read_from(self, place):
+        """The same number, as an element that a sum may count among its addends."""
+        read = object.__new__(Number)
+        read.dtype, read.value, read.addends = self.dtype, self.value, (place,)
+        read.is_exact, read.is_fusable = self.is_exact, self.is_fusable
+        return read
 
     def astype(self, dtype):
         value = self.value
@@ -113,36 +120,40 @@ _give_operators()
 
 
 class Tensor:
+    """`elements` has what was written, and those of the `given` array that were read."""
+
     steps_left = 0
 
-    def __init__(self, shape, dtype, elements=None):
-        self.shape, self.dtype, self.elements = tuple(map(int, shape)), dtype, elements or {}
+    def __init__(self, shape, dtype, given=None):
+        self.shape, self.dtype, self.given, self.elements = tuple(map(int, shape)), dtype, given, {}
 
     @classmethod
     def of(cls, array):
-        dtype = str(array.dtype)
-        return cls(
-            array.shape, dtype, {i: Number(dtype, x.item()) for i, x in np.ndenumerate(array)}
-        )
+        return cls(array.shape, str(array.dtype), array)
 
     def array(self):
-        values = [self.elements[index].value for index in np.ndindex(self.shape)]
-        return np.array(values, self.dtype).reshape(self.shape)
+        array = np.empty(self.shape, self.dtype) if self.given is None else self.given.copy()
+        for index, x in self.elements.items():
+            array[index] = x.value
+        return array
 
     def holds(self, index):
-        return all(0 <= at < size for at, size in zip(index, self.shape, strict=True))
+        assert len(index) == len(self.shape)
+        return min(index) >= 0 and all(map(operator.lt, index, self.shape))
 
     def _place(self, index):
         index = tuple(map(operator.index, index if isinstance(index, tuple) else (index,)))
         Tensor.steps_left -= 1
-        if not self.holds(index) or Tensor.steps_left < 0:
+        if not (index in self.elements or self.holds(index)) or Tensor.steps_left < 0:
             raise Undefined("it leaves a tensor, or takes too long")
         return index
 
     def __getitem__(self, index):
         if (x := self.elements.get(index := self._place(index))) is None:
-            raise Undefined("it reads what it has not written")
-        return Number(x.dtype, x.value, x.is_exact, x.is_fusable, ((id(self), index),))
+            if self.given is None:
+                raise Undefined("it reads what it has not written")
+            x = self.elements[index] = Number(self.dtype, self.given.item(index))
+        return x.read_from((id(self), index))
 
     def __setitem__(self, index, value):
         index = self._place(index)
