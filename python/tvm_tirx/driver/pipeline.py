@@ -11,7 +11,6 @@ from ..arithmetic import seal, unseal
 from ..arithmetic.addresses import hide_hazardous_indices
 from ..backend.cuda import nvrtc
 from ..descriptors.signature import record_descriptors
-from ..fallback.lower import lower_fallback
 from ..ir.host_queries import lower_host_queries
 from ..launcher.aligned_copies import use_aligned_copies
 from ..launcher.borrow_addresses import borrow_addresses
@@ -143,6 +142,8 @@ def _finished(merged: IRModule) -> IRModule:
 
 
 def _lower_fallback(mod: IRModule) -> IRModule:
+    from ..fallback.lower import lower_fallback  # Many builds need not pay for loading it.
+
     return tirx.transform.Apply(lower_host_queries)(lower_fallback(mod))
 
 
