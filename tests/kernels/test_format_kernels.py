@@ -87,6 +87,13 @@ def test_bytes(machine, a_dtype, b_dtype, plan):
     check_unscaled(machine, plan, a_dtype, b_dtype, k=336)
 
 
+def test_integer_tiles_on_hopper_are_no_wider_than_tvm_can_spell():
+    func = mixed_matmul(4096, 4096, 4096, "int8", "int8", "int32")
+    assert tvm_tirx.explain(func, "sm_90a").cubin
+    with pytest.raises(tvm_tirx.ScheduleError, match="at most 224 columns"):
+        tvm_tirx.explain(func.with_attr("tvm_tirx.plan", {"tile_n": 256, "swap": False}), "sm_90a")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "plan", [{}, {"split_k": 3}, {"swap": True}, {"ping_pong": True}, {"tile_k": 256}, STREAM]

@@ -2,12 +2,15 @@
 
 import tvm_ffi
 
+from ...errors import DescriptorError
 from . import hardware, op
 from .warps import has_tensor_memory, mma_rows
 
 type Dtypes = tuple[str, str, str]  # of D, A and B
 type Majors = tuple[bool, bool]  # whether A and B are MN-major
 type Scale = str | None  # the dtype of the block scales
+
+_MOST_INTEGER_COLUMNS = 224  # of a wgmma in TVM's PTX table. The hardware has 256.
 
 
 def check_mma(
@@ -18,6 +21,10 @@ def check_mma(
         tcgen05_attrs(arch, dtypes, mn_major, columns, ctas, sparse, scale)
     else:
         hardware.check_wgmma(*dtypes, columns, *mn_major, sparse)
+        if dtypes[0] == "int32" and columns > _MOST_INTEGER_COLUMNS:
+            raise DescriptorError(
+                f"a wgmma of integers has at most {_MOST_INTEGER_COLUMNS} columns, not {columns}"
+            )
     if mn_major[1]:
         row_bytes = columns // ctas * max(tvm_ffi.dtype(dtypes[2]).bits, 8) // 8
         hardware.choose_atom(dtypes[2], row_bytes, mn_major=True)
