@@ -23,19 +23,18 @@ from .products.outlines import least_gain, may_stream
 from .search import NoPlan, best_plan, ranked_plans
 from .work import Fields
 
-MOST_KERNELS = 7
-_WORTH_A_KERNEL = 1.006  # what one more must gain, for the time that it takes to build
+MOST_KERNELS = 8
+_WORTH_A_KERNEL = 1.004  # what one more must gain, for the time that it takes to build
 _WORTH_A_CHANGE = 1.01  # and what a new row of the table must
 _WORST_CASE_WEIGHT = 8  # the power of the mean over the sizes
-# These are not round, or the search would find tiles that fit just them.
-_SEARCHED = 4, 20, 44, 90, 180, 360, 720, 1450, 2900, 8200
-_WIDTHS = sorted([8, 24, *range(16, 257, 16)])
-_SLACK = 1.15
+# Kernels differ most from 64 to 1,024. Round sizes would find tiles that fit just them.
+_SEARCHED = 7, 22, 46, 70, 94, 126, 158, 190, 250, 310, 380, 500, 620, 780, 1000, 1450, 2900, 8200
+_SLACK = 1.1
 _OUTLINE = (
     *("tile_m", "tile_n", "tile_k", "consumers", "ping_pong", "swap", "copy_a", "copy_b"),
     *("cluster_m", "cluster_n", "cta_group", "split_k", "stream_k"),
 )
-_WEIGHED = [round(2 ** (third / 3 + 1 / 6)) for third in range(42)]
+_WEIGHED = [1, 3, 6, 10, 14, 20, 28, *(round(2 ** (fifth / 5 + 0.1)) for fifth in range(25, 70))]
 _TABULATED = sorted({(8 << octave) * step for octave in range(8) for step in range(1, 33)})
 
 
@@ -88,22 +87,20 @@ def portfolio(space_at: Callable[[int], ProductSpace], fixed: Fields) -> list[Ch
 
 
 def _candidates(space_at: Callable[[int], ProductSpace], fixed: Fields) -> Iterator[Plan]:
-    """The best few at each of some sizes, and their tiles with stream-K in place of any split."""
+    """The best at each of some sizes, and its tiles with stream-K in place of any split."""
     seen = set()
     for space in map(space_at, _SEARCHED):
-        ranked = ranked_plans(replace(space, widths=_WIDTHS), fixed, 3, _SLACK)
-        for plan in (found.plan for found in ranked if found[:2] == ranked[0][:2]):
-            outline = _outline(plan)
-            gain = least_gain(outline, space.product.turned(plan.swap))
-            streamed = [{"stream_k": gain, "split_k": 1}] * may_stream(
-                fixed, plan.cluster_m * plan.cluster_n
-            )
-            for change in {"stream_k": 0}, *streamed:
-                if (key := tuple((fields := {**outline, **change, **fixed}).items())) not in seen:
-                    seen.add(key)
-                    with suppress(NoPlan):
-                        (twin,) = ranked_plans(space, fields, 1)
-                        yield from [twin.plan] if twin[:2] <= ranked[0][:2] else []
+        (best,) = ranked_plans(space, fixed, 1, _SLACK)
+        outline, changes = _outline(best.plan), [{"stream_k": 0}]
+        if may_stream(fixed, best.plan.cluster_m * best.plan.cluster_n):
+            gain = least_gain(outline, space.product.turned(best.plan.swap))
+            changes.append({"stream_k": gain, "split_k": 1})
+        for change in changes:
+            if (key := tuple((fields := {**outline, **change, **fixed}).items())) not in seen:
+                seen.add(key)
+                with suppress(NoPlan):
+                    (twin,) = ranked_plans(space, fields, 1)
+                    yield from [twin.plan] if twin[:2] <= best[:2] else []
 
 
 def _outline(plan: Plan) -> dict[str, Any]:

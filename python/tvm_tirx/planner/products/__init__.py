@@ -1,6 +1,6 @@
 """The plans of a problem's products, whose tiles the planner chooses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product as every
 
@@ -9,7 +9,8 @@ from ...plan import Plan
 from ..cost import copying_us, repack_us
 from ..machines import machine_of
 from ..work import Fields, Work, ceil_div, options
-from .outlines import WIDTHS, least_us, outlines
+from .bounds import least_us
+from .outlines import outlines
 from .product import ProductShape
 from .rules import violations
 from .work import work_of
@@ -18,7 +19,6 @@ from .work import work_of
 @dataclass(frozen=True, eq=False)
 class ProductSpace:
     product: ProductShape
-    widths: Sequence[int] = WIDTHS  # that are weighed for `tile_n`
     is_lenient = False
     prefetches = True
 
@@ -35,8 +35,8 @@ class ProductSpace:
             needed: dict[str, int] = {"swap": swap, "clip": clip}
             needed |= {} if product.stores_by_tma else {"store_stages": int(product.stages_stores)}
             copies = list(every(*(options(fixed, f"copy_{x}", product.copies(x)) for x in "ab")))
-            for outline in outlines(product, fixed, self.widths):
-                bound = least_us(outline, product)
+            found = list(outlines(product, fixed))
+            for outline, bound in zip(found, least_us(found, product), strict=True):
                 for a, b in copies:
                     fields = outline | needed | {"copy_a": a, "copy_b": b}
                     yield fields, bound if a == b == "tma" else _with_copies(bound, fields, product)

@@ -1,63 +1,59 @@
 """The tiles, consumers, clusters and splits that are worth weighing for a product."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product as every
-from math import ceil, inf, log2
+from math import ceil
 from typing import Any
 
-from ...backend.cuda.hardware import SM, limits
-from ...backend.cuda.warps import SUBTILE_BYTES, WARPGROUP_WARPS, has_tensor_memory, mma_rows
-from ...plan import MAX_SLOTS
-from ...tile_ir.registers import SPARE_REGISTERS
+from ...backend.cuda.hardware import SM
+from ...backend.cuda.warps import has_tensor_memory, mma_rows
 from ...transform.work_sources import division_of
-from ..cost import combine_us, exchange_us
+from ..cost import combine_us
 from ..machines import machine_of
 from ..work import Fields, ceil_div, options
 from .product import ProductShape
 
-WIDTHS = range(8, SM.max_mma_columns + 1, 8)
+_WIDTHS = range(8, SM.max_mma_columns + 1, 8)
+_CLUSTER = "cluster_m", "cluster_n", "cta_group"
+_FEW_WAVES = 4
 _MOST_STREAMED_WAVES = 8  # After so many, the last one matters little.
-_MOST_WAVES_IN_PARTS = 3  # Pieces share no loads, and float32's parts outgrow L2 soon.
-_MOST_VALUES = SM.warpgroup_warps * SM.warp_threads * (SM.max_thread_registers - SPARE_REGISTERS)
+_MOST_WAVES_IN_PARTS = 3  # float32's parts outgrow L2 soon.
 
 
-def outlines(
-    product: ProductShape, fixed: Fields, widths: Sequence[int]
-) -> Iterator[dict[str, Any]]:
+def outlines(product: ProductShape, fixed: Fields) -> Iterator[dict[str, Any]]:
     sms = machine_of(product.arch).sms
     waves = _MOST_WAVES_IN_PARTS if product.scheme.in_parts else _MOST_STREAMED_WAVES
-    for consumers, (cluster_m, cluster_n, cta_group) in every(
-        _consumer_arrangements(product, fixed), _clusters(product, fixed)
-    ):
+    clusters = list(_clusters(product, fixed))
+    narrowest = {across: _widths(product.n, across) for _, across, _ in clusters}
+    depths = [options(fixed, "tile_k", _depths(product, few, fixed)) for few in (False, True)]
+    for consumers, shape in every(_consumer_arrangements(product, fixed), clusters):
+        cluster_m, cluster_n, _ = shape
         rows = ceil_div(product.m, consumers["tile_m"] * cluster_m) * cluster_m
         if not fixed and _has_idle_rows(product, consumers, cluster_m):
             continue
-        for tile_n in options(fixed, "tile_n", _widths(widths, product.n, cluster_n)):
+        size, cluster = cluster_m * cluster_n, dict(zip(_CLUSTER, shape, strict=True))
+        for tile_n in options(fixed, "tile_n", narrowest[cluster_n]):
             tiles = product.batch * rows * ceil_div(product.n, tile_n * cluster_n) * cluster_n
-            # Splitting K pays only while it puts idle SMs to work.
-            splits = [1] + [
-                s for s in (2, 3, 4, 6, 8) if sms / 3 < tiles * s <= sms or s == 8 < sms / tiles
-            ]
+            splits = _splits(tiles, sms)
             if consumers["ping_pong"]:
                 splits = [1] if tiles > sms or fixed else []  # It needs a second tile to turn to.
             for split_k, tile_k in every(
-                options(fixed, "split_k", splits),
-                options(fixed, "tile_k", _depths(product, tiles, fixed)),
+                options(fixed, "split_k", splits), depths[tiles <= _FEW_WAVES * sms]
             ):
-                outline = consumers | {
-                    "tile_n": tile_n,
-                    "tile_k": tile_k,
-                    "cluster_m": cluster_m,
-                    "cluster_n": cluster_n,
-                    "cta_group": cta_group,
-                    "split_k": split_k,
-                }
+                sizes = {"tile_n": tile_n, "tile_k": tile_k, "split_k": split_k}
+                outline = consumers | cluster | sizes
                 yield outline | {"stream_k": fixed.get("stream_k", 0)}
-                if split_k == 1 and may_stream(fixed, cluster_m * cluster_n):
-                    gain, size = least_gain(outline, product), cluster_m * cluster_n
+                if split_k == 1 and tiles < waves * sms and may_stream(fixed, size):
                     last_wave = tiles % sms // size, product.steps(tile_k), sms // size
-                    if tiles < waves * sms and division_of(*last_wave, gain):
+                    if division_of(*last_wave, gain := least_gain(outline, product)):
                         yield outline | {"stream_k": gain}
+
+
+@lru_cache(maxsize=1024)
+def _splits(tiles: int, sms: int) -> list[int]:
+    """Splitting K pays only while it puts idle SMs to work."""
+    return [1, *(s for s in (2, 3, 4, 6, 8) if sms / 3 < tiles * s <= sms or s == 8 < sms / tiles)]
 
 
 def may_stream(fixed: Fields, cluster_size: int) -> bool:
@@ -75,69 +71,6 @@ def least_gain(outline: Fields, product: ProductShape) -> int:
     loads = (m * product.a_bits + n * product.b_bits) * k / 8 / machine.shared_bytes
     step = max(m * n * k * product.macs_a_value / machine.macs, 2 * loads, machine.step)
     return ceil(combine_us(m * n * product.results * 4, machine) / step)
-
-
-def least_us(outline: Fields, product: ProductShape) -> float:
-    """A quick time that is never above the cost model's for a plan with this outline."""
-    m, n, k, split = outline["tile_m"], outline["tile_n"], outline["tile_k"], outline["split_k"]
-    machine, promoted = machine_of(product.arch), bool(product.scheme.promotion_depth)
-    cooperating = 1 if outline["ping_pong"] else outline["consumers"]
-    sums = promoted + (0 if has_tensor_memory(product.arch) else product.scheme.parts(k))
-    if sums * m * n * product.results > cooperating * _MOST_VALUES:
-        return inf
-    down, across, pair = outline["cluster_m"], outline["cluster_n"], outline["cta_group"]
-    rows, columns = ceil_div(product.m, m * down), ceil_div(product.n, n * across)
-    clusters = product.batch * rows * columns
-    resident = machine.resident_clusters(size := down * across * split) or 1
-    left, gain = clusters % resident, outline.get("stream_k", 0)
-    streamers, runs, tail = division_of(left, product.steps(k), resident, gain) or (0, 1, 0)
-    waves = ceil_div(clusters, resident) - 1 + (1 - tail / product.steps(k)) / runs
-    depth, steps = waves * product.k / split, waves * product.steps(k) / split
-    a_bytes, b_bytes, ctas = product.a_bits / 8, product.b_bits / 8, clusters * size
-    fetched = min(m, product.m) * a_bytes / across**machine.multicast
-    fetched += min(n, product.n) * b_bytes / down**machine.multicast
-    cold = min(m, product.m) * a_bytes / across / product.a[0].reuse / columns**machine.shared_miss
-    cold += min(n, product.n) * b_bytes / down / product.b[0].reuse / rows**machine.shared_miss
-    loading = depth * (fetched / machine.fetched_bytes + cold / machine.cold_bytes)
-    loading *= 1 if 2 * max(ctas, streamers * size) > machine.sms else machine.uncrowded
-    shared = 2 * m * a_bytes + (1 + m // mma_rows(product.arch)) * n * b_bytes / pair
-    mma = m * n * product.macs_a_value / machine.macs
-    pause = promoted * (machine.pause + m * n / machine.fmas) / cooperating**2
-    stage_bytes = k * (m * a_bytes + n * b_bytes / pair)
-    most_stages = min(limits(product.arch).shared_bytes / stage_bytes, MAX_SLOTS)
-    loops = machine.together(
-        depth * mma + steps * pause,
-        loading,
-        depth * shared / machine.shared_bytes,
-        (steps > most_stages) * (steps * machine.latency + loading) / max(most_stages - 0.5, 0.5),
-        steps * (machine.step + 2 * machine.copy),
-    )
-    stored = sum([output.bits for output in product.outputs]) / 8
-    running = machine.sharing(
-        loops,
-        (product.operand_bytes + product.batch * product.m * product.n * stored)
-        / machine.dram_bytes,
-        clusters * down * across * product.k * shared / machine.powered_bytes
-        + product.batch
-        * product.m
-        * product.n
-        * product.k
-        * product.macs_a_value
-        / machine.powered_macs,
-    )
-    sum_bytes = m * n * product.results * 4
-    ending = exchange_us(sum_bytes, split, machine)
-    ending += (
-        m
-        * n
-        * stored
-        / SUBTILE_BYTES
-        / (cooperating * WARPGROUP_WARPS * min(split, 2))
-        * machine.subtile
-    )
-    if streamers:
-        ending += combine_us(sum_bytes, machine)
-    return machine.launch + machine.cluster * log2(size) + running + ending
 
 
 def _has_idle_rows(product: ProductShape, consumers: Fields, cluster_m: int) -> bool:
@@ -169,16 +102,16 @@ def _clusters(product: ProductShape, fixed: Fields) -> Iterator[tuple[int, int, 
                 yield cluster_m, cluster_n, cta_group
 
 
-def _widths(widths: Sequence[int], n: int, cluster_n: int) -> list[int]:
+def _widths(n: int, cluster_n: int) -> list[int]:
     """Widths that every MMA has, and the narrowest one for each number of tiles."""
-    narrowest = {ceil_div(n, width * cluster_n): width for width in reversed(widths)}
+    narrowest = {ceil_div(n, width * cluster_n): width for width in reversed(_WIDTHS)}
     return sorted({*narrowest.values(), 32, 64, 128, 256})
 
 
-def _depths(product: ProductShape, tiles: int, fixed: Fields) -> list[int]:
+def _depths(product: ProductShape, are_few: bool, fixed: Fields) -> list[int]:
     """One swizzle span of K, or two where tiles are few, and so likely small, or are promoted."""
     span = product.span_depth
-    deeper_pays = tiles <= 4 * machine_of(product.arch).sms
+    deeper_pays = are_few
     if product.scheme.promotion_depth:  # On Blackwell the ring of sums overlaps the scaling.
         deeper_pays = not has_tensor_memory(product.arch)
     depths = [span, 2 * span] if product.channels > span and deeper_pays else [span]

@@ -80,11 +80,10 @@ def _copy_by_pairs(kernel: Kernel, memory: GlobalMemory, op: Elementwise, checke
     layout = SharedLayout.of(kernel.allocations[op.tile])
     per_row = layout.columns // 2
     pairs = layout.rows * per_row
-    rounds = -(-pairs // (_THREADS * _PAIRS_IN_FLIGHT))
-    together = -(-pairs // (_THREADS * rounds))
-    is_even = pairs == rounds * together * _THREADS
+    turns, is_even = -(-pairs // _THREADS), pairs % _THREADS == 0
+    together = -(-turns // -(-turns // _PAIRS_IN_FLIGHT))
 
-    def round_of(number: ir.Expr) -> Code:
+    def round_of(count: int, number: ir.Expr | int) -> Code:
         # Without the pin, the compiler keeps every address across rounds, and spills them.
         pin, thread = pinned("thread", _thread(kernel))
         halves = local("halves", "uint16", 2 * together)
@@ -112,9 +111,11 @@ def _copy_by_pairs(kernel: Kernel, memory: GlobalMemory, op: Elementwise, checke
             store = store_shared(shared_element(kernel, op.tile, row, column, True), [word])
             return when(is_even or row < layout.rows, store)
 
-        return pin, tirx.AllocBuffer(halves), unrolled(together, read), unrolled(together, write)
+        return pin, tirx.AllocBuffer(halves), unrolled(count, read), unrolled(count, write)
 
-    return rolled(rounds, round_of, "round")
+    rounds, rest = divmod(turns, together)
+    last = round_of(rest, rounds) if rest else None
+    return rolled(rounds, partial(round_of, together), "round"), last
 
 
 def _fill_by_vectors(kernel: Kernel, memory: GlobalMemory, op: Elementwise) -> Code:
