@@ -127,8 +127,7 @@ def _step(
     )
     loading *= 1 if 2 * ctas > machine.sms else machine.uncrowded
     loading += traffic.zero_bytes * ctas / machine.zero_bytes
-    held = 0.5 if work.waits else 1  # A stage is otherwise freed under the next one's dots.
-    in_flight = max(plan.stages - held, 0.5)
+    in_flight = max(plan.stages - 1, 0.5)  # The consumers hold one stage.
     return machine.together(
         mma,
         decoding,

@@ -5,7 +5,7 @@ the time lost against the best at each size. The cost model then ranks them on a
 becomes the launcher's table.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -24,11 +24,12 @@ from .search import NoPlan, best_plan, ranked_plans
 from .work import Fields
 
 MOST_KERNELS = 8
+_MOST_IN_PARTS = 4  # A float32 kernel takes twice as long to plan and to build.
 _WORTH_A_KERNEL = 1.004  # what one more must gain, for the time that it takes to build
 _WORTH_A_CHANGE = 1.01  # and what a new row of the table must
 _WORST_CASE_WEIGHT = 8  # the power of the mean over the sizes
 # Kernels differ most from 64 to 1,024. Round sizes would find tiles that fit just them.
-_SEARCHED = 7, 22, 46, 70, 94, 126, 158, 190, 250, 310, 380, 500, 620, 780, 1000, 1450, 2900, 8200
+_SEARCHED = 7, 22, 46, 70, 94, 126, 158, 190, 250, 310, 380, 500, 620, 780, 1100, 2200, 8200
 _SLACK = 1.1
 _OUTLINE = (
     *("tile_m", "tile_n", "tile_k", "consumers", "ping_pong", "swap", "copy_a", "copy_b"),
@@ -66,13 +67,14 @@ def portfolio(space_at: Callable[[int], ProductSpace], fixed: Fields) -> list[Ch
         work = space.work(plan)
         return {form: estimate_us(form, work, machine_of(space.arch)) for form in forms}
 
-    plans = list(_candidates(space_at, fixed))
+    most = _MOST_IN_PARTS if space_at(1).product.scheme.in_parts else MOST_KERNELS
+    plans = list(_candidates(map(space_at, _SEARCHED[:: MOST_KERNELS // most]), fixed))
     if len(plans) == 1:
         return [Choice(plans[0], [Span(-inf, inf)], [])]
     times = np.array([[min(timings(x, size).values()) for size in _WEIGHED] for x in plans])
     # A kernel that can stream takes longer to build, so it must win outright.
     times *= np.array([[1.005 if plan.stream_k else 1] for plan in plans])
-    kept = [plans[number] for number in _cover(times / times.min(axis=0))]
+    kept = [plans[number] for number in _cover(times / times.min(axis=0), most)]
 
     table: list[tuple[Plan, Plan]] = []
     for size in _TABULATED:
@@ -86,10 +88,10 @@ def portfolio(space_at: Callable[[int], ProductSpace], fixed: Fields) -> list[Ch
     return sorted(choices, key=lambda choice: choice.spans[-1])
 
 
-def _candidates(space_at: Callable[[int], ProductSpace], fixed: Fields) -> Iterator[Plan]:
+def _candidates(spaces: Iterable[ProductSpace], fixed: Fields) -> Iterator[Plan]:
     """The best at each of some sizes, and its tiles with stream-K in place of any split."""
     seen = set()
-    for space in map(space_at, _SEARCHED):
+    for space in spaces:
         (best,) = ranked_plans(space, fixed, 1, _SLACK)
         outline, changes = _outline(best.plan), [{"stream_k": 0}]
         if may_stream(fixed, best.plan.cluster_m * best.plan.cluster_n):
@@ -107,7 +109,7 @@ def _outline(plan: Plan) -> dict[str, Any]:
     return {name: getattr(plan, name) for name in _OUTLINE}
 
 
-def _cover(losses: np.ndarray) -> list[int]:
+def _cover(losses: np.ndarray, most: int) -> list[int]:
     """The few rows whose least value in each column is lowest, found by adding and swapping."""
     losses = losses**_WORST_CASE_WEIGHT
 
@@ -116,7 +118,7 @@ def _cover(losses: np.ndarray) -> list[int]:
         return means.min() ** (1 / _WORST_CASE_WEIGHT), int(means.argmin())
 
     kept, loss = list[int](), inf
-    while len(kept) < MOST_KERNELS:
+    while len(kept) < most:
         rows = [*kept, best_with(kept)[1]]
         for _ in range(2 * len(rows)):
             lower, row = best_with(rows[1:])

@@ -58,7 +58,7 @@ def least_us(outlines: Sequence[Fields], product: ProductShape) -> list[float]:
         depth * m * n * product.macs_a_value / machine.macs + steps * pause,
         loading,
         depth * shared / machine.shared_bytes,
-        (steps > stages) * (steps * machine.latency + loading) / (stages - 0.5),
+        (steps > stages) * (steps * machine.latency + loading) / np.maximum(stages - 1, 0.5),
         steps * (machine.step + 2 * machine.copy),
     )
 
