@@ -1,11 +1,11 @@
 """Reads the 16-bit inputs of an elementwise step ahead of it, two or more values at a time.
 
-y[i, j] = x[i, j] + shared[j, i] + R[top + i, left + j]        becomes, for one subtile,
+For one subtile, `y[i, j] = x[i, j] + shared[j, i] + R[top + i, left + j]` becomes:
 
-a = ldmatrix.trans(shared)
-if aligned and inside: b = words of R
-else: b = elements of R, packed
-y[value] = x[value] + half(a, value) + half(b, value)
+    a = ldmatrix.trans(shared)
+    if R's pairs are aligned and whole: b = words of R
+    else: b = elements of R, packed
+    y[value] = x[value] + half(a, value) + half(b, value)
 """
 
 import operator
@@ -30,6 +30,7 @@ from ...ir import (
     variables,
     when,
 )
+from ...ir.rewrite import is_choice
 from ...tile_ir import tensors
 from ...tile_ir.copies import is_inside
 from ...tile_ir.ops import Elementwise, is_tile, shape
@@ -111,19 +112,21 @@ def load_matrices(
 
 
 def _has_pairs(op: Elementwise, load: ir.TensorLoad, subtile: Subtile) -> bool:
-    """Whether the step reads a tensor along its rows, at places that are known ahead."""
+    """Whether the step always reads a tensor, along its rows and at places known ahead."""
     tensor, layout = load.source, subtile.layout
     if is_tile(tensor) or tensor.scope() != "global" or str(tensor.dtype) not in PAIR_TYPES:
         return False
-    is_padded = not isinstance(layout.holds(op.row, op.column), tirx.IntImm)
-    later = {let.var for let in collect(op.value, tirx.Let)}
-    indices = list(load.indices)
-    if is_padded or layout.columns == 1 or not indices or later & variables(indices):
+    if layout.columns == 1 or not isinstance(layout.holds(op.row, op.column), tirx.IntImm):
         return False
-    if collect(indices, ir.TensorLoad) or not proves(tensors.strides(tensor)[-1] == 1):
+    branches = [call.args[1:] for call in collect(op.value, ir.Call) if is_choice(call)]
+    later, indices = {let.var for let in collect(op.value, tirx.Let)}, list(load.indices)
+    if tensor in variables(branches) or later & variables(indices):
+        return False
+    if not indices or collect(indices, ir.TensorLoad):
         return False
     *outer, last = indices
-    return op.column not in variables(outer) and _counts_with(last, op.column)
+    is_along = op.column not in variables(outer) and _counts_with(last, op.column)
+    return is_along and proves(tensors.strides(tensor)[-1] == 1)
 
 
 def _counts_with(index: ir.Expr, column: ir.Var) -> bool:
