@@ -1,13 +1,15 @@
 """The end of a product's tile program: what it computes from its sums, and stores."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tvm import ir, tirx
+from tvm_ffi import StructuralKey, structural_map
 
 from ..arithmetic.number_formats import HALVES
-from ..ir import Code, constant, substitute
+from ..ir import Code, collect, constant, substitute, variables
 from ..problem import Contraction, Output, Problem
 from ..tile_ir.ops import Reduce, Store, elementwise
 from .activations import with_quick_sigmoids
@@ -15,6 +17,8 @@ from .grid import Tiling
 from .views import MatrixView, Views
 
 type Results = Mapping[Contraction, tirx.Buffer]
+
+_ARITHMETIC = tirx.Add, tirx.Sub, tirx.Mul
 
 
 def epilogue(tiling: Tiling, views: Views, results: Results, by_tma: bool) -> Iterator[Code]:
@@ -25,7 +29,8 @@ def epilogue(tiling: Tiling, views: Views, results: Results, by_tma: bool) -> It
         value = step.value.astype("float32") if step.combine else step.value
         tile = writer.tile_of(step.result.name, value)
         writer.steps[step.result] = writer.block_maxima(tile) if step.combine else tile
-    stores = [writer.store(*pair) for pair in zip(problem.outputs, views.outputs, strict=True)]
+    outputs = writer.with_shared_reads(problem.outputs)
+    stores = [writer.store(*pair) for pair in zip(outputs, views.outputs, strict=True)]
     yield writer.code, stores if by_tma else map(partial(_by_threads, tiling), stores)
 
 
@@ -51,6 +56,30 @@ class _EpilogueWriter:
         tile = self.tiling.new_tile(f"{name}_tile", value.ty.dtype)
         self.code.extend([tirx.AllocBuffer(tile), elementwise(tile, partial(self._element, value))])
         return tile
+
+    def with_shared_reads(self, outputs: Sequence[Output]) -> list[Output]:
+        """The outputs, with a step for what several make of a sum and a tensor, such as a bias.
+
+        The tensor is then read once, and ptxas sees what else the outputs have in common.
+        """
+        each = ({*map(StructuralKey, collect([x.value], _ARITHMETIC))} for x in outputs)
+        users = Counter(key for keys in each for key in keys)
+        sums, names = {c.result for c in self.results}, dict[StructuralKey, ir.Var]()
+        inner = {let.var for let in collect([x.value for x in outputs], tirx.Let)}
+
+        def share(value: ir.Expr) -> ir.Expr:
+            if users[key := StructuralKey(value)] < 2 or value.ty != "float32":
+                return value
+            used = variables([value])
+            if used & inner or not (used & sums and collect([value], ir.TensorLoad)):
+                return value
+            if key not in names:
+                names[key] = ir.Var("shared", value.ty)
+                self.steps[names[key]] = self.tile_of("shared", value)
+            return names[key]
+
+        rules = [(kind, share) for kind in _ARITHMETIC]
+        return [replace(x, value=structural_map(x.value, rules)) for x in outputs]
 
     def block_maxima(self, source: tirx.Buffer) -> tirx.Buffer:
         assert self.problem.blocks is not None

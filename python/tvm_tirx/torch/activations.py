@@ -1,7 +1,7 @@
 """The derivatives of `activation(z)` and of `activation(z) * up`, where both are products.
 
-For its backward pass, a plain layer keeps `z`. A gated one keeps the result's slope in each
-product, `activation'(z) * up` and `activation(z)`, which its forward kernel has at hand.
+For its backward pass, a layer keeps the result's slope in each product, which its forward kernel
+has at hand: `activation'(z)`, or if gated `activation'(z) * up` and `activation(z)`.
 """
 
 from collections.abc import Sequence
@@ -21,11 +21,9 @@ def check_activation(activation: str | None) -> None:
 
 def from_kept(activation: str | None, gradient: Tensor, kept: Sequence[Tensor]) -> list[Tensor]:
     """The gradient of each product, given the result's and what the layer has kept."""
-    if len(kept) == 1:
-        return [slope(activation, gradient, kept[0])]
     # ReLU stops even an infinite gradient.
-    through = torch.where(kept[1] == 0, 0, gradient) if activation == "relu" else gradient
-    return [through * kept[0], gradient * kept[1]]
+    through = torch.where(kept[-1] == 0, 0, gradient) if activation == "relu" else gradient
+    return [through * kept[0], *(gradient * x for x in kept[1:])]
 
 
 def from_products(activation: str | None, gradient: Tensor, z: Tensor, up: Tensor) -> list[Tensor]:

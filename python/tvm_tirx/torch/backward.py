@@ -73,18 +73,6 @@ def _hidden_gradients(dy: Tensor, down: Tensor | None, first: Tensor, *rest: Any
     return *products, _column_sums(partial[0], dy.dtype) if summed else sums
 
 
-def _gated_input_output(d_gate: Tensor, d_up: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    return d_gate.new_empty(*d_gate.shape[:-1], gate.shape[1])
-
-
-def _gated_input_gradient(d_gate: Tensor, d_up: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    dx = _gated_input_output(d_gate, d_up, gate, up)
-    if dx.numel():
-        tensors = [compact(as_rows(x)) for x in (d_gate, d_up)] + [compact(x).T for x in (gate, up)]
-        launch(programs.gated_input_gradient, (*gate.shape, dtype_of(dx)), *tensors, as_rows(dx))
-    return dx
-
-
 COLUMN_SUMS = define(
     "column_sums(Tensor x) -> Tensor",
     lambda x: _column_sums(as_rows(x), x.dtype),
@@ -95,9 +83,4 @@ HIDDEN_GRADIENTS = define(
     "bool summed) -> (Tensor, Tensor, Tensor)",
     _hidden_gradients,
     _hidden_outputs,
-)
-GATED_INPUT_GRADIENT = define(
-    "gated_input_gradient(Tensor d_gate, Tensor d_up, Tensor gate, Tensor up) -> Tensor",
-    _gated_input_gradient,
-    _gated_input_output,
 )

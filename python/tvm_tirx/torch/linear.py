@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import programs
 from .activations import check_activation, from_kept, from_products, gated_tangent, slope
-from .backward import GATED_INPUT_GRADIENT, bias_gradient, has_kernels, hidden_gradients
+from .backward import bias_gradient, has_kernels, hidden_gradients
 from .derivatives import Derivatives, Gradients, bilinear_tangent
 from .kernels import (
     Layout,
@@ -26,6 +26,8 @@ from .kernels import (
 )
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_FREE_ROWS = 256  # Fewer take as long, while the weights are read.
+_MOST_MACS_IN_ONE_KERNEL = 2**33  # of each product of a gated input gradient, by timings on Hopper
 
 
 def linear(
@@ -167,11 +169,25 @@ def first_gated_gradients(d_gate: Tensor, d_up: Tensor, x: Tensor, *weights: Ten
     """Those of `x` and both weights, given those of both products."""
 
     def of_x() -> Tensor:
-        if has_kernels(d_gate, *weights) and has_kernels(d_up):
-            return GATED_INPUT_GRADIENT(d_gate, d_up, *weights)
-        return LINEAR(d_up, weights[1].T, None, None, LINEAR(d_gate, weights[0].T))
+        is_plain = has_kernels(d_gate, *weights) and has_kernels(d_up)
+        return (GATED_INPUT_GRADIENT if is_plain else _in_two_kernels)(d_gate, d_up, *weights)
 
     return of_x, lambda: _of_weight(d_gate, x), lambda: _of_weight(d_up, x)
+
+
+def _in_two_kernels(d_gate: Tensor, d_up: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return LINEAR(d_up, up.T, None, None, LINEAR(d_gate, gate.T))
+
+
+def _gated_input_gradient(d_gate: Tensor, d_up: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    """`d_gate @ gate + d_up @ up`. One kernel saves a launch, but its two sums halve its tiles."""
+    rows = len(as_rows(d_gate))
+    if not rows or max(rows, _FREE_ROWS) * gate.numel() > _MOST_MACS_IN_ONE_KERNEL:
+        return _in_two_kernels(d_gate, d_up, gate, up)
+    dx = linear_output(d_gate, gate.T)
+    tensors = [compact(as_rows(x)) for x in (d_gate, d_up)] + [compact(x).T for x in (gate, up)]
+    launch(programs.gated_input_gradient, (*gate.shape, dtype_of(dx)), *tensors, as_rows(dx))
+    return dx
 
 
 def linear_gradients(dy: Tensor, kept: Sequence[Tensor], *arguments: Any) -> Gradients:
@@ -179,8 +195,10 @@ def linear_gradients(dy: Tensor, kept: Sequence[Tensor], *arguments: Any) -> Gra
     dz, sums = dy, list[Tensor]()
     if kept and bias is not None and has_kernels(dy):
         (dz,), sums = hidden_gradients(dy, None, kept, activation, summed=True)
+    elif kept:
+        (dz,) = from_kept(activation, dy, kept)
     elif activation:
-        dz = slope(activation, dy, kept[0] if kept else LINEAR(x, weight, bias))
+        dz = slope(activation, dy, LINEAR(x, weight, bias))
     return *first_gradients(dz, x, weight, sums), None, lambda: dy
 
 
@@ -254,6 +272,11 @@ GATED_LINEAR = define(
     _gated(run_linear),
     _gated(linear_output),
     Derivatives(gated_gradients, gated_linear_tangent, slice(3), GATED_LINEAR_KEEPING),
+)
+GATED_INPUT_GRADIENT = define(
+    "gated_input_gradient(Tensor d_gate, Tensor d_up, Tensor gate, Tensor up) -> Tensor",
+    _gated_input_gradient,
+    lambda d_gate, _, gate, __: linear_output(d_gate, gate.T),
 )
 torch.library.register_vmap(LINEAR, partial(_batched, LINEAR))
 torch.library.register_vmap(GATED_LINEAR, partial(_batched, GATED_LINEAR))

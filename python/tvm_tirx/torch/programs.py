@@ -29,10 +29,14 @@ ACTIVATIONS: dict[str | None, Callable[[ModuleType, Any], Any]] = {
     "relu": lambda f, x: _unless(x < 0, x),
     "silu": lambda f, x: x * f.sigmoid(x),
     "gelu": lambda f, x: 0.5 * x * (1 + f.erf(_times(math.sqrt(0.5), x))),
-    "gelu_tanh": lambda f, x: (
-        0.5 * x * (1 + f.tanh(_times(math.sqrt(2 / math.pi), x + _times(0.044715, x) * x * x)))
-    ),
+    "gelu_tanh": lambda f, x: x * f.sigmoid(_odd_cubic(x, 1)),
 }
+
+
+def _odd_cubic(x: Any, factor: int) -> Any:
+    """What `gelu_tanh` takes the sigmoid of, or with a `factor` of 3, `x` times its slope."""
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x * (_times(factor * 0.044715 * scale, x * x) + _like(scale, x))
 
 
 def _through(activation: str | None, f: ModuleType, gradient: Any, x: Any) -> Any:
@@ -42,18 +46,17 @@ def _through(activation: str | None, f: ModuleType, gradient: Any, x: Any) -> An
     if activation == "gelu":
         density = _times(1 / math.sqrt(2 * math.pi), f.exp(-0.5 * x * x))
         return gradient * (0.5 * (1 + f.erf(_times(math.sqrt(0.5), x))) + x * density)
-    if activation == "gelu_tanh":  # which is `x * sigmoid(2 * inner)`
-        gate = 0.5 * (1 + f.tanh(_times(math.sqrt(2 / math.pi), x + _times(0.044715, x) * x * x)))
-        inner = _times(2 * math.sqrt(2 / math.pi), 1 + _times(3 * 0.044715, x) * x)
-        return gradient * gate * (1 + x * inner * (1 - gate))
-    return gradient * (gate := f.sigmoid(x)) * (1 + x * (1 - gate)) if activation else gradient
+    if not activation:
+        return gradient
+    inner, outer = (x, x) if activation == "silu" else (_odd_cubic(x, 1), _odd_cubic(x, 3))
+    return gradient * (gate := f.sigmoid(inner)) * (1 + outer * (1 - gate))
 
 
 def _layer(activation: str | None, f: ModuleType, z: Any, *up: Any) -> list[Any]:
     """A layer's result, and then what it keeps for a backward pass."""
     activated = ACTIVATIONS[activation](f, z)
     if not up:
-        return [activated, z]
+        return [activated, _through(activation, f, _like(1, z), z)]
     return [activated * up[0], _through(activation, f, up[0], z), activated]
 
 
@@ -93,12 +96,11 @@ def hidden_gradients(
 ) -> tirx.PrimFunc:
     """`activations.from_kept` of a product, or with `k` of 0 of a gradient in memory."""
 
-    def of_gate(gradient: Any, slope: Any, activated: Any) -> Any:
-        return (_unless(activated == 0, gradient) if activation == "relu" else gradient) * slope
+    def of_first(gradient: Any, *kept: Any) -> Any:
+        return (_unless(kept[-1] == 0, gradient) if activation == "relu" else gradient) * kept[0]
 
-    gated_slopes = [of_gate, lambda gradient, _, slope: gradient * slope]
-    through = gated_slopes if gated else [partial(_through, activation, tile)]
-    return hidden_program(k, n, dtype, through, summed)
+    through = [of_first, lambda gradient, _, slope: gradient * slope]
+    return hidden_program(k, n, dtype, through[: 1 + gated], summed)
 
 
 def column_sums(_: Target, n: int, dtype: str, out_dtype: str) -> tirx.PrimFunc:
@@ -212,5 +214,9 @@ def _wide(value: te.TensorSlice) -> ir.Expr:
 
 
 def _times(number: float, x: Any) -> Any:
-    """`x * number` in the precision of `x`. `tirx` would round a literal to float32."""
-    return x * (tirx.const(number, str(x.ty.dtype)) if isinstance(x, ir.Expr) else number)
+    return x * _like(number, x)
+
+
+def _like(number: float, x: Any) -> Any:
+    """The number in the precision of `x`. `tirx` would round a literal to float32."""
+    return tirx.const(number, str(x.ty.dtype)) if isinstance(x, ir.Expr) else number

@@ -5,7 +5,7 @@ from tvm.script import tirx as T
 
 from .. import tile
 
-BAND_ROWS = 2048  # An SM reads so many in about the time that a second kernel would add.
+BAND_ROWS = 1024  # An SM reads so many in about the time that a second kernel would add.
 _COLUMNS, _STEP_ROWS = 64, 128
 
 

@@ -9,7 +9,6 @@ from tvm.script import tirx as T
 from .. import tile
 from ..ir.rewrite import function_of
 from ..tile.storage import copied
-from ..tiling.activations import with_quick_sigmoids
 
 _SIDE, _DEPTH = 128, 64  # One consumer holds such a tile, so another can hide its epilogue.
 _LEAST_SHARE = 16
@@ -74,4 +73,4 @@ def hidden_gradients(
                         total += product(left, right)
                 finish(total, i, j, dy, [first, second], [first_gradient, second_gradient], sums)
 
-    return function_of(main.params, with_quick_sigmoids(main.body))
+    return function_of(main.params, main.body)
