@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
-from binaries import assert_lean
+from binaries import assert_lean, sass_of
 from machines import GPU, SIMULATOR, mostly_on_the_gpu, poison, product_of
 from programs import arguments, f32
 from tvm import te, tirx
@@ -241,3 +241,18 @@ def test_activations_are_accurate_on_the_gpu(dtype):
     kernel = GPU.build(activations(dtype))
     for seed in range(20):
         check_activations(lambda args: GPU.call(kernel, args), dtype, seed)
+
+
+def test_outputs_share_the_activation_of_a_sum_and_a_bias():
+    a, b, bias = matrices(A=(M, K), B=(N, K), bias=(N,))
+    total = linear(a, b)
+
+    def gate(i, j):
+        return tirx.sigmoid(total[i, j] + f32(bias[j]))
+
+    gates = output(total, "bfloat16", gate, "gates")
+    gated = output(total, "bfloat16", lambda i, j: gate(i, j) * total[i, j], "gated")
+    func = te.create_prim_func([a, b, bias, gates, gated])
+    plan = {"tile_m": 64, "tile_n": 64, "consumers": 1, "split_k": 1}
+    report = tvm_tirx.explain(func.with_attr("tvm_tirx.plan", plan), "sm_90a")
+    assert sass_of(report).count("MUFU.EX2") == 32  # the values of one thread

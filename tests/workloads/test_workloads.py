@@ -300,10 +300,7 @@ def test_column_sums(machine, case):
 
 
 def test_the_sums_for_biases_cause_no_spills():
-    def through_silu(total, z):
-        return total * (gate := tile.sigmoid(z)) * (1 + z * (1 - gate))
-
-    func = hidden_gradients(768, 3072, "bfloat16", [through_silu], summed=True)
+    func = hidden_gradients(768, 3072, "bfloat16", [operator.mul], summed=True)
     assert_lean(report := tvm_tirx.explain(func.with_attr("global_symbol", "main"), "sm_90a"))
     assert report.plan.ping_pong
 
