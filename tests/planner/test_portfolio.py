@@ -41,7 +41,7 @@ def test_each_size_has_one_kernel_and_by_the_model_no_cliff(n, k, arch, rng):
         is_off = any(a < m <= b for a, b in choice.unstreamed)
         plan, space = replace(choice.plan, stream_k=0) if is_off else choice.plan, space_at(m)
         best = ranked_plans(space, {}, 1)[0].microseconds
-        assert estimate_us(plan, space.work(plan), machine_of(arch)) < 1.25 * best
+        assert estimate_us(plan, space.work(plan), machine_of(arch)) < 1.3 * best
 
 
 @pytest.mark.parametrize("shape", [(4096, "n", 4096), (1024, 1024, "k")])

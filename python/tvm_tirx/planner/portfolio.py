@@ -23,7 +23,7 @@ from .products.outlines import least_gain, may_stream
 from .search import NoPlan, best_plan, ranked_plans
 from .work import Fields
 
-MOST_KERNELS = 8
+MOST_KERNELS = 6  # More would take a build past three seconds.
 _MOST_IN_PARTS = 4  # A float32 kernel takes twice as long to plan and to build.
 _WORTH_A_KERNEL = 1.004  # what one more must gain, for the time that it takes to build
 _WORTH_A_CHANGE = 1.01  # and what a new row of the table must
@@ -67,8 +67,9 @@ def portfolio(space_at: Callable[[int], ProductSpace], fixed: Fields) -> list[Ch
         work = space.work(plan)
         return {form: estimate_us(form, work, machine_of(space.arch)) for form in forms}
 
-    most = _MOST_IN_PARTS if space_at(1).product.scheme.in_parts else MOST_KERNELS
-    plans = list(_candidates(map(space_at, _SEARCHED[:: MOST_KERNELS // most]), fixed))
+    in_parts = space_at(1).product.scheme.in_parts
+    searched, most = (_SEARCHED[::2], _MOST_IN_PARTS) if in_parts else (_SEARCHED, MOST_KERNELS)
+    plans = list(_candidates(map(space_at, searched), fixed))
     if len(plans) == 1:
         return [Choice(plans[0], [Span(-inf, inf)], [])]
     times = np.array([[min(timings(x, size).values()) for size in _WEIGHED] for x in plans])

@@ -19,7 +19,7 @@ from .work import Fields, PlanSpace, Work, ceil_div
 _DEPTH_IN_FLIGHT, _BYTES_IN_FLIGHT = 896, 96 << 10  # with dots, and without
 _MOST_STORE_STAGES = 4
 # The wait for the previous kernel also waits for the prefetches, and no load overlaps it.
-_PREFETCHED_BYTES, _PREFETCHED_SHARE = 56 << 10, 0.3  # of one CTA, and of its loop
+_PREFETCHED_BYTES, _PREFETCHED_SHARE = 64 << 10, 0.25  # of one CTA, and of its loop
 
 
 class NoPlan(ScheduleError):
@@ -118,7 +118,7 @@ def _prefetch(plan: Plan, work: Work) -> dict[str, int]:
         return {}
     step_bytes = sum(load.size_bytes for load in work.loads if load.axes == axis)
     steps = min(_PREFETCHED_BYTES / step_bytes, work.steps / plan.split_k * _PREFETCHED_SHARE)
-    return {f"prefetch_{side}": max(round(steps), 1)}
+    return {f"prefetch_{side}": int(steps)}
 
 
 def _order(plan: Plan, work: Work, arch: str, chosen: Fields) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from ..tile_ir.tensors import LINE_BYTES
 SCALE_BLOCK = 128  # the steps of K, and the features of a weight, that share a scale
 _READ_ONCE = 1.25  # Weights that fewer tiles read, on average, need not stay in L2.
 _DEPTH = 64
-_SHARING = 0.9  # Of `t` tiles that read the same weights, `t ** (1 - this)` miss L2.
+_SHARING = 0.75  # Of `t` tiles that read the same weights, `t ** (1 - this)` miss L2.
 
 
 @dataclass(frozen=True)
