@@ -28,8 +28,9 @@ def main(argv: list[str]) -> int:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU here; --device cpu checks the cases on llvm")
     drawn = ["--random", str(options.random), "--seed", options.seed] if options.random else []
+    skipped = ["--skip", *options.skip] if options.skip else []
     results = {
-        "command": shlex.join(["python", "-m", "benchmarks", *options.cases, *drawn]),
+        "command": shlex.join(["python", "-m", "benchmarks", *options.cases, *drawn, *skipped]),
         "machine": _describe_machine(options.device),
         "cases": [],
     }
@@ -50,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", default="0", help="any text, from which the shapes are drawn")
     add("--baseline", type=Path, metavar="FOLDER", help="another checkout's python folder")
     add("--no-peers", dest="peers", action="store_false", help="leave PyTorch's kernels out")
+    add("--skip", nargs="+", default=[], metavar="FAMILY/CONTENDER", help="patterns to leave out")
     add("--seconds", type=float, default=0.2, help="of timing a case (default %(default)s)")
     add("--timeout", type=float, default=180, help="of building a case (default %(default)s)")
     add("--workers", type=int, default=len(os.sched_getaffinity(0)), help="default: one a core")

@@ -2,9 +2,10 @@
 
 import gc
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from fnmatch import fnmatch
 from functools import partial
 from typing import Any
 
@@ -23,8 +24,8 @@ type Key = tuple[str, str]  # "ours" or "peers", and the contender's name
 class Contests:
     """The cases of one process. Between `build` and `check` they hold no tensors."""
 
-    def __init__(self, device: str, peers: bool) -> None:
-        self._device, self._peers = device, peers
+    def __init__(self, device: str, peers: bool, skipped: Sequence[str] = ()) -> None:
+        self._device, self._peers, self._skipped = device, peers, skipped
         self._functions: dict[Spec, dict[Key, Function]] = {}
         self._errors: dict[Spec, dict[Key, str]] = {}
         self._clocks: dict[Spec, dict[Key, Callable[[], float]]] = {}
@@ -61,7 +62,7 @@ class Contests:
             size = sum(x.nbytes for x in case.inputs) + sum(2 * x.numel() for x in exact)
             count = clocks.timing.count_copies(size)
             copies += [[x.clone() for x in case.inputs] for _ in range(count - 1)]
-        self._clocks[spec], contenders = {}, self._contenders(case)
+        self._clocks[spec], contenders = {}, self._contenders(spec, case)
         for key, function in functions.items():
             contender = contenders[key]
             with self._noting_failure(spec, key):
@@ -91,7 +92,7 @@ class Contests:
 
     def _build(self, spec: Spec) -> None:
         case, functions, self._errors[spec] = spec.make(self._device), {}, {}
-        for key, contender in self._contenders(case).items():
+        for key, contender in self._contenders(spec, case).items():
             with self._noting_failure(spec, key):
                 inputs = contender.prepare(*case.inputs)
                 function = contender.build(*inputs)
@@ -100,11 +101,14 @@ class Contests:
                 functions[key] = function
         self._functions[spec] = functions
 
-    def _contenders(self, case: Case) -> dict[Key, Contender]:
-        peers = case.peers if self._peers else {}
-        return {("ours", name): contender for name, contender in case.ours.items()} | {
-            ("peers", name): replace(peer, roundings=_PEER_ROUNDINGS)
-            for name, peer in peers.items()
+    def _contenders(self, spec: Spec, case: Case) -> dict[Key, Contender]:
+        contenders = {("ours", name): contender for name, contender in case.ours.items()}
+        for name, peer in case.peers.items() if self._peers else ():
+            contenders["peers", name] = replace(peer, roundings=_PEER_ROUNDINGS)
+        return {
+            key: contender
+            for key, contender in contenders.items()
+            if not any(fnmatch(f"{spec.family}/{key[1]}", pattern) for pattern in self._skipped)
         }
 
     def _run(self, launches: list[Function]) -> tuple[list[torch.Tensor], Callable[[], float]]:

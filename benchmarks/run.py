@@ -28,7 +28,7 @@ def run(specs: Sequence[Spec], options: Namespace) -> Iterator[dict[str, Any]]:
     with ExitStack() as stack:
 
         def pool(count: int, checkout: Any, peers: bool) -> list[Worker]:
-            start = partial(Worker, checkout, options.device, peers, options.timeout)
+            start = partial(Worker, checkout, options.timeout, options.device, peers, options.skip)
             return [stack.enter_context(closing(start())) for _ in range(max(count, 1))]
 
         pools = {"ours": pool(options.workers, None, options.peers)}

@@ -16,8 +16,9 @@ class WorkerError(Exception):
 
 
 class Worker:
-    def __init__(self, checkout: Path | None, device: str, peers: bool, timeout: float) -> None:
-        self._options, self._timeout = (checkout, device, peers), timeout
+    def __init__(self, checkout: Path | None, timeout: float, *options: Any) -> None:
+        """The `options` are those of `Contests`."""
+        self._options, self._timeout = (checkout, *options), timeout
         self._process: Any = None
         self._lock = threading.Lock()
 
@@ -52,7 +53,7 @@ class Worker:
         theirs.close()
 
 
-def _serve(pipe: Connection, checkout: Path | None, device: str, peers: bool) -> None:
+def _serve(pipe: Connection, checkout: Path | None, *options: Any) -> None:
     if checkout:
         sys.path.insert(0, str(checkout.resolve()))
     import tvm_tirx
@@ -61,7 +62,7 @@ def _serve(pipe: Connection, checkout: Path | None, device: str, peers: bool) ->
 
     if checkout and not Path(tvm_tirx.__file__).is_relative_to(checkout.resolve()):
         raise ImportError(f"The baseline is in {checkout}, but Python took {tvm_tirx.__file__}.")
-    contests = Contests(device, peers)
+    contests = Contests(*options)
     while True:
         method, arguments = pipe.recv()
         try:

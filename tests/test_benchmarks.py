@@ -134,8 +134,9 @@ def test_a_run_times_another_checkout_and_outlives_a_failed_case(tmp_path):
         file.write("\nimport functools\nattention = functools.partial(attention, scale=0.5)\n")
     cases = "formats.tf32:3,64,64", "formats.tf32:x,64,64", "builds.attention:64"
     options = "--device", "cpu", "--workers", "1", "--seconds", "0", "--baseline", other
-    status, (right, failed, build) = run_command(tmp_path, *cases, *options)
-    assert status == 1
+    skip = "--skip", "formats/torch.*"
+    status, (right, failed, build) = run_command(tmp_path, *cases, *options, *skip)
+    assert status == 1 and list(right["peers"]) == ["eager"]
     assert all(
         next(iter(right[x].values()))["microseconds"] > 0 for x in ("ours", "peers", "baseline")
     )
@@ -145,7 +146,7 @@ def test_a_run_times_another_checkout_and_outlives_a_failed_case(tmp_path):
 
 
 def test_a_worker_that_overruns_is_ended():
-    with closing(Worker(None, "cpu", False, 0.01)) as worker:
+    with closing(Worker(None, 0.01, "cpu", False)) as worker:
         with pytest.raises(WorkerError, match=r"took over 0\.01 s"):
             worker.call("probe")
         assert not multiprocessing.active_children()

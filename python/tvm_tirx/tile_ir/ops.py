@@ -238,7 +238,8 @@ class Reduce(Operation):
 
     Both have one dtype, of at least 32 bits. With `block`, they also have one shape, and each
     element is the result for its aligned run of that many columns: a power of two from 8 to 128.
-    With `fold`, it is that for its aligned run of so many rows: a power of two up to 16.
+    With `fold`, a power of two up to 16, each aligned run of so many rows is reduced as one long
+    row, and each of its rows gets the result.
     """
 
     tile: tirx.Buffer

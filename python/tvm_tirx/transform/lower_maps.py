@@ -4,6 +4,8 @@
     m = kernel_map(view, ...)     ->     map[:] = template; tensormap.replace(map, address, ...)
     TMA copy through m                   fences; m = placed_map(map, ...); TMA copy through m
 
+`lower_tiles` has put a `kernel_map` before each copy of such a view.
+
 A role writes its own maps, in its CTA's part of the scratch memory, from a template that the
 launcher encodes. A copy in flight may yet read its map, so each is written to the next place in a
 ring. The ring is longer than the copy's channel, which limits how many copies are in flight.

@@ -13,8 +13,8 @@ After:
                acquire("staging"); ptx.stmatrix(...); publish("staging")
                if elect_sync(): ptx.cp.async.bulk.tensor(tensor_map(C), ...)
 
-Channel operations stay, for `lower_channels`. An operation on register tiles is lowered in
-`fragments.py`, and any other in `_lower_statement` below.
+Channel operations stay, for `lower_channels`. Elementwise steps and stores of register tiles are
+lowered together in `fragments.py`. `_lower_statement` below sends each other operation to its file.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Check the barriers, fences and waits of a finished kernel. The kernel is returned unchanged.
+"""Check the barriers, fences and waits of a kernel's roles. The kernel is returned unchanged.
 
 `listing` reads it as a list of instructions, and `fences`, `waits` and `counts` each check one set
 of rules against that. A kernel that releases a slot while a wgmma still reads it, for one, raises:
