@@ -192,6 +192,18 @@ def test_a_cpu_build_and_cuda_can_be_on_either_side_of_a_fork():
     subprocess.run([sys.executable, "-c", script], env=variables, check=True)
 
 
+def test_a_thread_may_build_after_the_main_one_has_ended():
+    script = f"""if True:
+        import threading, programs, tvm
+        def build():
+            threading.main_thread().join()
+            tvm.tirx.build(programs.matmul(128, 128, 72), {HOPPER}, pipeline="tvm_tirx")
+            print("built")
+        threading.Thread(target=build).start()"""
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=variables) == b"built\n"
+
+
 def test_a_folder_that_cannot_be_made_costs_only_the_cache(compiles, monkeypatch):
     func = matmul(64, 64, 64)
     with tempfile.NamedTemporaryFile() as file:

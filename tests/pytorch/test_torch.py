@@ -147,6 +147,26 @@ def test_the_gradient_of_a_bias_is_rounded_once(rows, n, draw):
 
 
 @on_each_device
+def test_rows_beyond_the_last_add_nothing_to_an_infinite_gradient_of_a_bias(draw):
+    x, up, down, bias = draw(3, 16), draw(24, 16), draw(8, 24), draw(24).abs() + 100
+    down[0, 0] = torch.inf
+    y = ops.mlp(x, up, down, bias.requires_grad_(), activation="silu")
+    (gradient,) = torch.autograd.grad(y, bias, torch.ones_like(y))
+    assert gradient[0] == torch.inf and gradient[1:].isfinite().all()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it makes up GPUs")
+def test_a_gpu_that_takes_no_tiles_leaves_the_backward_pass_to_pytorch(monkeypatch):
+    for index, (capability, takes) in enumerate(
+        [((8, 0), False), ((12, 0), False), ((9, 0), True)]
+    ):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, own=capability: own)
+        with torch.no_grad(), torch._subclasses.FakeTensorMode():
+            dy = torch.empty(4, 16, dtype=torch.bfloat16, device=f"cuda:{8 + index}")
+            assert ops.backward.has_kernels(dy) == takes
+
+
+@on_each_device
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_gate_of_relu_stops_an_infinite_gradient(whole, draw):
     x, gate, up, down = draw(5, 8).abs(), -draw(8, 8).abs().requires_grad_(), draw(8, 8), draw(8, 8)

@@ -5,7 +5,6 @@ bodies. TVM makes a module only from kernels, so a hit generates those, and swap
 """
 
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from tvm import IRModule, tirx
 from tvm.target import Target
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
+from ..backend.threads import Threads
 from ..cache import store
 from ..cache.versions import own_files, versions
 from ..compat.building import is_source_edited, module_with_source
@@ -54,7 +54,7 @@ def _built(mod: IRModule, target: Target | None) -> tuple[tvm.runtime.Module, li
         with tvm.transform.PassContext(config=config):  # Each thread has its own.
             return codegen_build(host, host_target)
 
-    with ThreadPoolExecutor(1) as pool:
+    with Threads(1) as pool:
         hosted = pool.submit(build_host)
         finalized = list(map(finalize_device(), devices.values()))
         parts = list(map(codegen_build, finalized, devices))

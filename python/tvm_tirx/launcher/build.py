@@ -91,7 +91,7 @@ def _with_launch_steps(kernel: Kernel, handles: list[ir.Var]) -> Iterator[Code]:
     roles = max(i for i, s in enumerate(device) if isinstance(s, tirx.IfThenElse) and s.else_case)
     yield device[:roles]
     if kernel.plan.dependent_launch:
-        # Nothing so far has touched a tensor, so it may have overlapped the previous kernel.
+        # So far no tensor was read or written, so the previous kernel may still have been running.
         yield after_previous_kernel()
     yield device[roles:]
 

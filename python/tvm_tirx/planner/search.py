@@ -116,7 +116,10 @@ def _prefetch(plan: Plan, work: Work) -> dict[str, int]:
     axis, side = ("m", "a") if work.m > work.n else ("n", "b")
     if not plan.dependent_launch or plan.copy_kind(side).copy != "tma":
         return {}
-    step_bytes = sum(load.size_bytes for load in work.loads if load.axes == axis)
+    loads = [load for load in work.loads if load.axes == axis]
+    if any(load.reuse > 1 for load in loads):  # im2col has no such prefetch here.
+        return {}
+    step_bytes = sum(load.size_bytes for load in loads)
     steps = min(_PREFETCHED_BYTES / step_bytes, work.steps / plan.split_k * _PREFETCHED_SHARE)
     return {f"prefetch_{side}": int(steps)}
 

@@ -1,6 +1,7 @@
 """The kernels that only a backward pass runs. They have no derivatives of their own."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor
 
 from ..backend.cuda.hardware import TMA
 from ..compat import pytorch as private
+from ..target import is_accelerated
 from ..workloads.column_sums import BAND_ROWS
 from ..workloads.hidden_gradients import sums_shape
 from . import programs
 from .derivatives import has_tangent
-from .kernels import HALVES, as_rows, compact, define, dtype_of, is_distributed, launch
+from .kernels import HALVES, as_rows, compact, define, dtype_of, is_distributed, launch, target_of
 
 
 def has_kernels(dy: Tensor, *weights: Tensor) -> bool:
@@ -20,9 +22,16 @@ def has_kernels(dy: Tensor, *weights: Tensor) -> bool:
     is_differentiated = torch.is_grad_enabled() or has_tangent(dy, *weights)
     if is_differentiated or private.are_transforms_active() or is_distributed(dy):
         return False
+    if dy.is_cuda and not _takes_tiles(dy.device):
+        return False
     sizes = dy.shape[-1], *(size for weight in weights for size in weight.shape)
     is_aligned = all(size and size * 2 % TMA.alignment_bytes == 0 for size in sizes)
     return dy.dtype in HALVES and is_aligned and all(x.is_contiguous() for x in weights)
+
+
+@cache
+def _takes_tiles(device: torch.device) -> bool:
+    return is_accelerated(target_of(device))
 
 
 def bias_gradient(dz: Tensor) -> Tensor:

@@ -71,6 +71,9 @@ def hidden_gradients(
                         left = tile.load(dy, [i * _SIDE, step * _DEPTH], (_SIDE, _DEPTH))
                         right = tile.load(down, [step * _DEPTH, j * _SIDE], (_DEPTH, _SIDE))
                         total += product(left, right)
+                    if summed and rows - i * _SIDE < _SIDE:  # Rows past the last may be 0 x inf.
+                        exists = tile.arange(0, _SIDE)[None, :] < rows - i * _SIDE
+                        total = tile.where(exists, total, 0.0)
                 finish(total, i, j, dy, [first, second], [first_gradient, second_gradient], sums)
 
     return function_of(main.params, main.body)

@@ -6,7 +6,6 @@ which names the arch, into the source of our modules, and `compat/building.py` r
 
 import functools
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from tvm.ir import IRModule, StringImm
 from ...cache import store
 from ...cache.versions import versions
 from ...target import architecture
+from ..threads import Threads
 from .ptxas import assemble, without_hazards
 
 _MARKER = "// tvm_tirx compiles this for "
@@ -139,7 +139,7 @@ def _run_nvrtc_by_kernel(source: str, options: list[str]) -> str:
     apart = list(filter(_MMA.search, _KERNEL.findall(source)))
     headers = _KERNEL.sub("", source)
     rest = _KERNEL.sub(lambda kernel: "" if kernel[0] in apart else kernel[0], source)
-    with ThreadPoolExecutor() as pool:
+    with Threads() as pool:
         jobs = pool.map(lambda x: _run_nvrtc(headers + x, [*options, _KEEP_STACK_LIMIT]), apart)
         first, others = _run_nvrtc(rest, [*options, _IN_PARALLEL]), list(jobs)
     if any(len(_SYMBOL.findall(ptx)) > 1 for ptx in others):

@@ -31,12 +31,13 @@ class ProductSpace:
             product = self.product.turned(swap)
             if product.decoded_side == "b" and "swap" not in fixed:
                 continue
-            clip = product.may_clip and not has_tensor_memory(self.arch)
-            needed: dict[str, int] = {"swap": swap, "clip": clip}
+            clips = product.may_clip and not has_tensor_memory(self.arch)
+            needed: dict[str, int] = {"swap": swap}
             needed |= {} if product.stores_by_tma else {"store_stages": int(product.stages_stores)}
             copies = list(every(*(options(fixed, f"copy_{x}", product.copies(x)) for x in "ab")))
             found = list(outlines(product, fixed))
             for outline, bound in zip(found, least_us(found, product), strict=True):
+                outline["clip"] = clips and 1 in (outline["cluster_m"], outline["cluster_n"])
                 for a, b in copies:
                     fields = outline | needed | {"copy_a": a, "copy_b": b}
                     yield fields, bound if a == b == "tma" else _with_copies(bound, fields, product)

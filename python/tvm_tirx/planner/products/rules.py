@@ -71,6 +71,9 @@ def _format(plan: Plan, product: ProductShape) -> Iterator[str]:
         yield f"tile_n={plan.tile_n} must hold whole blocks of a maximum's {product.block} columns"
     if plan.clip and not product.may_clip:
         yield "clip must be off, since a maximum or a check of float32 reads sums beyond the edges"
+    if plan.clip and plan.cluster_m > 1 < plan.cluster_n:
+        # A CTA beyond both edges would wait for no data, and free its slots a lap early.
+        yield "clip must be off in a cluster that spans both m and n"
     if plan.stream_k and product.loops > 1:
         yield "stream_k needs products of one depth"
     if plan.tile_k % product.depth_unit:
