@@ -72,7 +72,8 @@ def test_specialise_warps_makes_a_channel_of_each_crossing(arch, expected):
     kernel = Kernel.of(after(passes.specialise_warps, arch, store_stages=0))
     found = {c.name: (c.filler, c.drainer) for c in channels.channels_of(kernel).values()}
     assert found == expected
-    roles = next(stmt for stmt in kernel.device if isinstance(stmt, tirx.IfThenElse))
+    prefetches, roles = (stmt for stmt in kernel.device if isinstance(stmt, tirx.IfThenElse))
+    assert "tvm_tirx.prefetch" in calls_in(prefetches)
     assert "tvm_tirx.load" not in calls_in(roles.then_case)
     assert "tvm_tirx.store" not in calls_in(roles.else_case)
 
@@ -110,5 +111,5 @@ def test_only_lower_channels_writes_barriers(arch):
 def test_the_launcher_encodes_each_map_once_from_its_attrs():
     func = after(passes.build_launcher, tile_n=72)
     encodings = [call for call in collect(func.body, ir.Call) if "encode" in call.op.name]
-    # A, B, and C's subtiles of 64 and of 8 columns.
-    assert sorted(call.attrs.swizzle for call in encodings) == [0, 3, 3, 3]
+    # A, B and its last tile, and C's subtiles of 64 and of 8 columns.
+    assert sorted(call.attrs.swizzle for call in encodings) == [0, 3, 3, 3, 3]

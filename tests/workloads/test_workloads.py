@@ -368,7 +368,7 @@ def test_grouped_formats_that_no_dot_takes_are_named():
 
 
 def test_no_cluster_straddles_two_groups():
-    func = workloads.grouped_matmul(8, 4096, 4096, target="sm_100a")
+    func = workloads.grouped_matmul(8, 4096, 4096, target="sm_100a", rows=16384)
     assert tvm_tirx.explain(func, "sm_100a").plan.cluster_m == 2
     with pytest.raises(tvm_tirx.ScheduleError, match="must run in step"):
         tvm_tirx.lower(func.with_attr("tvm_tirx.plan", {"cluster_n": 2}), "sm_90a")

@@ -36,7 +36,7 @@ _ONLY_FOR_DOTS = [
 
 
 class RowSpace:
-    is_lenient = prefetches = False
+    is_lenient = False
 
     def __init__(self, problem: Problem, arch: str, sizes: Sizes) -> None:
         check_sizes(problem)

@@ -74,7 +74,7 @@ def _candidate(space: PlanSpace, chosen: Fields, number: int) -> Candidate | tup
         return plan, broken
     work = space.work(plan)
     derived = _rings(plan, work, space, chosen) | _order(plan, work, arch, chosen)
-    derived |= _prefetch(plan, work) if space.prefetches else {}
+    derived |= _prefetch(plan, work)
     plan = replace(plan, **{name: value for name, value in derived.items() if name not in chosen})
     overfull = list(resources.memory_violations(plan, work, arch))
     for broken in chain(
@@ -112,14 +112,11 @@ def _has_one_item(plan: Plan, work: Work, arch: str) -> bool:
 
 
 def _prefetch(plan: Plan, work: Work) -> dict[str, int]:
-    """The larger operand's first tiles, as many as DRAM can bring while the last kernel ends."""
-    axis, side = ("m", "a") if work.m > work.n else ("n", "b")
-    if not plan.dependent_launch or plan.copy_kind(side).copy != "tma":
+    """As many first tiles as DRAM can bring while the previous kernel ends."""
+    axis, side = work.prefetched_axis, "a" if work.prefetched_axis == "m" else "b"
+    if not (axis and plan.dependent_launch and plan.copy_kind(side).copy == "tma"):
         return {}
-    loads = [load for load in work.loads if load.axes == axis]
-    if any(load.reuse > 1 for load in loads):  # im2col has no such prefetch here.
-        return {}
-    step_bytes = sum(load.size_bytes for load in loads)
+    step_bytes = sum(load.size_bytes for load in work.loads if load.axes == axis)
     steps = min(_PREFETCHED_BYTES / step_bytes, work.steps / plan.split_k * _PREFETCHED_SHARE)
     return {f"prefetch_{side}": int(steps)}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import product
 from math import prod
+from typing import Any
 
 from tvm import ir, sym, tirx
 
@@ -33,7 +34,7 @@ _ARITHMETIC = ir.Call, tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Ma
 class TileSpace:
     """`func` is normalised. Its plans are those of its one or two legalised forms, by `tile_k`."""
 
-    is_lenient, prefetches = True, False
+    is_lenient = True
 
     def __init__(self, func: tirx.PrimFunc, arch: str, sizes: Sizes) -> None:
         self.arch, func = arch, func.without_attr(PLAN_ATTRIBUTE)
@@ -189,7 +190,7 @@ class _LegalForm:
         a, b = (_size_bytes(tile) for tile in (dot.a, dot.b))
         return a + blocks * b / plan.cta_group
 
-    def _memory(self, plan: Plan) -> dict[str, int]:
+    def _memory(self, plan: Plan) -> dict[str, Any]:
         """The fields of `Work` for both memories. A tile with `SLOTS` has a ring of its own."""
         halved = {dot.b for dot in self.dots if plan.cta_group > 1}
         results, used, exchanges = {dot.result for dot in self.dots}, Counter[str](), Counter[int]()

@@ -68,6 +68,7 @@ class Work:
         mma_width: The columns of the widest dot.
         sum_bytes: The sums of one tile, which the CTAs that divide its K exchange.
         repacked_bytes: What a kernel ahead of this one reads and writes, to repack its operands.
+        prefetched_axis: That of the operand whose first tiles L2 may be asked for early, if any.
     """
 
     batch: int
@@ -95,6 +96,7 @@ class Work:
     mma_width: int = 0
     sum_bytes: int = 0
     repacked_bytes: float = 0
+    prefetched_axis: str = ""
 
     def cluster_grid(self, plan: Plan) -> tuple[int, int]:
         """The rows and columns of clusters that cover one batch."""
@@ -110,7 +112,6 @@ class PlanSpace(Protocol):
 
     # Whether a plan that seems short of memory is ranked last, and left for `plan_memory` to judge.
     is_lenient: bool
-    prefetches: bool  # whether its plans may
 
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         """The choices to weigh, each with a time that its estimate cannot be below."""

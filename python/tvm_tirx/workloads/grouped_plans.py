@@ -72,7 +72,7 @@ class GroupedSpace:
     shape: GroupedShape
     rows: int
     arch: str
-    is_lenient, prefetches = False, False
+    is_lenient = False
 
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         """Few enough that a model which sees every number of rows builds about ten kernels."""
@@ -120,7 +120,7 @@ class GroupedSpace:
         loads = (
             x if x.axes == along_rows else x._replace(axes="mn", reuse=reuse) for x in work.loads
         )
-        return replace(work, loads=tuple(loads))
+        return replace(work, loads=tuple(loads), prefetched_axis="")
 
     @property
     def _is_aligned(self) -> bool:

@@ -20,7 +20,6 @@ from .work import work_of
 class ProductSpace:
     product: ProductShape
     is_lenient = False
-    prefetches = True
 
     @property
     def arch(self) -> str:

@@ -7,7 +7,7 @@ from tvm import ir, sym, tirx
 
 from ...backend.cuda.warps import BLOCK_SIZES, STAGED_DTYPES, has_tensor_memory, mma_rows
 from ...errors import Unsupported
-from ...ir import collect, constant, proves, simplify
+from ...ir import collect, constant, proves, simplify, variables
 from ...plan import PLAN_ATTRIBUTE
 from ...problem import Contraction, Problem
 from ...tile_ir import tensors
@@ -53,6 +53,8 @@ def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
     stores = [tensors.tma_conditions(v.tensor, True).values() for v in whole if stores_by_tma]
     depth, taps = max((_depth(c, sizes), c.taps) for c in problem.contractions)
     epilogue = [x.value for x in problem.steps] + [x.value for x in problem.outputs]
+    unknown = ({x.name for x in variables(y.extent)} - sizes.keys() for y in (problem.m, problem.n))
+    symbolic = [side for side, names in zip("ab", unknown, strict=True) if names]
     product = ProductShape(
         arch,
         *grid_sizes(problem, sizes),
@@ -73,6 +75,7 @@ def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
         block=block,
         taps=taps,
         loops=len(by_depth(problem)),
+        symbolic_side=symbolic[0] if len(symbolic) == 1 else "",
     )
     if PLAN_ATTRIBUTE not in problem.func.attrs:
         _check_gain(product)

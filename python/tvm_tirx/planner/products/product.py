@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from tvm import ir
 
@@ -57,6 +57,7 @@ class ProductShape:
         block: The epilogue takes maxima over runs of this many along N.
         taps: K has this many runs of channels, and no tile spans two.
         loops: How many different depths the products have.
+        symbolic_side: The operand whose number of rows varies, if only one's does.
     """
 
     arch: str
@@ -81,6 +82,7 @@ class ProductShape:
     taps: int
     loops: int = 1
     loads_by_tma: bool = True
+    symbolic_side: str = ""
 
     def turned(self, swap: bool) -> Self:
         return self._swapped if swap else self
@@ -90,8 +92,9 @@ class ProductShape:
         other = {"a": "b", "b": "a", "": ""}
         outputs = tuple(replace(c, transposed=not c.transposed) for c in self.outputs)
         turned = replace(self, m=self.n, n=self.m, a=self.b, b=self.a, outputs=outputs)
-        sparse, decoded = other[self.sparse_side], other[self.decoded_side]
-        return replace(turned, sparse_side=sparse, decoded_side=decoded)
+        sides = "sparse_side", "decoded_side", "symbolic_side"
+        changes: dict[str, Any] = {name: other[getattr(self, name)] for name in sides}
+        return replace(turned, **changes)
 
     def suits_tma(self, side: str) -> bool:
         """Whether TMA can load that side's operands where they lie."""
@@ -128,6 +131,12 @@ class ProductShape:
     def stages_stores(self) -> bool:
         """Whether the outputs can pass through shared memory."""
         return all(output.dtype in STAGED_DTYPES for output in self.outputs)
+
+    @cached_property
+    def prefetched_axis(self) -> str:
+        """That of the weights: the operand of a fixed size, or the larger. Windows are left out."""
+        is_a = self.symbolic_side == "b" if self.symbolic_side else self.m > self.n
+        return "" if (self.a if is_a else self.b)[0].windowed else "m" if is_a else "n"
 
     @property
     def may_clip(self) -> bool:

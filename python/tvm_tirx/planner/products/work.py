@@ -96,6 +96,7 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         mma_width=n,
         sum_bytes=m * n * results * 4,
         repacked_bytes=sum(map(product.repacked_bytes, "ab", (plan.copy_a, plan.copy_b))),
+        prefetched_axis=product.prefetched_axis,
     )
     return _in_parts(work, plan, product) if scheme.in_parts else work
 
