@@ -328,3 +328,35 @@ def test_counts_of_bits(machine, dtype):
     words = x.view(f"u{x.itemsize}").tolist()
     assert y.tolist() == [w.bit_count() * 100 + 8 * x.itemsize - w.bit_length() for w in words]
     assert machine is GPU or cuda_of(main).cubin
+
+
+def comparisons_of_a_constant_nan(dtype, make):
+    """A loop of one iteration leaves its index a constant, which TVM has not folded."""
+
+    @T.prim_func
+    def main(Y: T.Buffer((5,), "int32")):
+        for i in range(1):
+            nan = T.meta_var(make(T.Cast(dtype, i), tirx.const(float(np.finfo(dtype).max), dtype)))
+            Y[0] = T.Select(nan <= nan, 7, 5)
+            Y[1] = T.Select(nan == nan, 7, 5)
+            Y[2] = T.Select(nan != nan, 5, 7)
+            Y[3] = T.Select(nan >= nan, 7, 5)
+            Y[4] = T.Select(T.isnan(nan), 5, 7)
+
+    return main
+
+
+CONSTANT_NANS = {
+    "quotient": lambda zero, _: zero / zero,
+    "overflow": lambda zero, most: (zero + most) * most * zero,
+}
+
+
+@pytest.mark.parametrize("machine", [pytest.param(CPU, id="cpu"), ON_GPU])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", CONSTANT_NANS)
+def test_a_nan_of_constants_is_unordered(machine, dtype, name):
+    func, y = comparisons_of_a_constant_nan(dtype, CONSTANT_NANS[name]), np.zeros(5, "int32")
+    machine.run(func, [y])
+    assert y.tolist() == [5] * 5
+    assert tvm_tirx.explain(func, "sm_90a").ptx.count("setp") >= 4  # None is decided early.

@@ -341,7 +341,8 @@ def test_opcheck(name, draw):
     # PyTorch's check of a schema compares the inputs with `allclose`, which has no fp8.
     checks = ["test_schema"] * (name != "scaled_matmul")
     checks += ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    operator = getattr(torch.ops.tvm_tirx, name).default
+    namespace = torch.ops.tvm_tirx if hasattr(torch.ops.tvm_tirx, name) else torch.ops.tvm_tirx_own
+    operator = getattr(namespace, name).default
     torch.library.opcheck(operator, SAMPLES[name](draw), test_utils=checks)
 
 

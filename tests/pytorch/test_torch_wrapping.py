@@ -164,3 +164,8 @@ def test_a_notebook_wraps_and_differentiates_one_name_again(device):
         assert torch.func.vmap(operator)(x.detach().expand(2, 4)).tolist() == [[factor] * 4] * 2
         with pytest.raises(NotImplementedError, match="no forward derivative"):
             torch.func.jvp(operator, (x.detach(),), (x.detach(),))
+
+
+@pytest.mark.parametrize("name", ["column_sums", "mlp", "hidden_gradients"])
+def test_a_name_is_free_though_one_of_our_own_operators_has_it(name):
+    assert ops.wrap(scaled_by(2.0), name)(torch.ones(4)).tolist() == [2.0] * 4

@@ -9,18 +9,27 @@ from functools import partial
 import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
+from tvm.script import tirx as T
 
-from ..ir import dtype_of, shared
+from ..ir import dtype_of, op_name, shared
 from ..ir.lets import without_lets
 from .sealed import COMPARISONS, DIVISIONS, EXTREMES, ToBfloat16, kind_of
 
 _WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift)
+_EQUALITIES = (tirx.EQ, tirx.NE, tirx.LE, tirx.GE)
+_C_FLOATS = {"float32": ("float", 32, "f"), "float64": ("double", 64, "d")}
+_HIDE = """
+__forceinline__ __device__ {c_type} tvm_tirx_hide_{c_type}({c_type} value) {{
+  asm("mov.b{bits} %0, %0;" : "+{constraint}"(value));
+  return value;
+}}
+"""
 
 
 def unseal(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The function for its target's code generator. No pass of TVM's may follow."""
     kind = func.attrs["target"].kind.name
-    edits: list[tuple[type, object]] = [(ir.Call, partial(_spell, is_llvm=kind == "llvm"))]
+    edits: list[tuple[type, object]] = [(ir.Call, partial(_spell, target=kind))]
     if kind == "cuda":
         edits.append((tirx.FloatImm, _cuda_constant))
     body = tvm_ffi.structural_map(func.body, edits)
@@ -28,7 +37,10 @@ def unseal(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(without_lets(body) if kind == "llvm" else body)
 
 
-def _spell(call: ir.Call, is_llvm: bool) -> ir.Expr:
+def _spell(call: ir.Call, target: str) -> ir.Expr:
+    is_llvm, is_cuda = target == "llvm", target == "cuda"
+    if is_cuda and op_name(call) == "tirx.isnan" and dtype_of(call.args[0]) in _C_FLOATS:
+        return shared(lambda x: _on_cuda(tirx.NE, x, x), call.args[0])
     if (kind := kind_of(call)) is None:
         return call
     dtype = dtype_of(call)
@@ -40,7 +52,8 @@ def _spell(call: ir.Call, is_llvm: bool) -> ir.Expr:
         dtype = dtype_of(max(call.args, key=lambda operand: operand.ty.dtype.bits))
     operands = [_as(operand, dtype) for operand in call.args]
     if "float" in dtype:
-        return _on_llvm(kind, *operands) if is_llvm else kind(*operands)
+        spell = {"llvm": _on_llvm, "cuda": _on_cuda}.get(target)
+        return spell(kind, *operands) if spell else kind(*operands)
     if kind in EXTREMES and dtype == "int32" and not is_llvm:
         operands = [tvm_ffi.structural_map(x, (tirx.IntImm, _cuda_integer)) for x in operands]
     if kind in _WRAPPING:
@@ -55,6 +68,20 @@ def _on_llvm(kind: type, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     if kind in EXTREMES:
         return tirx.call_llvm_pure_intrin(dtype_of(a), f"llvm.{kind.__name__.lower()}num", a, b)
     return tirx.Not(tirx.EQ(a, b)) if kind is tirx.NE else kind(a, b)
+
+
+def _on_cuda(kind: type, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """Spell an operation on floats for NVRTC.
+
+    It does not fold a constant such as `0.0f / 0.0f`, but then takes that NaN to equal itself. Its
+    optimiser may make a constant of any value, so one side of a test of equality is hidden from it.
+    """
+    dtype, has_number = dtype_of(b), any(isinstance(x, tirx.FloatImm) for x in (a, b))
+    if kind in _EQUALITIES and dtype in _C_FLOATS and not has_number:
+        c_type, bits, constraint = _C_FLOATS[dtype]
+        source = _HIDE.format(c_type=c_type, bits=bits, constraint=constraint)
+        b = T.cuda.func_call(f"tvm_tirx_hide_{c_type}", b, source_code=source, return_type=dtype)
+    return kind(a, b)
 
 
 def _wrapped(kind: type, is_llvm: bool, a: ir.Expr, b: ir.Expr) -> ir.Expr:

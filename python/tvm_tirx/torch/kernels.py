@@ -20,6 +20,9 @@ _ALIGNMENT_BYTES = TMA.alignment_bytes
 HALVES = torch.float16, torch.bfloat16
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 LIBRARY = torch.library.Library("tvm_tirx", "FRAGMENT")
+# Users wrap their own functions in that namespace, so only these names are taken from them.
+_RESERVED = "linear", "gated_linear", "scaled_matmul", "grouped_matmul", "convolution", "attention"
+_OWN_LIBRARY = torch.library.Library("tvm_tirx_own", "FRAGMENT")
 
 
 class Layout(NamedTuple):
@@ -34,12 +37,13 @@ def define(
     schema: str, run: Callable, fake: Callable, derivatives: Derivatives | None = None
 ) -> Any:
     """Registers an operator for every device. It costs far less a call than `custom_op`."""
-    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    operator = getattr(torch.ops.tvm_tirx, name).default
+    library = LIBRARY if schema.partition("(")[0] in _RESERVED else _OWN_LIBRARY
+    name = library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    operator = getattr(getattr(torch.ops, library.ns), name).default
     kernel = autograd_kernel(operator, derivatives or refusing(name))
-    LIBRARY.impl(name, kernel, "Autograd", with_keyset=True)
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    library.impl(name, kernel, "Autograd", with_keyset=True)
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=library)
     return operator
 
 
