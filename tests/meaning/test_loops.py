@@ -593,6 +593,23 @@ def test_a_loop_that_touches_no_tensor(machine):
     np.testing.assert_array_equal(y, random(5, dtype="int32"))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_gpu_function_with_no_kernel_rounds_on_the_host(dtype):
+    @T.prim_func
+    def main(n: T.int32) -> T.float32:
+        total: T.float32 = 0
+        for i in range(3):
+            half: T.let = T.abs(T.Cast(dtype, n + i))
+            if T.Cast("int8", T.Select(half < T.Cast(dtype, 99), half, T.Cast(dtype, 0))) == 7:
+                continue
+            total += T.Cast("float32", half)
+        return total
+
+    built = tirx.build(main, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")["main"]
+    assert built(6) == 6 + 8
+    assert built(4097) == np.arange(4097, 4100).astype(dtype).astype("float32").sum()
+
+
 def test_the_host_and_a_kernel_cannot_share_a_counter():
     @T.prim_func
     def main(Y: T.Buffer((4, 256), "int32")):

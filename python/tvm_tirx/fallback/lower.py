@@ -74,7 +74,12 @@ def _schedule(func: PrimFunc, helpers: set[GlobalVar]) -> PrimFunc:
 
 def _lower_function(func: PrimFunc) -> PrimFunc:
     """Seal a function's arithmetic, and run TVM's passes on it if its author scheduled it."""
-    mod = IRModule({"main": func})
+    mod, target = IRModule({"main": func}), func.attrs["target"]
+    is_hosted = "gpu" in target.keys and target.host is not None and not _touches_tensors(func)
+    if is_hosted and has_halves(func.body) and not syntax.launches_threads(func.body):
+        # No kernel will run, so its 16-bit floats must be those of a CPU.
+        hosted = IRModule({"main": _lower_function(func.with_attr("target", target.host))})
+        return tirx.transform.BF16ComputeLegalize()(hosted)["main"].with_attr("target", target)
     if _AS_WRITTEN not in func.attrs:
         return seal(s_tir.transform.RewriteUnsafeSelect()(mod)["main"], has_counters=False)
     # TVM finds the operator of a reduction across threads by its pattern, so that comes first.
