@@ -54,7 +54,7 @@ def schedule_fallback(mod: IRModule) -> IRModule:
 
 def _schedule(func: PrimFunc, helpers: set[GlobalVar]) -> PrimFunc:
     target = func.attrs["target"]
-    is_for_gpu = "gpu" in target.keys and target.host is not None and _touches_tensors(func)
+    is_for_gpu = _is_gpu_entry(func) and _touches_tensors(func)
     is_serial = all(loop.kind == tirx.ForKind.SERIAL for loop in collect(func.body, tirx.For))
     is_rewritten = is_for_gpu or is_serial or sums_in_16_bits(func.body)
     if syntax.launches_threads(func.body) or not is_rewritten:
@@ -75,7 +75,7 @@ def _schedule(func: PrimFunc, helpers: set[GlobalVar]) -> PrimFunc:
 def _lower_function(func: PrimFunc) -> PrimFunc:
     """Seal a function's arithmetic, and run TVM's passes on it if its author scheduled it."""
     mod, target = IRModule({"main": func}), func.attrs["target"]
-    is_hosted = "gpu" in target.keys and target.host is not None and not _touches_tensors(func)
+    is_hosted = _is_gpu_entry(func) and not _touches_tensors(func)
     if is_hosted and has_halves(func.body) and not syntax.launches_threads(func.body):
         # No kernel will run, so its 16-bit floats must be those of a CPU.
         hosted = IRModule({"main": _lower_function(func.with_attr("target", target.host))})
@@ -120,6 +120,12 @@ def _may_alias(func: PrimFunc) -> bool:
 
 def _has_native_fp8(target: Target) -> bool:
     return target.kind.name == "cuda" and have_fp8(get_target_compute_version(target))
+
+
+def _is_gpu_entry(func: PrimFunc) -> bool:
+    """Whether it is for a GPU and is called from the host."""
+    target = func.attrs["target"]
+    return "gpu" in target.keys and target.host is not None
 
 
 def _touches_tensors(func: PrimFunc) -> bool:

@@ -23,7 +23,7 @@ from .products.outlines import least_gain, may_stream
 from .search import NoPlan, best_plan, ranked_plans
 from .work import Fields
 
-MOST_KERNELS = 6  # More would take a build past three seconds.
+MOST_KERNELS = 6  # Each one adds to the time of a build.
 _MOST_IN_PARTS = 4  # A float32 kernel takes twice as long to plan and to build.
 _WORTH_A_KERNEL = 1.004  # what one more must gain, for the time that it takes to build
 _WORTH_A_CHANGE = 1.01  # and what a new row of the table must

@@ -91,9 +91,7 @@ def _rings(plan: Plan, work: Work, space: PlanSpace, chosen: Fields) -> dict[str
     limits, stage_bytes = hardware.limits(space.arch), max(work.stage_bytes, 1)
     enough = min(max(_DEPTH_IN_FLIGHT // plan.tile_k, 7), MAX_SLOTS)
     enough = enough if work.macs else min(max(_BYTES_IN_FLIGHT // stage_bytes, 4), 7)
-    if work.macs and _has_one_item(
-        plan, work, space.arch
-    ):  # The next kernel may then fit beside it.
+    if work.macs and _has_one_item(plan, work, space.arch):  # The next kernel may fit beside it.
         enough = min(enough, max(ceil_div(work.steps, plan.split_k), plan.stages))
     spare = limits.shared_bytes - resources.shared_bytes(plan, work)
     added = 0 if "stages" in chosen else min(max(spare, 0) // stage_bytes, enough - plan.stages)
