@@ -14,6 +14,7 @@ from ..arithmetic.number_formats import HALVES
 from ..ir.build import Code, constant, divide, seq, serial, shared, when
 from ..ir.operation import as_operation
 from ..ir.rewrite import collect, dtype_of, map_operations, op_name, substitute
+from ..ir.scalars import in_a_register
 from ..tile.dtypes import cast, computed_in, zero_bits
 from ..tile_ir import ops
 from ..tile_ir.copies import at_element, indices_of, is_inside, loaded_value
@@ -87,6 +88,10 @@ def _lower(stmt: tirx.Stmt) -> tirx.Stmt:
             return seq(_dot(op))
         case ops.Reduce():
             return _each(op.source, lambda i, j: _reduce(op, i, j))
+        case ops.Scan() | ops.ReduceWith():
+            return _each(op.sources[0], lambda i, j: _combine(op, i, j))
+        case ops.Extract():
+            return tirx.BufferStore(op.scalar, op.tile[0, 0], [0])
         case ops.MakeMap():
             return seq()
         case ops.AdoptMap():
@@ -159,3 +164,24 @@ def _reduce(op: ops.Reduce, row: ir.Expr, column: ir.Expr) -> Code:
     term = op.source[row, column]
     combined = tirx.BufferStore(op.tile, _COMBINE[op.combine](op.tile[place], term), place)
     return when(step > 0, combined, tirx.BufferStore(op.tile, term, place))
+
+
+def _combine(op: ops.Scan | ops.ReduceWith, row: ir.Expr, column: ir.Expr) -> Code:
+    """Take one more element of each source into the running results."""
+    step, last = (row, column)[op.axis], ops.shape(op.sources[0])[op.axis] - 1
+
+    def place(number: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+        at = last - number if isinstance(op, ops.Scan) and op.reverse else number
+        return (row, at) if op.axis else (at, column)
+
+    steps = (step - 1, step) if isinstance(op, ops.Scan) else (constant(0), constant(0))
+    before, own = map(place, steps)
+    terms = [source[place(step)] for source in op.sources]
+    results = op.combiner.apply([tile[before] for tile in op.tiles], terms)
+    held = [in_a_register(ir.Var("combined", x.ty), _padded(x)) for x in results]
+
+    def write(values: list[ir.Expr]) -> Code:
+        return [tirx.BufferStore(tile, x, own) for tile, x in zip(op.tiles, values, strict=True)]
+
+    combined = [code for code, _ in held], write([value for _, value in held])
+    return when(step > 0, combined, write(terms))

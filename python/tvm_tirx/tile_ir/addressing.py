@@ -160,6 +160,8 @@ def _blocks(outer: list[int], steps: tuple[int, ...]) -> Iterator[list[int]]:
 
 def _refusals(copy: Copy, arch: str, analyzer: sym.Analyzer) -> Iterator[str]:
     """Only the first counts, so each check may rely on those before it."""
+    if isinstance(copy, Store) and copy.indices:
+        yield "each element has its own place"
     bits = shared_bits(copy)
     padded = bits > copy.tensor.dtype.bits
     unit = TMA.padded_row_values if padded else _VECTOR_BITS // bits

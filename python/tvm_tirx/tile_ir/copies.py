@@ -31,7 +31,7 @@ def is_matrix(load: Load) -> bool:
 
 
 def at_element(value: ir.Expr, row: ir.Expr, column: ir.Expr) -> ir.Expr:
-    """A copy's `rows` or `mask`, for one element of its tile."""
+    """A copy's `rows`, `mask` or `indices`, for one element of its tile."""
 
     def place(call: ir.Call) -> ir.Expr:
         op = as_operation(call)
@@ -46,6 +46,8 @@ def indices_of(copy: Copy, row: ir.Expr, column: ir.Expr) -> list[ir.Expr]:
         image, *corner = pixel_place(copy, copy.origin[0] + row)
         moved = (at + offset for at, offset in zip(corner, copy.offsets or (), strict=True))
         return [image, *moved, copy.origin[1] + column]
+    if isinstance(copy, Store) and copy.indices:
+        return [at_element(index, row, column) for index in copy.indices]
     if copy.rows is not None:
         return [at_element(copy.rows, row, column), copy.origin[1] + column]
     if isinstance(copy, Store) and copy.transpose:

@@ -4,7 +4,7 @@ A tile is a two-dimensional buffer of scope `tile`. Any operation may write it a
 says which of a tensor's elements a copy pairs with each of a tile's.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import cast
@@ -13,6 +13,7 @@ from tvm import ir, tirx
 
 from ..errors import ScheduleError
 from ..ir import Operation, Statement, as_operation, collect, proves
+from ..ir.rewrite import map_operations
 
 TILE_SCOPES = ("tile", "shared", "tmem", "fragment", "packed")
 # Notes on a tile's allocation: the length of its ring, where the plan does not give it, and the
@@ -24,7 +25,7 @@ PACKED_SLOTS = 2  # of an A that threads can write to tensor memory ahead of the
 
 
 class Row(Operation):
-    """The row of the tile's element, within a copy's `rows` or `mask`."""
+    """The row of the tile's element, within a copy's `rows`, `mask` or `indices`."""
 
     result_dtype = "int32"
 
@@ -124,6 +125,9 @@ class Store(Operation):
         every: Of each run of that many columns, only the first is stored. It needs a `mask`.
         matrices: Whether stmatrix may stage the tile.
         staged: Threads pass it through shared memory, so that they store whole runs of a row.
+        indices: Of `Row()` and `Column()`, that element's int32 index along each of the tensor's
+            axes. They replace `origin` and `box`, and need a `mask`. Of two elements that go to one
+            place with no `reduce`, either may stay.
     """
 
     tile: tirx.Buffer
@@ -139,6 +143,7 @@ class Store(Operation):
     eviction: str = "normal"
     matrices: bool = True
     staged: bool = False
+    indices: tuple[ir.Expr, ...] | None = None
 
 
 class MakeMap(Operation):
@@ -250,6 +255,69 @@ class Reduce(Operation):
     fold: int = 1
 
 
+class Term(Operation):
+    """Within a `Combiner`, the left or the right operand's value from source number `source`."""
+
+    right: bool
+    source: int
+    dtype: str
+
+    @property
+    def result_dtype(self) -> str:  # type: ignore[override]
+        return self.dtype
+
+
+class Combiner(Operation):
+    """An associative function of two tuples, with one of its `results` for each of their values.
+
+    The results are expressions of `Term`s and scalars, and read no tile. There may be no identity.
+    """
+
+    results: tuple[ir.Expr, ...]
+
+    def apply(self, left: Sequence[ir.Expr], right: Sequence[ir.Expr]) -> list[ir.Expr]:
+        def value(term: Term) -> ir.Expr:
+            return (right if term.right else left)[term.source]
+
+        return [map_operations(result, Term, value) for result in self.results]
+
+
+class Scan(Operation):
+    """Each element of `tiles` combines those of `sources` along `axis`, up to and with its own.
+
+    The left operand is the one that comes first, which with `reverse` has the higher index. All
+    have one shape. A tile has the dtype of its source, of at least 32 bits, and is no source.
+    """
+
+    tiles: tuple[tirx.Buffer, ...]
+    sources: tuple[tirx.Buffer, ...]
+    combiner: Combiner
+    axis: int
+    reverse: bool = False
+
+
+class ReduceWith(Operation):
+    """`tiles` are `sources` combined along `axis`, where their extent is 1, in any fixed order.
+
+    The combiner commutes, but for rounding. The dtypes are as in `Scan`.
+    """
+
+    tiles: tuple[tirx.Buffer, ...]
+    sources: tuple[tirx.Buffer, ...]
+    combiner: Combiner
+    axis: int
+
+
+class Extract(Operation):
+    """`scalar[0] = tile[0, 0]`, in every thread. The tile is 1 x 1, and of at least 32 bits.
+
+    `scalar` is a local buffer of one element, which nothing else assigns.
+    """
+
+    tile: tirx.Buffer
+    scalar: tirx.Buffer
+
+
 class Recompute(Operation):
     """Sum again, term by term in float32, each element of `tile` that is not finite.
 
@@ -330,7 +398,19 @@ class Elementwise(Statement):
         return body
 
 
-type TileOp = Load | Store | Dot | ScaledDot | Reduce | Recompute | SumSplits | Elementwise
+type TileOp = (
+    Load
+    | Store
+    | Dot
+    | ScaledDot
+    | Reduce
+    | ReduceWith
+    | Scan
+    | Extract
+    | Recompute
+    | SumSplits
+    | Elementwise
+)
 
 
 def new_tile(
@@ -400,13 +480,19 @@ def tile_ops(stmt: tirx.Stmt) -> Iterator[TileOp]:
 
 
 def written_tile(op: TileOp) -> tirx.Buffer:
-    """None for an operation that makes no new value."""
+    """The first of `written_tiles`, or None for an operation that makes no new tile."""
+    return next(iter(written_tiles(op)), None)
+
+
+def written_tiles(op: TileOp) -> tuple[tirx.Buffer, ...]:
     match op:
         case Load() | Elementwise() | Reduce() | Recompute():
-            return op.tile
+            return (op.tile,)
         case Dot() | ScaledDot():
-            return op.result
-    return None
+            return (op.result,)
+        case Scan() | ReduceWith():
+            return op.tiles
+    return ()
 
 
 def read_tiles(op: TileOp) -> list[tirx.Buffer]:
@@ -419,12 +505,14 @@ def read_tiles(op: TileOp) -> list[tirx.Buffer]:
             return tiles_in(op.value)
         case Reduce():
             return [op.source]
+        case Scan() | ReduceWith():
+            return list(op.sources)
         case Recompute():
             return [op.tile, *tiles_in([op.a, op.b])]
         case Load():
             return tiles_in(op.rows)
         case Store():
-            return [op.tile, *tiles_in([op.rows, op.mask])]
+            return [op.tile, *tiles_in([op.rows, op.mask, op.indices])]
     return [op.tile]
 
 

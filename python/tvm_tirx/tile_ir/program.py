@@ -9,7 +9,7 @@ from typing import Self
 from tvm import tirx
 
 from ..ir import Code, as_operation, collect, map_blocks, seq, statements, variables
-from .ops import AdoptMap, MakeMap, Store, TileOp, as_tile_op, read_tiles, tile_ops, written_tile
+from .ops import AdoptMap, MakeMap, Store, TileOp, as_tile_op, read_tiles, tile_ops, written_tiles
 
 # A function attribute: each element of an output is stored once, and read only for that store.
 OWN_ELEMENTS = "tvm_tirx.own_elements"
@@ -72,7 +72,8 @@ class Uses:
         self.writers: dict[tirx.Buffer, list[TileOp]] = defaultdict(list)
         self.readers: dict[tirx.Buffer, list[TileOp]] = defaultdict(list)
         for op in self.ops:
-            self.writers[written_tile(op)].append(op)
+            for tile in written_tiles(op) or (None,):
+                self.writers[tile].append(op)
             for tile in read_tiles(op):
                 self.readers[tile].append(op)
 

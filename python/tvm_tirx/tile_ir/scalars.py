@@ -4,8 +4,9 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ..ir import as_operation, collect, variables
+from ..ir.rewrite import operations
 from ..ir.scalars import inline_scalars
-from .ops import AdoptMap, Dot, MakeMap, as_tile_op, tile_ops
+from .ops import AdoptMap, Dot, Extract, MakeMap, as_tile_op, tile_ops
 from .tensors import MAX_EXTENT
 
 
@@ -54,13 +55,13 @@ def knowing_scalars(body: tirx.Stmt, tensors: set[tirx.Buffer]) -> sym.Analyzer:
 
 
 def dependents(body: tirx.Stmt, index: ir.Var) -> set[ir.Var]:
-    """`index`, and the scalars that are computed from it."""
+    """`index`, and the scalars that are computed from it. Any that comes from a tile may be."""
     flows = [
         (stmt.var if isinstance(stmt, tirx.Bind) else stmt.buffer, variables(stmt))
         for stmt in collect(body, (tirx.Bind, tirx.BufferStore))
         if is_scalar_statement(stmt)
     ]
-    found = {index}
+    found = {index, *(op.scalar for op in operations(body, Extract))}
     while fresh := {target for target, sources in flows if sources & found} - found:
         found |= fresh
     return found

@@ -26,6 +26,7 @@ from ..tile_ir.ops import (
     read_tiles,
     tile_ops,
     written_tile,
+    written_tiles,
 )
 from ..tile_ir.program import Program, mapped_tensors
 from ..tile_ir.scalars import is_scalar_statement, resolve_scalars
@@ -95,7 +96,7 @@ def _check_repeatable(before: list[tirx.Stmt], loop: tirx.For) -> None:
         for s in collect(before, (tirx.Bind, tirx.AllocBuffer))
     }
     changed = {store.buffer for store in collect(loop, tirx.BufferStore)}
-    changed |= set(map(written_tile, tile_ops(loop)))
+    changed |= {tile for op in tile_ops(loop) for tile in written_tiles(op)}
     if any(isinstance(op, Store) for op in tile_ops(seq(before))):
         raise _at(loop, "one kernel has one nest of parallel loops, with all its stores inside")
     if shared := made & changed:

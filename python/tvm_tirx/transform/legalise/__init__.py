@@ -31,6 +31,7 @@ from ...tile_ir.program import OWN_ELEMENTS, Program
 from .arrange_positions import arrange_positions
 from .choose_copies import choose_copies, follow_hints, read_vectors
 from .decode_narrow_tiles import decode_narrow_tiles
+from .expand_scans import expand_scans
 from .fetch_ahead import fetch_ahead
 from .fit_operations import fit_operations, trim_dots
 from .inline_tiles import inline_tiles
@@ -88,6 +89,7 @@ def _legalised(
 
 def legalise_formats(func: tirx.PrimFunc, arch: str) -> tirx.PrimFunc:
     """The first half, which leaves only plain dots, and narrow tiles only as their operands."""
+    func = _run((expand_scans,), func, arch)
     func = repack_operands(split_float32(func, arch))
     return decode_narrow_tiles(_run(FORMAT_STEPS, func, arch))
 

@@ -143,6 +143,7 @@ def is_plain(store: Store) -> bool:
     return (
         all(size == 1 for size in outer)
         and store.rows is None
+        and not store.indices
         and not strided
         and vars(options) == vars(Box())
     )
@@ -163,15 +164,20 @@ def load_by_threads(load: Load) -> Code:
 
 
 def _store_by_threads(store: Store) -> Iterator[Code]:
-    """Each thread holds what the mask and the rows are for its own elements."""
-    rows, columns = shape(store.tile)
-    held = {"mask": _ALWAYS if store.mask is None else store.mask, "rows": store.rows}
-    for name, width in (("mask", columns), ("rows", 1)):
-        if tiles_in(value := held[name]):
-            tile = tile_like(store.tile, (rows, width), value.ty.dtype)
-            yield tirx.AllocBuffer(tile), elementwise(tile, partial(at_element, value))
-            held[name] = tile[Row().call(), Column().call() if width > 1 else 0]
-    yield replace(store, **held)
+    """Each thread holds what the mask, the rows and the indices are for its own elements."""
+    (rows, columns), steps = shape(store.tile), list[Code]()
+
+    def held(value: ir.Expr, width: int = columns) -> ir.Expr:
+        if not tiles_in(value):
+            return value
+        tile = tile_like(store.tile, (rows, width), value.ty.dtype)
+        steps.append((tirx.AllocBuffer(tile), elementwise(tile, partial(at_element, value))))
+        return tile[Row().call(), Column().call() if width > 1 else 0]
+
+    mask = held(_ALWAYS if store.mask is None else store.mask)
+    indices = store.indices and tuple(map(held, store.indices))
+    store = replace(store, mask=mask, rows=held(store.rows, 1), indices=indices)
+    yield steps, store
 
 
 def _as_the_tensor_has_it(store: Store) -> Iterator[Code]:
