@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ import tvm
 from tvm import tirx
 
 from tvm_tirx.torch import to_relax
+
+from .report import COPY
 
 type Function = Callable[..., Any]
 
@@ -19,13 +22,15 @@ class Contender:
 
     `prepare` first brings the case's inputs into the form that it takes, and is not timed.
     `roundings` is how many more than one it may make on the way, as PyTorch's operators do. One
-    that `tunes` itself as it is built is built again once the GPU is idle.
+    that `tunes` itself as it is built is built again once the GPU is idle. A peer whose result
+    is not the case's, as with random numbers of its own, is timed but not checked.
     """
 
     build: Callable[..., Function]
     prepare: Callable[..., Sequence[Any]] = lambda *inputs: inputs
     roundings: int = 0
     tunes: bool = False
+    is_checked: bool = True
     program: Callable[[], tirx.PrimFunc] | None = None
 
     def on(self, prepare: Callable[..., Sequence[Any]]) -> "Contender":
@@ -55,28 +60,46 @@ def operators(function: Function, roundings: int = 0) -> dict[str, Contender]:
 
 def kernel(program: Callable[..., tirx.PrimFunc], *options: Any) -> Contender:
     """`program(*options)` through `tvm.compile`. Each parameter after the inputs is an output."""
+    return kernels(lambda main, *inputs: main(*inputs), lambda: [program(*options)])
+
+
+def kernels(run: Function, programs: Callable[[], Sequence[tirx.PrimFunc]]) -> Contender:
+    """`run(*built, *inputs)`, where each built program takes inputs and returns its outputs."""
 
     def build(*inputs: torch.Tensor) -> Function:
-        func, device = program(*options), inputs[0].device
-        main, params = tvm_compile(func, device), list(func.params)
-        sizes = {
-            str(name): size
-            for param, tensor in zip(params, inputs, strict=False)
-            for name, size in zip(param.shape, tensor.shape, strict=True)
-        }
-        forms = [
-            ([int(sizes.get(str(size), size)) for size in param.shape], str(param.dtype))
-            for param in params[len(inputs) :]
-        ]
+        return partial(run, *(_allocating(func, inputs[0].device) for func in programs()))
 
-        def call(*inputs: torch.Tensor) -> list[torch.Tensor]:
-            outputs = [torch.empty(s, dtype=getattr(torch, t), device=device) for s, t in forms]
-            main(*inputs, *outputs)
-            return outputs
+    return Contender(build, program=lambda: programs()[0])
 
-        return call
 
-    return Contender(build, program=lambda: program(*options))
+def _allocating(func: tirx.PrimFunc, device: torch.device) -> Function:
+    main, params, forms = tvm_compile(func, device), list(func.params), []
+
+    def call(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        if not forms:
+            sizes = {
+                str(name): size
+                for param, tensor in zip(params, inputs, strict=False)
+                for name, size in zip(param.shape, tensor.shape, strict=True)
+            }
+            forms.extend(
+                ([int(sizes.get(str(size), size)) for size in param.shape], str(param.dtype))
+                for param in params[len(inputs) :]
+            )
+        outputs = [torch.empty(s, dtype=getattr(torch, t), device=device) for s, t in forms]
+        main(*inputs, *outputs)
+        return outputs
+
+    return call
+
+
+def device_copy(moved_bytes: int) -> dict[str, Contender]:
+    """A copy that reads and writes so many bytes in all, to show what the memory can do."""
+
+    def source(first: torch.Tensor, *_: torch.Tensor) -> list[torch.Tensor]:
+        return [first.new_zeros(moved_bytes // 2, dtype=torch.uint8)]
+
+    return {COPY: Contender(lambda _: torch.clone, source, is_checked=False)}
 
 
 def relax(function: Function, roundings: int = 0, symbolic_axis: int | None = None) -> Contender:

@@ -70,7 +70,9 @@ class Contests:
                 function = contender.build(*prepared[0]) if contender.tunes else function
                 launches = [partial(function, *inputs) for inputs in prepared]
                 outputs, clock = self._run(launches)
-                error = checking.check(case, outputs, exact, contender.roundings)
+                error = None
+                if contender.is_checked:
+                    error = checking.check(case, outputs, exact, contender.roundings)
                 if spec.family == "host":
                     clock = partial(clocks.host_time, launches[0], self._device)
                 elif spec.family == "builds":

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 type Row = dict[str, Any]
 
+COPY = "a copy"  # the peer that only moves as many bytes, which is a yardstick and no rival
 _WORDS = "Family", "Case", "Interface", "Best peer", "Worst case"
 
 
@@ -20,6 +21,7 @@ class Line(NamedTuple):
     peer: str | None
     peer_time: float | None
     baseline_time: float | None
+    copy_time: float | None
 
 
 def markdown(results: dict[str, Any]) -> str:
@@ -60,10 +62,11 @@ def _lines(row: Row) -> Iterator[Line]:
         {name: entry.get("microseconds") for name, entry in row[group].items()}
         for group in ("ours", "peers", "baseline")
     )
+    copy = peers.pop(COPY, None)
     best = min(filter(peers.get, peers), key=peers.get, default=None)
     for name, time in ours.items():
         yield Line(
-            row["family"], row["case"], name, time, best, peers.get(best), baseline.get(name)
+            row["family"], row["case"], name, time, best, peers.get(best), baseline.get(name), copy
         )
 
 
@@ -109,6 +112,7 @@ def _details(line: Line) -> dict[str, str]:
         "Peer µs": f"{line.peer_time:,.1f}" if line.peer_time else "",
         "Our µs": f"{time:,.1f}" if time else "failed",
         "Over peer": _ratio(line.peer_time / time) if time and line.peer_time else "",
+        "Of a copy": f"{line.copy_time / time:.0%}" if time and line.copy_time else "",
         "Over baseline": f"{line.baseline_time / time:.3f}" if time and line.baseline_time else "",
     }
 

@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+CHECKED = [
+    path.stem for path in sorted(EXAMPLES.glob("*.py")) if "from running" in path.read_text()
+]
 
 
 @pytest.mark.parametrize("_", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -15,10 +18,10 @@ def test_linear_gelu(_, capsys):
 
 
 @pytest.mark.parametrize("_", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["attention", "convolution", "mixture_of_experts"])
-def test_a_workload(_, name, capsys, monkeypatch):
+@pytest.mark.parametrize("name", CHECKED)
+def test_an_example_matches_numpy(_, name, capsys, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
-    runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert "elements match NumPy" in capsys.readouterr().out
 
 
