@@ -72,14 +72,3 @@ def test_irregular_loops_and_origins(machine):
     machine.run(peeled.with_attr("tvm_tirx.plan", {"cluster_m": 2, "stages": 2}), args, check=True)
     gathered = np.concatenate([a[row : row + 128] for row in rows])
     assert_rounded(c, product_of(gathered, b)[8:, 1:], depth=512)
-
-
-def test_a_read_after_a_store_is_refused_at_its_line():
-    @T.prim_func
-    def main(C: T.Buffer((128, 128), "float32")):
-        for _ in range(2):
-            old = tile.load(C, [0, 0], (128, 128))
-            tile.store(C, [0, 0], old + 1)
-
-    with pytest.raises(ScheduleError, match=r"test_tile_programs\.py:\d+: C is read after a store"):
-        tvm_tirx.lower(main, "sm_90a")

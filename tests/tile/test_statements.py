@@ -213,7 +213,6 @@ NOT_ON_A_GPU = {
     "if C[0, 0] > 0: tile.store(C, [0, 0], x)": "cannot give a scalar",
     "s = C[0, 0]\ntile.store(C, [0, 0], x + s)": "cannot give a scalar",
     "tile.store(C, [T.int32(C[0, 0]), 0], x)": "cannot give a scalar",
-    "for k in range(n): tile.store(C, [0, 0], x + C[0, 0])": "C is read after a store",
     "tile.store(C, [0, 0], tile.sum(tile.zeros((8, 8192)) + n, 1))": "the limit is 4096",
     "tile.store(C, [0, 0], tile.load(A, [0, 0], (256, 64)) @ tile.load(A, [0, 0], (64, 256)))": (
         "needs .* registers"
@@ -225,17 +224,6 @@ NOT_ON_A_GPU = {
 def test_what_would_race_or_spill_is_refused(parse, body):
     with pytest.raises(ScheduleError, match=NOT_ON_A_GPU[body]):
         tvm_tirx.lower(parse(body), "sm_90a")
-
-
-def test_a_view_is_its_parameter_when_reads_follow_stores():
-    @T.prim_func
-    def main(X: T.Buffer((64, 64), "float32"), Y: T.Buffer((64, 64), "float32")):
-        flat = T.decl_buffer((4096,), "float32", data=Y.data)
-        tile.store(flat, [0], tile.zeros((64,)))
-        tile.store(X, [0, 0], tile.load(Y, [0, 0], (64, 64)))
-
-    with pytest.raises(ScheduleError, match="Y is read after a store"):
-        tvm_tirx.lower(main, "sm_90a")
 
 
 @pytest.mark.parametrize(

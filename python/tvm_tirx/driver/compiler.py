@@ -9,8 +9,8 @@ from tvm import tirx
 from ..descriptors.signature import record_descriptors
 from ..errors import ScheduleError, Unsupported
 from ..fallback.tiles import tiles_to_loops
-from ..ir import Code, collect, is_explicit_tirx, variables
-from ..launcher.argument_checks import argument_checks
+from ..ir import Code, collect, is_explicit_tirx, seq, variables
+from ..launcher.argument_checks import argument_checks, race_checks
 from ..launcher.build import join_variants
 from ..plan import PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE, Plan
 from ..planner.search import NoPlan, ranked_plans
@@ -91,7 +91,7 @@ def _compile_whole(func: tirx.PrimFunc) -> Compilation:
     if tiled and SCHEDULE_ATTRIBUTE in func.attrs:
         raise ScheduleError("a tile program takes a plan, and no schedule")
     if tiled and func.attrs["target"].kind.name == "llvm":
-        return Compilation(tiles_to_loops(func), fallback_reason="llvm runs tiles as plain loops")
+        return Compilation(_as_loops(func), fallback_reason="llvm runs tiles as plain loops")
     try:
         if is_explicit_tirx(func):
             raise Unsupported("it is explicit TIRx, which is compiled as written")
@@ -109,6 +109,15 @@ def _compile_whole(func: tirx.PrimFunc) -> Compilation:
         if not asked:
             return Compilation(func, fallback_reason=str(reason))
         raise ScheduleError(f"the function is {asked[0]}, but {reason}") from None
+
+
+def _as_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A tile program for llvm, which refuses the arguments on which a GPU's work items race."""
+    loops = tiles_to_loops(func)
+    try:
+        return loops.with_body(seq(race_checks(normalise(func)), loops.body))
+    except ScheduleError:  # No GPU takes the program at all.
+        return loops
 
 
 def candidate_plans(

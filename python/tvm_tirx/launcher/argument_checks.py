@@ -45,12 +45,11 @@ def argument_checks(program: tirx.PrimFunc, problem: Problem | None) -> Iterator
         for view in (op.tensor for op in tile_ops(decoded.body) if isinstance(op, Load)):
             if (whole := decoded.owners.get(view, view)).dtype.bits == 4 < view.dtype.bits:
                 yield require(whole_bytes(whole), f"{whole.name} {PARTIAL_BYTES}")
-    outputs = list(dict.fromkeys(parameters[x.tensor] for x in found if x.written))
-    yield outputs_apart(outputs)
     if problem:
+        yield outputs_apart(list(dict.fromkeys(parameters[x.tensor] for x in found if x.written)))
         yield _operands_apart(ops, parameters), _epilogue_inputs_apart(problem)
     else:
-        yield _no_races(WorkItems(program), found, parameters)
+        yield race_checks(program)
 
 
 def _operands_apart(ops: list[TileOp], parameters: Parameters) -> Iterator[Code]:
@@ -93,7 +92,7 @@ def _is_own_element(load: ir.TensorLoad, output: Output) -> bool:
     return proves(tensors.element_offset(target.buffer, load.indices) == place)
 
 
-def _no_races(items: WorkItems, found: list[TileAccess], parameters: Parameters) -> Iterator[Code]:
+def race_checks(program: tirx.PrimFunc) -> Iterator[Code]:
     """Check that no work item of a hand-written program reads what another one stores.
 
     A parameter may be updated in place, if each work item keeps to its own part. Two parameters may
@@ -101,8 +100,11 @@ def _no_races(items: WorkItems, found: list[TileAccess], parameters: Parameters)
     """
     reads: dict[tirx.Buffer, list[TileAccess]] = defaultdict(list)
     stores: dict[tirx.Buffer, list[TileAccess]] = defaultdict(list)
-    for access in found:
-        (stores if access.written else reads)[access.tensor].append(access)
+    items, parameters = WorkItems(program), Program.of(program).owners
+    for access in accesses(program.body):
+        if access.tensor in parameters:
+            (stores if access.written else reads)[access.tensor].append(access)
+    yield outputs_apart(list(dict.fromkeys(parameters[tensor] for tensor in stores)))
     for target, source in product(stores, reads):
         output, operand = parameters[target], parameters[source]
         if not output.same_as(operand):

@@ -19,13 +19,10 @@ from ..tile_ir.hazards import accesses
 from ..tile_ir.ops import (
     Load,
     Store,
-    TileOp,
     as_tile_op,
     is_tile,
     mistake,
-    read_tiles,
     tile_ops,
-    written_tile,
     written_tiles,
 )
 from ..tile_ir.program import Program, mapped_tensors
@@ -58,7 +55,7 @@ def normalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
         raise ScheduleError("the tile program stores nothing")
     grid += [_parallel(tirx.Var("unit", "int32"), 1) for _ in range(len(grid), 2)]
     program = Program(func, views, grid, body)
-    _check_reads_of_outputs(program, body, set())
+    _check_scalars(body, program.stored_by(body))
     return program.to_func()
 
 
@@ -140,34 +137,20 @@ def in_ones(loop: tirx.For) -> tirx.Stmt:
     return resolve_scalars(counted(tirx.For(*head, loop.body, step=loop.step), "int32"))
 
 
-def _tile_of(op: TileOp) -> tirx.Buffer:
-    return read_tiles(op)[0] if (written := written_tile(op)) is None else written
-
-
-def _check_reads_of_outputs(program: Program, block: tirx.Stmt, stored: set[tirx.Buffer]) -> Code:
-    """A store completes at no set time, and each warp reads its scalars in its own time."""
-    outputs = program.stored_by(program.body)
+def _check_scalars(block: tirx.Stmt, outputs: set[tirx.Buffer]) -> Code:
+    """Refuse a scalar that is read from an output, since each warp does that in its own time."""
     for stmt in statements(block):
-        op = as_tile_op(stmt)
-        if op is None and isinstance(stmt, tirx.For | tirx.While):
-            stored = stored | program.stored_by(stmt)
-        head = stmt if op else map_blocks(stmt, lambda _: None)
-        read = {access.tensor for access in accesses(head) if not access.written}
-        scalars = (
-            read if op is None else variables(op.origin if isinstance(op, Load | Store) else [])
-        )
-        if stale := stored & read:
-            reason = f"{stale.pop().name} is read after a store to it, which may not have finished"
-            raise (mistake(_tile_of(op), reason) if op else _at(stmt, reason))
-        if racing := outputs & scalars:
+        if op := as_tile_op(stmt):
+            read = variables(op.origin if isinstance(op, Load | Store) else [])
+        else:
+            head = map_blocks(stmt, partial(_check_scalars, outputs=outputs))
+            read = {access.tensor for access in accesses(head)}
+        if racing := outputs & read:
             raise _at(
                 stmt,
                 f"{racing.pop().name} is stored to, so it cannot give a scalar, which each warp "
                 "reads in its own time; load a tile instead",
             )
-        if op is None:
-            map_blocks(stmt, partial(_check_reads_of_outputs, program, stored=stored))
-        stored = stored | program.stored_by(stmt)
     return None
 
 

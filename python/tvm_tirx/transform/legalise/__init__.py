@@ -36,7 +36,7 @@ from .fetch_ahead import fetch_ahead
 from .fit_operations import fit_operations, trim_dots
 from .inline_tiles import inline_tiles
 from .lower_scaled_dots import lower_scaled_dots
-from .order_stores import order_stores
+from .order_accesses import order_accesses
 from .pack_in_pieces import pack_in_pieces
 from .pair_steps import pair_steps, paired_depths
 from .place_tiles import place_tiles
@@ -56,7 +56,7 @@ PLACEMENT_STEPS: tuple[Step, ...] = (
     fit_operations,
     read_vectors,
     inline_tiles,
-    order_stores,
+    order_accesses,
     choose_copies,
     inline_tiles,
     pair_steps,
