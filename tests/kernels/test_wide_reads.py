@@ -3,6 +3,7 @@
 import numpy as np
 from binaries import assert_lean, sass_of
 from machines import ALL_CHECKERS, guarded, on_each_machine
+from tvm import tirx
 from tvm.script import tirx as T
 
 import tvm_tirx
@@ -40,3 +41,22 @@ def test_the_reads_are_wide():
     assert_lean(report)
     assert "ld.global.b32" in report.ptx
     assert "LDSM.16.MT88.4" in (sass := sass_of(report)) and "LDS.U16" not in sass
+
+
+def test_a_thread_reads_each_element_of_a_vector_once():
+    m = tirx.Var("m", "int32")
+
+    @T.prim_func
+    def scaled(
+        A: T.Buffer((m, 64), "float16"),
+        rows: T.Buffer((m,), "float32"),
+        columns: T.Buffer((m,), "float32"),
+        Y: T.Buffer((m, 64), "float16"),
+    ):
+        for i in T.parallel(T.ceildiv(m, 64)):
+            a = tile.load(A, [i * 64, 0], (64, 64))
+            down = tile.load(rows, [i * 64], (64,))
+            along = tile.load(columns, [i * 64], (64,))
+            tile.store(Y, [i * 64, 0], tile.dot(a, a.T) * down[:, None] * along)
+
+    assert sass_of(tvm_tirx.explain(scaled, "sm_90a")).count("LDG.E") <= 2 + 16

@@ -1,11 +1,12 @@
-"""Reads the 16-bit inputs of an elementwise step ahead of it, two or more values at a time.
+"""Reads an elementwise step's inputs ahead of it: vectors once, and 16-bit values in pairs.
 
-For one subtile, `y[i, j] = x[i, j] + shared[j, i] + R[top + i, left + j]` becomes:
+For one subtile, `y[i, j] = x[i, j] * S[top + i] + shared[j, i] + R[top + i, left + j]` becomes:
 
     a = ldmatrix.trans(shared)
     if R's pairs are aligned and whole: b = words of R
     else: b = elements of R, packed
-    y[value] = x[value] + half(a, value) + half(b, value)
+    s = S at the thread's two rows
+    y[value] = x[value] * s[value's row] + half(a, value) + half(b, value)
 """
 
 import operator
@@ -49,26 +50,63 @@ def with_wide_reads(
     if isinstance(op.value, ir.TensorLoad):
         return None, op.value
     loaded: dict[tvm_ffi.StructuralKey, tuple[tirx.Buffer, ir.TensorLoad]] = {}
+    vectors: dict[tvm_ffi.StructuralKey, _Vector] = {}
 
     def read(load: ir.TensorLoad) -> ir.Expr:
         if not (_has_matrices(op, load) or _has_pairs(op, load, subtile)):
-            return load
+            if not _is_vector(op, load, subtile):
+                return load
+            vector = vectors.setdefault(tvm_ffi.StructuralKey(load), _Vector(op, load, subtile))
+            return vector.at(value)
         words, _ = loaded.setdefault(tvm_ffi.StructuralKey(load), (words_for(subtile), load))
         word = value // 2 if op.row in variables(load) else value // 4 * 2
         return tirx.Select(value % 2 == 0, *halves_of(words[word], load.source.dtype))
 
     formula = tvm_ffi.structural_map(op.value, (ir.TensorLoad, read))
-    if not loaded:
+    if not (loaded or vectors):
         return None, formula
     pin, lane = subtile.pinned_lane()
     tiles = {words: load for words, load in loaded.values() if is_tile(load.source)}
     rows = {words: load for words, load in loaded.values() if words not in tiles}
     code = (
         [tirx.AllocBuffer(words) for words in (*tiles, *rows)],
+        [vector.read(elements.memory, lane) for vector in vectors.values()],
         _load_pairs(rows, op, elements.memory, subtile, lane) if rows else None,
         [load_matrices(words, op, load, elements, subtile, lane) for words, load in tiles.items()],
     )
     return (pin, code), formula
+
+
+def _is_vector(op: Elementwise, load: ir.TensorLoad, subtile: Subtile) -> bool:
+    """Whether it reads a tensor at places known ahead, which several of a thread's values share."""
+    shared = not {op.row, op.column} <= variables(load) and subtile.layout.columns > 1
+    return shared and load.source.scope() == "global" and _is_known_ahead(op, load)
+
+
+def _is_known_ahead(op: Elementwise, load: ir.TensorLoad) -> bool:
+    later, indices = {let.var for let in collect(op.value, tirx.Let)}, list(load.indices)
+    return not (later & variables(indices) or collect(indices, ir.TensorLoad))
+
+
+class _Vector:
+    """A thread's elements of a read that varies along one axis of a subtile, or along none."""
+
+    def __init__(self, op: Elementwise, load: ir.TensorLoad, subtile: Subtile) -> None:
+        self.op, self.load, self.subtile = op, load, subtile
+        self.by_column = op.column in variables(load)
+        self.count = subtile.values // 2 if self.by_column else 1 + (op.row in variables(load))
+        self.held = local("held", load.source.dtype, self.count)
+
+    def at(self, value: ir.Expr) -> ir.Expr:
+        return self.held[value // 4 * 2 + value % 2 if self.by_column else value // 2 % self.count]
+
+    def read(self, memory: GlobalMemory, lane: ir.Expr) -> Code:
+        def element(number: ir.Expr) -> Code:
+            value = number // 2 * 4 + number % 2 if self.by_column else number * 2
+            load = substitute(self.load, self.op.at(*self.subtile.place(lane, value)))
+            return tirx.BufferStore(self.held, memory.read_all(load), [number])
+
+        return tirx.AllocBuffer(self.held), unrolled(self.count, element)
 
 
 def _has_matrices(op: Elementwise, load: ir.TensorLoad) -> bool:
@@ -119,12 +157,9 @@ def _has_pairs(op: Elementwise, load: ir.TensorLoad, subtile: Subtile) -> bool:
     if layout.columns == 1 or not isinstance(layout.holds(op.row, op.column), tirx.IntImm):
         return False
     branches = [call.args[1:] for call in collect(op.value, ir.Call) if is_choice(call)]
-    later, indices = {let.var for let in collect(op.value, tirx.Let)}, list(load.indices)
-    if tensor in variables(branches) or later & variables(indices):
+    if tensor in variables(branches) or not (load.indices and _is_known_ahead(op, load)):
         return False
-    if not indices or collect(indices, ir.TensorLoad):
-        return False
-    *outer, last = indices
+    *outer, last = load.indices
     is_along = op.column not in variables(outer) and _counts_with(last, op.column)
     return is_along and proves(tensors.strides(tensor)[-1] == 1)
 
