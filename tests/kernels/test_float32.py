@@ -1,5 +1,7 @@
 """float32 products run on the tensor cores, and lose nothing of float32's precision or range."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from binaries import assert_lean, sass_of
@@ -20,6 +22,11 @@ from tvm.script import tirx as T
 
 import tvm_tirx
 from tvm_tirx import tile
+from tvm_tirx.planner.portfolio import portfolio
+from tvm_tirx.planner.products import ProductSpace
+from tvm_tirx.planner.products.describe import describe
+from tvm_tirx.problem import recognise
+from tvm_tirx.tile_ir.float32 import COMPENSATED_COLUMNS, FEW_ROWS
 
 F32, LIMITS = "float32", np.finfo(np.float32)
 TILES = {"tile_m": 128, "tile_k": 32, "split_k": 1, "stream_k": 0, "swap": False}
@@ -91,6 +98,28 @@ def test_with_few_columns_the_error_does_not_grow_with_k(machine):
     for c, pair in zip(products(machine, pairs, TILES | {"tile_n": 8}), pairs, strict=True):
         exact = product_of(*pair)
         assert np.linalg.norm(c - exact) < 0.75 * LIMITS.eps * np.linalg.norm(exact)
+
+
+@mostly_on_the_gpu
+@pytest.mark.parametrize("division", [{"split_k": 8}, {"stream_k": 1}], ids=["split", "streamed"])
+def test_dividing_k_adds_no_error(machine, division):
+    """Only the pieces' own roundings are added, and those are smaller than the whole's."""
+    a, b = pair = drawn("positive", 128, 8, 6144)
+    a[5, 5] = np.inf
+    plan = TILES | {"tile_n": 8, "cluster_m": 1, "cluster_n": 1}
+    whole, divided = (products(machine, [pair], plan | fields)[0] for fields in ({}, division))
+    exact, finite = product_of(a, b), np.arange(128) != 5
+    errors = [np.linalg.norm(c[finite] - exact[finite]) for c in (whole, divided)]
+    assert errors[1] < 1.3 * errors[0] and (divided[5] == np.inf).all()
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("n, k", [(16384, 1024), (512, 16384)])
+def test_few_rows_get_a_compensated_kernel(arch, n, k):
+    product = describe(recognise(matmul("m", n, k, F32)), arch, {})
+    choices = portfolio(lambda m: ProductSpace(replace(product, m=m)), {})
+    (first,) = (x for x in choices if x.spans[0].after < 1)
+    assert first.plan.tile_n <= COMPENSATED_COLUMNS and first.spans[0].last >= FEW_ROWS
 
 
 def with_special_values(x, first):

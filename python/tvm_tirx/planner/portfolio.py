@@ -24,13 +24,14 @@ from .search import NoPlan, best_plan, ranked_plans
 from .work import Fields
 
 MOST_KERNELS = 6  # Each one adds to the time of a build.
-_MOST_IN_PARTS = 4  # A float32 kernel takes twice as long to plan and to build.
+_MOST_IN_PARTS = 5  # A float32 kernel takes twice as long to plan and to build.
 _WORTH_A_KERNEL = 1.004  # what one more must gain, for the time that it takes to build
 _WORTH_A_CHANGE = 1.01  # and what a new row of the table must
 _WORST_CASE_WEIGHT = 8  # the power of the mean over the sizes
 # Kernels differ most from 64 to 1,024. Round sizes would find tiles that fit just them.
 _SEARCHED = 7, 22, 46, 70, 94, 126, 158, 190, 250, 310, 380, 500, 620, 780, 1100, 2200, 8200
 _SLACK = 1.1
+_UNSUITED = 100  # times the time of a kernel that should run only where there is no other
 _OUTLINE = (
     *("tile_m", "tile_n", "tile_k", "consumers", "ping_pong", "swap", "copy_a", "copy_b"),
     *("cluster_m", "cluster_n", "cta_group", "split_k", "stream_k"),
@@ -64,8 +65,9 @@ def portfolio(space_at: Callable[[int], ProductSpace], fixed: Fields) -> list[Ch
         """The launcher can turn stream-K off, unless it was asked for."""
         space = space_at(size)
         forms = {plan, plan if "stream_k" in fixed else _unstreamed(plan)}
-        work = space.work(plan)
-        return {form: estimate_us(form, work, machine_of(space.arch)) for form in forms}
+        work, machine = space.work(plan), machine_of(space.arch)
+        handicap = 1 if space.product.suits_few_rows(plan.tile_n) else _UNSUITED
+        return {form: estimate_us(form, work, machine) * handicap for form in forms}
 
     in_parts = space_at(1).product.scheme.in_parts
     searched, most = (_SEARCHED[::2], _MOST_IN_PARTS) if in_parts else (_SEARCHED, MOST_KERNELS)

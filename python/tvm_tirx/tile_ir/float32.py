@@ -16,6 +16,7 @@ FEWEST_TERMS = 16  # A float32 loop rounds a shorter sum less than they do, so i
 # Up to this width, registers and time allow more care, which halves the error: the largest product
 # has a sum of its own, and the total carries its rounding errors along, as in Kahan's summation.
 COMPENSATED_COLUMNS = 32
+FEW_ROWS = 8  # Libraries sum so few as a tree, which only a compensated sum can match.
 
 
 def rest_of(value: ir.Expr, part: ir.Expr) -> ir.Expr:

@@ -25,7 +25,10 @@ def outlines(product: ProductShape, fixed: Fields) -> Iterator[dict[str, Any]]:
     sms = machine_of(product.arch).sms
     waves = _MOST_WAVES_IN_PARTS if product.scheme.in_parts else _MOST_STREAMED_WAVES
     clusters = list(_clusters(product, fixed))
-    narrowest = {across: _widths(product.n, across) for _, across, _ in clusters}
+    narrowest = {
+        across: list(filter(product.suits_few_rows, _widths(product.n, across)))
+        for _, across, _ in clusters
+    }
     depths = [options(fixed, "tile_k", _depths(product, few, fixed)) for few in (False, True)]
     for consumers, shape in every(_consumer_arrangements(product, fixed), clusters):
         cluster_m, cluster_n, _ = shape

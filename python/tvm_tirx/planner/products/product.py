@@ -8,7 +8,7 @@ from tvm import ir
 
 from ...backend.cuda.hardware import SWIZZLE_BYTES, TMA
 from ...backend.cuda.warps import STAGED_DTYPES
-from ...tile_ir.float32 import PART_DTYPE, PARTS, PRODUCTS
+from ...tile_ir.float32 import FEW_ROWS, PART_DTYPE, PARTS, PRODUCTS
 from ...tile_ir.mma import MmaScheme, mma_verdict
 from ...tile_ir.repack import REPACK
 from ...tile_ir.scale_words import SCALES_A_WORD
@@ -142,6 +142,10 @@ class ProductShape:
     def may_clip(self) -> bool:
         """Whether the sums beyond the matrix's edges have no effect."""
         return not (self.block or self.scheme.in_parts)
+
+    def suits_few_rows(self, tile_n: int) -> bool:
+        """float32 with few rows needs the narrowest tile, for its precision and its short code."""
+        return not self.scheme.in_parts or min(self.m, self.n) > FEW_ROWS or tile_n <= FEW_ROWS
 
     @property
     def takes_copy_kinds(self) -> bool:

@@ -27,7 +27,7 @@ from ...ir.build import (
     when,
 )
 from ...ir.host_queries import Address
-from ...tile_ir.ops import SumSplits, shape
+from ...tile_ir.ops import Recompute, SumSplits, shape
 from ...tile_ir.stream_k import RECEIVED_VALUES, WIDEST_BITS, counters_a_tile
 from ..channels import INBOX, Barrier, Receive, address_in, ring_named, slot_offset
 from ..layouts import FragmentLayout
@@ -37,6 +37,7 @@ from .mma import TensorCores
 from .subtile import Subtile, every_subtile, subtiles_of
 
 type Body = Callable[[Subtile], Code]
+type Add = Callable[[ir.Expr, ir.Expr], Code]  # of a value's number in its subtile, and a term
 
 _VECTOR = 4  # partial sums travel 16 bytes a thread
 _SEND = "st_async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
@@ -72,9 +73,34 @@ class Combine(ABC):
     def _read(self, subtile: Subtile) -> Code:
         return [self.cores.read(tile, subtile) for tile in self.tiles]
 
-    def _add(self, tile: tirx.Buffer, at: ir.Expr, term: ir.Expr) -> Code:
-        registers = self.cores.registers[tile]
-        return tirx.BufferStore(registers, registers[at] + term, [at])
+    def _summed(self, tile: tirx.Buffer, subtile: Subtile, terms: Callable[[Add], Code]) -> Code:
+        """The code of `terms`, which is given a way to add to one of the subtile's values.
+
+        Sums of float32 operands also keep what each addition rounds off, by Knuth's two-sum. Their
+        pieces are so exact that those roundings would be most of the error.
+        """
+        sums, errors = self.cores.registers[tile], local("errors", tile.dtype, subtile.values)
+
+        def add(value: ir.Expr, term: ir.Expr) -> Code:
+            at = subtile.register(value)
+            return tirx.BufferStore(sums, sums[at] + term, [at])
+
+        def add_exactly(value: ir.Expr, term: ir.Expr) -> Iterator[Code]:
+            old, new = tirx.Var("old", tile.dtype), sums[subtile.register(value)]
+            lost = (old - (new - (new - old))) + (term - (new - old))
+            yield tirx.Bind(old, new), add(value, term)
+            yield tirx.BufferStore(errors, errors[value] + lost, [value])
+
+        def correct(value: ir.Expr) -> Code:
+            """The error of a sum that is not finite is NaN."""
+            return when(
+                tirx.abs(errors[value]) > tirx.const(0, tile.dtype), add(value, errors[value])
+            )
+
+        if not any(isinstance(op, Recompute) for op in self.kernel.ops):
+            return terms(add)
+        start = tirx.AllocBuffer(errors), _cleared(errors, 0, subtile.values)
+        return start, terms(add_exactly), unrolled(subtile.values, correct)
 
 
 class ClusterCombine(Combine):
@@ -91,17 +117,19 @@ class ClusterCombine(Combine):
     def add_others(self, tile: tirx.Buffer, subtile: Subtile) -> Code:
         received, start = local("received", tile.dtype, _VECTOR), self._inbox(subtile.strip)
 
-        def add(message: ir.Expr, first: ir.Expr, offset: ir.Expr) -> Iterator[Code]:
+        def receive(add: Add, message: ir.Expr, first: ir.Expr, offset: ir.Expr) -> Iterator[Code]:
             address = self.kernel.shared_address(start + self._offset(message, subtile) + offset)
             yield tirx.AllocBuffer(received)
             yield ptx("ld.shared.v4.b32", *_vector(received, 0), address)
-            for i in range(_VECTOR):
-                yield self._add(tile, subtile.register(first + i), received[i])
+            yield [add(first + i, received[i]) for i in range(_VECTOR)]
 
-        def add_all(sender: ir.Expr) -> Code:
-            return _by_vectors(subtile, partial(add, self._message(tile, sender)))
+        def terms(add: Add) -> Code:
+            def of_sender(sender: ir.Expr) -> Code:
+                return _by_vectors(subtile, partial(receive, add, self._message(tile, sender)))
 
-        return unrolled(self.kernel.plan.split_k - 1, add_all, "sender")
+            return unrolled(self.kernel.plan.split_k - 1, of_sender, "sender")
+
+        return self._summed(tile, subtile, terms)
 
     def _place(self, strip: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
         """This CTA's split, the split that finishes `strip`, and the strip's slot in that one."""
@@ -174,31 +202,28 @@ class ScratchCombine(Combine):
         values, pieces, registers = subtile.values, self.count, self.cores.registers[tile]
         batch = max(RECEIVED_VALUES // values, 1)
         received = local("received", tile.dtype, batch * values)
-        nothing, was_sent = identity(tirx.Add, str(tile.dtype)), self._has(self.sent[0], subtile)
+        was_sent = self._has(self.sent[0], subtile)
         find_owner, owner = pinned(
             "owner", self._owner(subtile.strip, subtile.column // self.width)
         )
         skipped = tirx.Select(was_sent, 0, 1)
-
-        def clear(target: tirx.Buffer, first: ir.Expr | int, count: int) -> Code:
-            return unrolled(count, lambda i: tirx.BufferStore(target, nothing, [first + i]))
 
         def load(turn: ir.Expr, i: ir.Expr) -> Code:
             piece = owner + turn - tirx.Select(owner + turn < pieces, 0, pieces)
             loads = self._move("ld", piece, tile, subtile, received, i * values)
             return when(batch == 1 or turn < pieces, loads)
 
-        def add(i: ir.Expr) -> Code:
-            return self._add(tile, subtile.register(i % values), received[i])
-
-        def add_batch(number: ir.Expr) -> Iterator[Code]:
-            yield tirx.AllocBuffer(received), clear(received, 0, batch * values * (batch > 1))
+        def add_batch(add: Add, number: ir.Expr) -> Iterator[Code]:
+            yield tirx.AllocBuffer(received), _cleared(received, 0, batch * values * (batch > 1))
             yield unrolled(batch, lambda i: load(skipped + number * batch + i, i), "sender")
-            yield unrolled(batch * values, add)
+            yield unrolled(batch * values, lambda i: add(i % values, received[i]))
 
-        start = find_owner, when(was_sent, clear(registers, subtile.register(0), values))
-        batches, _ = divide(pieces - skipped + batch - 1, batch)
-        return when(pieces > 1, [start, rolled(batches, add_batch, "batch")])
+        def terms(add: Add) -> Code:
+            batches, _ = divide(pieces - skipped + batch - 1, batch)
+            return rolled(batches, partial(add_batch, add), "batch")
+
+        start = find_owner, when(was_sent, _cleared(registers, subtile.register(0), values))
+        return when(pieces > 1, [start, self._summed(tile, subtile, terms)])
 
     def _exchange(self, every: ir.Expr) -> Iterator[Code]:
         """Two rounds of sending, the second of them empty unless the wait between them fails."""
@@ -271,6 +296,11 @@ class ScratchCombine(Combine):
             return ptx(instruction, *([*words, address] if opcode == "ld" else [address, *words]))
 
         return pin, _by_vectors(subtile, move)
+
+
+def _cleared(registers: tirx.Buffer, first: ir.Expr | int, count: int) -> Code:
+    nothing = identity(tirx.Add, str(registers.dtype))
+    return unrolled(count, lambda i: tirx.BufferStore(registers, nothing, [first + i]))
 
 
 def _by_vectors(subtile: Subtile, body: Callable[[ir.Expr, ir.Expr], Code]) -> Code:
