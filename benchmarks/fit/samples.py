@@ -18,9 +18,9 @@ from tvm_tirx.tuning.pool import CompilePool
 from tvm_tirx.tuning.tensor_kernels import fill_random
 from tvm_tirx.tuning.timing import race
 
-from ..programs import FP8, block_scaled, function, linear, placeholders, product
+from ..programs import FP8, block_scaled, contraction, f32, function, linear, placeholders, product
 
-_FORMATS = ["bf16"] * 6 + ["fp8", "fp8_blocks"]
+_FORMATS = ["bf16"] * 5 + ["bf16_nn"] * 2 + ["fp8", "fp8_blocks"]
 _PLANS = 14  # of each product
 # A plan is timed at these shares of the rows that it was drawn for. Its order suits no more.
 _NEARBY = 0.35, 0.6, 1
@@ -40,6 +40,9 @@ class Sample(NamedTuple):
 def program(format: str, n: int, k: int) -> tirx.PrimFunc:
     """A product whose number of rows is the symbolic `m`."""
     m = tirx.Var("m", "int32")
+    if format == "bf16_nn":
+        a, b = placeholders(A=(m, k), B=(k, n))
+        return function([a, b], contraction(m, n, k, lambda i, j, r: f32(a[i, r]) * f32(b[r, j])))
     if format == "fp8":
         operands = placeholders(FP8, A=(m, k), B=(n, k))
         return function(operands, linear(*operands))

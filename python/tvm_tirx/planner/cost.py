@@ -104,7 +104,9 @@ def _traffic(plan: Plan, work: Work, machine: Machine, rows: int, columns: int) 
             zeros += 0 if load.clipped else size * (-extent % tile) / (extent + -extent % tile)
         fetched += filled * (1 + machine.split_line * (lines - 1)) / sharers**machine.multicast
         cold += filled / sharers / load.reuse / readers**machine.shared_miss
-        split += filled * (straddling + (load.alignment_bytes < _SECTOR_BYTES)) / sharers**2
+        cuts = (LINE_BYTES - load.alignment_bytes) / LINE_BYTES
+        cuts += load.alignment_bytes < _SECTOR_BYTES
+        split += filled * cuts * (1 + machine.narrow_box * (span < LINE_BYTES)) / sharers**2
         received += size if down else size / plan.cta_group
         copies += load.times * load.row_bytes / span
         by_threads += load.times * load.rows * load.columns * load.by_threads
@@ -141,7 +143,9 @@ def _step(
 
 
 def repack_us(size_bytes: float, machine: Machine) -> float:
-    return _REPACK_LAUNCH + size_bytes / machine.dram_bytes / _REPACK_SHARE if size_bytes else 0
+    """Half of the bytes are writes, and those that stay in L2 cost nothing."""
+    moved = size_bytes - min(size_bytes, machine.l2_bytes) / 2
+    return _REPACK_LAUNCH + moved / machine.dram_bytes / _REPACK_SHARE if size_bytes else 0
 
 
 def copying_us(values: float, machine: Machine) -> float:

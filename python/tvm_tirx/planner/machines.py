@@ -47,7 +47,8 @@ class Machine:
     # Factors and powers.
     idle: float  # the penalty on DRAM's time, as the share of idle SMs goes to 1
     split_line: float  # the penalty for a row that straddles two lines of L2
-    partial_sector: float  # and that for a store that splits sectors
+    narrow_box: float  # and the further one where the boxes of a tile cut such rows short
+    partial_sector: float  # that for a store that splits sectors
     uncrowded: float  # of an SM's loads, where half the SMs are idle and leave it their bandwidth
     multicast: float  # the power of the sharers that divides a load's cost
     shared_miss: float  # that of the clusters that read a tile, which divides their wait for DRAM
@@ -102,6 +103,7 @@ H100 = Machine(
     tail=1.38,
     idle=0.294,
     split_line=0.709,
+    narrow_box=0.8,
     partial_sector=0.412,
     uncrowded=0.687,
     multicast=0.25,
