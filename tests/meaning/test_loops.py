@@ -622,3 +622,49 @@ def test_the_host_and_a_kernel_cannot_share_a_counter():
 
     with pytest.raises(ValueError, match="both the host and a kernel use count"):
         tirx.build(main, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
+
+
+@T.prim_func
+def reports_bfloat16(Y: T.Buffer((256,), "float32"), n: T.int32):
+    T.call_packed("test.report", T.Cast("float32", T.Cast("bfloat16", n)))
+    for i in range(256):
+        Y[i] = 1
+
+
+@T.prim_func
+def reports_in_a_loaded_loop(Y: T.Buffer((256,), "int32")):
+    for turn in range(Y[0]):
+        T.call_packed("test.report", turn)
+        for i in range(1, 256):
+            Y[i] += 1
+
+
+@T.prim_func
+def returns_an_element(Y: T.Buffer((256,), "float32")) -> T.float32:
+    return Y[3]
+
+
+@pytest.mark.parametrize(
+    "func, message",
+    [
+        (reports_bfloat16, "host would compute in bfloat16"),
+        (reports_in_a_loaded_loop, "host would touch Y"),
+        (returns_an_element, "a kernel returns nothing"),
+    ],
+)
+def test_work_that_neither_the_host_nor_a_kernel_can_do_is_refused(func, message):
+    with pytest.raises(ValueError, match=message):
+        tirx.build(func, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
+
+
+def test_the_host_may_pass_on_a_tensor_or_an_address():
+    @T.prim_func
+    def main(Y: T.Buffer((256,), "bfloat16")):
+        for i in range(256):
+            Y[i] = T.bfloat16(1)
+        shape = T.meta_var(T.tvm_stack_make_shape(256))
+        array = T.meta_var(T.tvm_stack_make_array(Y.data, shape, 0, 1, T.bfloat16(0), 0))
+        T.call_packed("test.report", array, T.address_of(Y[3]))
+
+    built = tirx.build(main, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
+    assert "test.report" in built.inspect_source("ll")

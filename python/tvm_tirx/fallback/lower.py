@@ -15,6 +15,7 @@ from ..launcher.place_in_scratch import place_in_scratch
 from ..launcher.restrict import unrestrict_updates
 from . import syntax
 from .helpers import add_device_copies, device_helpers
+from .host_code import check_host_code
 from .kernels import Splitter, has_halves
 from .loops import aliased_buffers, count_loops, to_plain_loops
 from .narrow_types import remove_narrow_types
@@ -66,6 +67,7 @@ def _schedule(func: PrimFunc, helpers: set[GlobalVar]) -> PrimFunc:
     if is_for_gpu:
         body = share_large_buffers(bindings_in_registers(func.body, has_halves))
         body = place_buffers(Splitter(aliased, helpers).launch_all(with_movable_bounds(body)))
+        check_host_code(body, func.params)
     else:
         body = carry_sums(with_movable_bounds(func.body), aliased)
     body = seq(overlap_checks(func, aliased), widen_offsets(body))
