@@ -3,6 +3,7 @@
 from itertools import cycle, product
 
 import pytest
+import triton_cases  # noqa: F401  It adds to the cases.
 from machines import ALL_CHECKERS, CPU, GPU, SIMULATOR
 from tile_cases import CASES
 
@@ -10,7 +11,7 @@ import tvm_tirx
 
 each_case = pytest.mark.parametrize("name", CASES)
 # The simulator has no scalars of e5m2, which `casts` needs.
-SAMPLE = ["a_python_function", "nan_and_infinity", "run_time_control"]
+SAMPLE = ["a_python_function", "nan_and_infinity", "run_time_control", "a_product_that_stops_early"]
 SIMULATED = sorted(set(CASES) - {"casts"}) if ALL_CHECKERS else SAMPLE
 ARCHS = ("sm_90a", "sm_100a")
 ASSEMBLED = list(product(CASES, ARCHS) if ALL_CHECKERS else zip(CASES, cycle(ARCHS)))

@@ -1,10 +1,14 @@
 """What a statement's type is, which operations it emits, and how a mistake is reported."""
 
+import re
 import runpy
+import sys
 from textwrap import indent
 
+import numpy as np
 import pytest
 import tvm
+from machines import CPU
 from tvm.script import tirx as T
 
 import tvm_tirx
@@ -142,9 +146,11 @@ MISTAKES = {
     "y = x + C": "`tile.load` reads tensors",
     "y = tile.where(x, 1, 0)": "must be bool",
     "y = 0 < x < 1": "chained comparison",
-    "y = not x": "is not a condition",
+    "y = not x": "use `&`, `|` and `~`",
+    "y = min(x, x)": "is not a condition",
     "y = T.exp(x)": "needs a scalar",
-    "y = x[0]": "indexed only by",
+    "y = x[0, 0, 0]": "indexed only by",
+    "y = x[-65]": "has no index -65",
     "y = x.reshape(3, -1)": "cannot be reshaped",
     "y = tile.sum(x, 2)": "has no axis 2",
     "y = tile.broadcast_to(x, (64,))": "does not broadcast",
@@ -166,7 +172,29 @@ MISTAKES = {
     "d = tile.make_tensor_descriptor(A, [n, n], [1, n], (8, 8))": "last stride",
     "tile.descriptor(C, (32, 64)).store([0, 0], x)": r"blocks of \(32, 64\)",
     "tile.store(C, [0, 0], x, reduce='xor')": "for float32, reduce must be",
-    "tile.store(C, [0, 0], 0.0)": "must be a tile",
+    "tile.store(C, [0, 0], 'x')": "must be a tile or a scalar",
+    "y = tile.load(A + n * 64)": "there are no pointers",
+    "y = tile.load(A + tile.arange(64))": "there are no pointers",
+    "y = A[x, 0]": "must be an integer, or a tile of integers",
+    "y = A[tile.arange(4)]": "needs 2 indices",
+    "y = tile.load(A, [0, 0], (8, 8), mask=x > 0)": "do not match",
+    "y = tile.atomic_add(C, [0, 0], x)": "does not return the old value",
+    "y = x.to(tile.int16, bitcast=True)": "float32 has 32 bits and int16 has 16",
+    "y = x.item()": "only a tile of one element",
+    "y = tile.sort(x, 1, n > 0)": "descending must be True or False",
+    "y = tile.topk(x, 65)": "k must be from 1 to the axis's extent of 64",
+    "y = tile.histogram(x, 4)": "counts integers",
+    "y = tile.rand(0.5, tile.arange(4))": "a seed must be an integer",
+    "y = tile.cat(x, x[:, :3])": "may differ only in axis 0",
+    "y, z = tile.split(x)": "needs a last axis of 2",
+    "y = tile.reduce((x, x[0]), 0, max)": "need one shape",
+    "y = tile.reduce((x, x), 0, lambda p, q, r, s: p)": "must give 2 values, not 1",
+    "y = tile.reduce(x, 0, lambda p, q: p + q + x[0, 0])": "only its operands and scalars",
+    "y = tile.reduce(x > 0, 0, lambda p, q: p / q)": "gives float32 for a tile of bool",
+    "y = a.reshape(2, 32, 64) @ a.reshape(2, 32, 64)": r"\(\.\.\., K, N\)",
+    "s = 0\ns += tile.sum(x)": "scalar of int32, so it cannot hold a float32",
+    "return x": "cannot return a float32 tile",
+    "tile.static_assert(x.shape[0] == 32, 'short')": "static assertion failed: short",
     "tile.dot(a, a, x)": "changes nothing",
     "C[0, 0] = x": "needs a scalar",
     "y, z = x": "cannot be unpacked",
@@ -185,6 +213,61 @@ def test_a_mistake_is_reported_at_its_line(parse, body):
     line = len((HEADER + body).splitlines())
     with pytest.raises(ScheduleError, match=rf"kernel\.py:{line}: .*{MISTAKES[body]}"):
         parse(body)
+
+
+@pytest.mark.parametrize(
+    "body, remedy",
+    [
+        ("m = tile.program_id(0)", r"for pid in T\.parallel"),
+        ("y = tile.make_block_ptr(A)", "pass the tensor and an origin"),
+        ("y = tile.sum(x, axes=0)", "unexpected keyword argument 'axes'"),
+    ],
+)
+def test_a_script_prints_what_tvm_reports(parse, capsys, monkeypatch, body, remedy):
+    with pytest.raises(tvm.error.DiagnosticError) as caught:
+        parse(body)
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+    tvm.tvm_wrap_excepthook(sys.__excepthook__)(caught.type, caught.value, None)
+    assert re.search(rf"{remedy}.*\n.*kernel\.py:6", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("target", ["llvm", "sm_90a"])
+@pytest.mark.parametrize(
+    "jump, reason", [("break", "no order to `break`"), ("return n", "returns no value")]
+)
+def test_a_jump_with_no_meaning_is_refused(parse, target, jump, reason):
+    func = parse(f"for m in T.parallel(4):\n  if n > m: {jump}\n  tile.store(C, [m, 0], x[0])")
+    with pytest.raises(ScheduleError, match=reason):
+        tvm_tirx.lower(func, target)
+
+
+def test_an_inline_function_cannot_return_for_its_kernel():
+    @T.inline
+    def helper(n):
+        if n > 0:
+            return
+
+    with pytest.raises(ScheduleError, match="put the rest of it in an `else`"):
+
+        @T.prim_func
+        def main(n: T.int32):
+            helper(n)
+
+
+def test_a_string_in_a_shape_names_a_size():
+    shape = ("rows", 8)
+
+    @T.prim_func
+    def main(
+        X: T.Buffer(("n",), "int32"), Y: T.Buffer(shape, "int32"), Z: T.Buffer(shape, "int32")
+    ):
+        tile.store(Z, [0, 0], tile.load(Y, [0, 0], (4, 8)) + n)  # noqa: F821
+
+    x, y, z = (np.ones(size, "int32") for size in (5, (3, 8), (3, 8)))
+    CPU.run(main, [x, y, z])
+    assert (z == 6).all()
+    with pytest.raises(ValueError, match=r"Z\.shape\[0\]"):
+        CPU.run(main, [x, y, z[:2]])
 
 
 def test_a_name_takes_a_new_type_in_its_own_block(parse):
@@ -206,6 +289,8 @@ def test_tiles_need_a_kernel():
 
 def test_a_printed_program_parses_back(parse):
     func = parse("x += a @ a.T\ntile.store(C, [n, 0], tile.exp2(x), mask=tile.arange(64) < n)")
+    tvm.ir.assert_structural_equal(tvm.script.from_source(func.script()), func)
+    func = parse("if tile.xor_sum(x > 0): C[tile.arange(64), n] = tile.cumsum(x[3])")
     tvm.ir.assert_structural_equal(tvm.script.from_source(func.script()), func)
 
 

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any
 
-from tvm.ir.expr import ExprOperand
+from tvm.ir.expr import Expr, ExprOperand
 from tvm.script.parser.core import dispatch, evaluator
 from tvm.script.parser.core.parser import Parser, VarTable
+from tvm.tirx.script import builder
+from tvm.tirx.script.parser.entry import BufferProxy
 
 type Function = Callable[..., Any]
 
@@ -24,8 +26,16 @@ def patch_parser(assign: Function, bind: Function, operate: Function, statements
         dispatch.ParseVTable[key] = _around(dispatch.ParseVTable[key], wrapper)
 
 
-def patch_operators(names: Iterable[str], kind: type) -> None:
-    """Has a scalar's operators yield to an operand of that class, where TVM's would raise."""
+def patch_buffers(declare: Function, read: Function, write: Function) -> None:
+    """Wrap `T.Buffer(...)`, `X[...]` and `X[...] = value`, in the same way."""
+    BufferProxy.__call__ = _around(BufferProxy.__call__, declare)
+    Expr.__getitem__ = _around(Expr.__getitem__, read)
+    builder.buffer_store = _around(builder.buffer_store, write)
+
+
+def patch_scalars(names: Iterable[str], kind: type, to: Function) -> None:
+    """Has a scalar's operators yield to an operand of that class, and gives it the method `to`."""
+    ExprOperand.to = to
 
     def yielding(original: Function, scalar: Any, other: Any) -> Any:
         return NotImplemented if isinstance(other, kind) else original(scalar, other)

@@ -12,6 +12,7 @@ from ..arithmetic.addresses import hide_hazardous_indices
 from ..backend.cuda import nvrtc
 from ..descriptors.signature import record_descriptors
 from ..ir.host_queries import lower_host_queries
+from ..ir.loops import allocate_before_whiles
 from ..launcher.aligned_copies import use_aligned_copies
 from ..launcher.borrow_addresses import borrow_addresses
 from ..launcher.descriptor_arguments import accept_descriptors
@@ -88,7 +89,8 @@ def passes() -> tuple[tvm.transform.Pass, Finalizer, Finalizer]:
 
     def finalize_host() -> tvm.transform.Pass:
         theirs = compilation_pipeline.finalize_host_passes()
-        return tvm.transform.Sequential([theirs, tirx.transform.Apply(unseal)])
+        before, after = map(tirx.transform.Apply, (allocate_before_whiles, unseal))
+        return tvm.transform.Sequential([before, theirs, after])
 
     return _as_pass(_lower_module, NAME), finalize_host, finalize_device
 

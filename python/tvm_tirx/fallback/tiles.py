@@ -21,6 +21,7 @@ from ..tile_ir.copies import at_element, indices_of, is_inside, loaded_value
 from ..tile_ir.tensors import element_offset
 from ..transform.legalise.promote_sums import scale_value
 from ..transform.normalise import in_ones, with_saturated_origins
+from ..transform.remove_jumps import remove_jumps
 from . import syntax
 
 _LEAST_NORMAL_POWER = -126.0
@@ -42,7 +43,8 @@ def tiles_to_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
         tile: tirx.decl_buffer(tile.shape, tile.dtype, tile.name, layout=None)
         for tile in filter(ops.is_tile, tiles)
     }
-    body = tvm_ffi.structural_map(with_saturated_origins(func.body), (tirx.Stmt, _lower))
+    body = with_saturated_origins(remove_jumps(func.body))
+    body = tvm_ffi.structural_map(body, (tirx.Stmt, _lower))
     body = seq(map(tirx.AllocBuffer, arrays.values()), substitute(body, arrays))
     body = map_operations(body, ops.Reciprocal, lambda op: 1.0 / op.value)
     edits = [(ir.Call, _by_byte_offset), (tirx.Cast, _kept_rounding)]

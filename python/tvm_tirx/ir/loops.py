@@ -1,9 +1,10 @@
-"""Brings a loop with any start and step to one that counts from zero in ones."""
+"""Brings loops to the forms that passes and code generators expect."""
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from .build import constant, seq
-from .rewrite import dtype_of, substitute
+from .rewrite import dtype_of, statements, substitute, variables
 
 
 def counted(loop: tirx.For, dtype: str) -> tirx.Stmt:
@@ -22,6 +23,20 @@ def counted(loop: tirx.For, dtype: str) -> tirx.Stmt:
         tirx.Bind(trips, _trip_count(loop.extent, given).astype(dtype)),
         tirx.For(index, constant(0, dtype), trips, loop.kind, body, None, loop.annotations),
     )
+
+
+def allocate_before_whiles(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Move allocations out of `while` loops. On a CPU, TVM would free them after the loop."""
+
+    def hoist(loop: tirx.While) -> tirx.Stmt:
+        body = statements(loop.body)
+        bound = {stmt.var for stmt in body if isinstance(stmt, tirx.Bind)}
+        made = (stmt for stmt in body if isinstance(stmt, tirx.AllocBuffer))
+        moved = [stmt for stmt in made if bound.isdisjoint(variables(stmt.buffer.ty))]
+        rest = seq(stmt for stmt in body if stmt not in moved)
+        return seq(moved, tirx.While(loop.condition, rest)) if moved else loop
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.While, hoist)))
 
 
 def _trip_count(extent: ir.Expr, step: ir.Expr) -> ir.Expr:

@@ -18,7 +18,9 @@ def with_simulated_maths(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
     def replace(call: ir.Call) -> ir.Expr:
         formula = _FORMULAS.get(op_name(call).partition(".")[2])
-        return shared(formula, call.args[0].astype("float32")).astype(call.ty) if formula else call
+        if formula is None:
+            return call
+        return shared(formula, *(x.astype("float32") for x in call.args)).astype(call.ty)
 
     return func.with_body(without_lets(tvm_ffi.structural_map(func.body, (ir.Call, replace))))
 
@@ -39,6 +41,19 @@ def _tanh(x: ir.Expr) -> ir.Expr:
     return tirx.Select(x * x < 0.01, series, 1 - 2 / (tirx.exp(2 * x) + 1))
 
 
+def _sine(x: ir.Expr, quarter_turns: int = 0) -> ir.Expr:
+    """By its Taylor series over one turn, in float64. It is for angles below 2^31 turns."""
+
+    def series(turns: ir.Expr) -> ir.Expr:
+        angle = (turns - constant(turns).astype("float64")) * tirx.const(math.tau, "float64")
+        terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(20)]
+        coefficients = (tirx.const(term, "float64") for term in reversed(terms))
+        return shared(lambda a: a * reduce(lambda s, c: s * (a * a) + c, coefficients), angle)
+
+    scale, shift = (tirx.const(value, "float64") for value in (1 / math.tau, quarter_turns / 4))
+    return shared(series, x.astype("float64") * scale + shift).astype("float32")
+
+
 def _floor(x: ir.Expr) -> ir.Expr:
     whole = constant(x).astype("float32")
     return tirx.Select(x * x < 2.0**48, tirx.Select(whole > x, whole - 1, whole), x)
@@ -51,10 +66,12 @@ def _nearest(x: ir.Expr) -> ir.Expr:
     return tirx.Select(tirx.any(x - below > 0.5, tie), below + 1, below)
 
 
-_FORMULAS: dict[str, Callable[[ir.Expr], ir.Expr]] = {
+_FORMULAS: dict[str, Callable[..., ir.Expr]] = {
     "isnan": lambda x: tirx.reinterpret("int32", x) & 0x7FFFFFFF > 0x7F800000,
     "erf": _erf,
     "tanh": _tanh,
+    "sin": _sine,
+    "cos": lambda x: _sine(x, 1),
     "sqrt": lambda x: 1 / tirx.rsqrt(x),
     "exp2": lambda x: tirx.exp(x * math.log(2)),
     "floor": _floor,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from tvm import ir, tirx
 
@@ -10,7 +11,7 @@ from ..ir import constant
 from . import dtypes, shapes, values
 from .shapes import Indices, Shape
 from .source import refuse
-from .storage import copied
+from .storage import stored
 from .values import Operand, Tile, common_dtype, converted
 
 
@@ -23,6 +24,10 @@ def zeros(shape: Sequence[int], dtype: object = "float32") -> Tile:
     return full(shape, 0, dtype)
 
 
+def zeros_like(input: Tile) -> Tile:
+    return zeros(values.checked(input, "the model").shape, input.dtype)
+
+
 def arange(start: int, stop: int | None = None) -> Tile:
     """The int32s from `start` up to `stop`, or from 0 up to `start`."""
     first, end = shapes.statics((0, start) if stop is None else (start, stop), "a range's bound")
@@ -31,28 +36,75 @@ def arange(start: int, stop: int | None = None) -> Tile:
     return Tile(shape, "int32", lambda indices: indices[0] + offset)
 
 
-def broadcast_to(x: Operand, shape: Sequence[int]) -> Tile:
-    x, wanted = converted(x, common_dtype(x)), shapes.checked(shape)
+def positions(shape: Shape, axis: int | None) -> Tile:
+    """Each element's index along `axis`, or in row-major order. It broadcasts to `shape`."""
+    if axis is None:
+        return Tile(shape, "int32", lambda at: shapes.reshaped(at, shape, (prod(shape),))[0])
+    axis = shapes.axis_of(shape, axis)
+    return Tile(shapes.replaced([1] * len(shape), axis, shape[axis]), "int32", lambda at: at[axis])
+
+
+def broadcast(*operands: Operand) -> tuple[Tile, ...]:
+    """The operands in their common shape."""
+    tiles = [converted(x, common_dtype(x)) for x in operands]
+    shape = shapes.broadcast(*(x.shape for x in tiles))
+    return tuple(broadcast_to(x, shape) for x in tiles)
+
+
+def broadcast_to(x: Operand, *extents: int | Sequence[int], shape: object = None) -> Tile:
+    x = converted(x, common_dtype(x))
+    wanted = shapes.checked(_unpacked(extents) if shape is None else shape)
     if shapes.broadcast(x.shape, wanted) != wanted:
         refuse(f"{x} does not broadcast to {wanted}")
     if x.shape == wanted:
         return x
-    return _view(x, wanted, lambda at: shapes.before_broadcast(at, x.shape))
+    return rearranged(x, wanted, lambda at: shapes.before_broadcast(at, x.shape))
 
 
-def reshape(x: Tile, *shape: int | Sequence[int]) -> Tile:
+def reshape(x: Tile, *shape: int | Sequence[int], can_reorder: bool = False) -> Tile:
     """Give the elements of `x` a new shape, in row-major order. One extent may be -1."""
     size = prod(values.checked(x, "what is reshaped").shape)
-    given = shapes.statics(shape[0] if len(shape) == 1 else shape, "a tile's extent")
+    given = shapes.statics(_unpacked(shape), "a tile's extent")
     missing = size // max(-prod(given), 1) if given.count(-1) == 1 else -1
     wanted = tuple(missing if extent == -1 else extent for extent in given)
     if prod(wanted) != size or min(wanted, default=1) < 1:
         refuse(f"{x} cannot be reshaped to {given}")
     if x.storage:
         return x.storage.tile(wanted)
-    view = _view(x, wanted, lambda at: shapes.reshaped(at, wanted, x.shape))
+    view = rearranged(x, wanted, lambda at: shapes.reshaped(at, wanted, x.shape))
     unrounded = None if x.unrounded is None else reshape(x.unrounded, wanted)
     return replace(view, as_column=x.matrix[1] == 1, unrounded=unrounded)
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> Any:
+    """Extents and axes may be given one by one, or as one sequence."""
+    return arguments[0] if len(arguments) == 1 else arguments
+
+
+def ravel(x: Tile, can_reorder: bool = False) -> Tile:
+    return reshape(x, -1)
+
+
+def expand_dims(input: Operand, axis: int | Sequence[int]) -> Tile:
+    """Add axes of extent 1, at these places in the result."""
+    x, given = converted(input, common_dtype(input)), shapes.statics(axis, "an axis")
+    rank, extents = x.ndim + len(given), iter(x.shape)
+    if len(added := {at % rank for at in given if -rank <= at < rank}) < len(given):
+        refuse(f"new axes of {x} must differ, and lie from {-rank} to {rank - 1}, not {given}")
+    return reshape(x, [1 if at in added else next(extents) for at in range(rank)])
+
+
+def permute(input: Tile, *dims: int | Sequence[int]) -> Tile:
+    """`transpose` as Triton spells it, whose default swaps the last two axes."""
+    own = list(range(values.checked(input, "what is transposed").ndim))
+    order = shapes.statics(_unpacked(dims), "an axis") if dims else own[:-2] + own[-2:][::-1]
+    return transpose(input, order)
+
+
+def flip(x: Tile, dim: int | None = None) -> Tile:
+    """Reverse the elements along `dim`, by default the last."""
+    axis = shapes.axis_of(values.checked(x, "what is flipped").shape, -1 if dim is None else dim)
+    return sliced(x, axis, slice(None, None, -1))
 
 
 def transpose(x: Tile, axes: Sequence[int] | None = None) -> Tile:
@@ -65,40 +117,59 @@ def transpose(x: Tile, axes: Sequence[int] | None = None) -> Tile:
         return x
     if order == [1, 0] and x.transposed is not None:
         return x.transposed
-    view = _view(x, tuple(x.shape[i] for i in order), lambda at: [at[order.index(i)] for i in own])
+    view = rearranged(
+        x, tuple(x.shape[i] for i in order), lambda at: [at[order.index(i)] for i in own]
+    )
     unrounded = None if x.unrounded is None else transpose(x.unrounded, order)
     return replace(view, transposed=x if order == [1, 0] else None, unrounded=unrounded)
 
 
 def subscript(x: Tile, key: object) -> Tile:
-    """Index a tile with slices and `None`, as in `x[:, None]` or `x[64:]`."""
+    """Index a tile with slices, scalars, `None` and `...`, as in `x[:, None]` or `x[i, 64:]`."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    used = [part for part in parts if part is not None and part is not ...]
+    gaps = [at for at, part in enumerate(parts) if part is ...]
+    if len(used) > x.ndim or len(gaps) > 1 or any(isinstance(i, Tile) and i.shape for i in used):
+        refuse(
+            f"{x} can be indexed only by `None`, and by a slice or a scalar once for each axis; "
+            "`tile.take_along_axis` picks elements"
+        )
+    gap = gaps[0] if gaps else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * (x.ndim - len(used))
     axes, shape = iter(range(x.ndim)), []
-    for part in key if isinstance(key, tuple) else (key,):
+    for part in parts:
         if part is None:
             shape.append(1)
-            continue
-        if not isinstance(part, slice) or (axis := next(axes, None)) is None:
-            refuse(
-                f"{x} can be indexed only by `None`, and by a slice once for each axis; "
-                "`tile.take_along_axis` picks elements"
-            )
-        x = _sliced(x, axis, part)
-        shape.append(x.shape[axis])
-    return reshape(x, (*shape, *(x.shape[axis] for axis in axes)))
+        elif isinstance(part, slice):
+            x = sliced(x, axis := next(axes), part)
+            shape.append(x.shape[axis])
+        else:
+            x = _at(x, next(axes), values.scalar(part))
+    return reshape(x, shape)
 
 
-def _sliced(x: Tile, axis: int, part: slice) -> Tile:
+def _at(x: Tile, axis: int, index: Operand) -> Tile:
+    """One place along an axis, which stays. Only a Python integer may count from the end."""
+    if not isinstance(index, int):
+        return take_along_axis(x, full((1,) * x.ndim, index), axis)
+    if not -x.shape[axis] <= index < x.shape[axis]:
+        refuse(f"{x} has no index {index} along axis {axis}")
+    return sliced(x, axis, slice(index, index + 1 or None))
+
+
+def sliced(x: Tile, axis: int, part: slice) -> Tile:
     given = part.start, part.stop, part.step
     start, stop, step = (at if at is None else shapes.static(at, "a slice's bound") for at in given)
     kept = range(x.shape[axis])[start:stop:step] if step != 0 else range(0)
     if kept == range(x.shape[axis]):
         return x
-    shape = shapes.checked((*x.shape[:axis], len(kept), *x.shape[axis + 1 :]))
-    source, step, start = x if x.storage else copied(x, "source"), kept.step, kept.start
-    return _view(source, shape, lambda at: [*at[:axis], at[axis] * step + start, *at[axis + 1 :]])
+    shape = shapes.checked(shapes.replaced(x.shape, axis, len(kept)))
+    source, step, start = stored(x), kept.step, kept.start
+    view = rearranged(source, shape, lambda at: shapes.replaced(at, axis, at[axis] * step + start))
+    return replace(view, as_column=source.as_column)
 
 
-def _view(x: Tile, shape: Shape, place: Callable[[Indices], Indices]) -> Tile:
+def rearranged(x: Tile, shape: Shape, place: Callable[[Indices], Indices]) -> Tile:
     """A tile whose element at each index is that of `x` at `place(index)`."""
     return Tile(shape, x.dtype, lambda at: x.element(place(at)), weight=x.weight)
 
@@ -108,15 +179,15 @@ def take_along_axis(x: Tile, indices: Tile, axis: int) -> Tile:
     axis = shapes.axis_of(values.checked(x, "the source").shape, axis)
     if values.checked(indices, "indices").dtype not in dtypes.INTEGERS or indices.ndim != x.ndim:
         refuse(f"indices must be integers, with as many axes as {x}; they are {indices}")
-    shape = shapes.broadcast((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape)
-    source = x if x.storage else copied(x, "source")
+    shape = shapes.broadcast(shapes.replaced(x.shape, axis, 1), indices.shape)
+    source = stored(x)
     places = broadcast_to(converted(indices, dtypes.widened(indices.dtype)), shape)
     zero = dtypes.zero_bits(x.dtype)
 
     def element(at: Indices) -> ir.Expr:
         place = places.element(at)
         inside = tirx.all(place >= 0, place < x.shape[axis])
-        moved = [*at[:axis], tirx.Select(inside, constant(place), constant(0)), *at[axis + 1 :]]
+        moved = shapes.replaced(at, axis, tirx.Select(inside, constant(place), constant(0)))
         return tirx.Select(inside, source.element(shapes.before_broadcast(moved, x.shape)), zero)
 
     return Tile(shape, x.dtype, element, as_column=indices.as_column, weight=5 * indices.weight)

@@ -1,5 +1,6 @@
 """Loads and stores between tensors and tiles, and the descriptors that they go through."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,9 +11,12 @@ from tvm import ir, tirx
 from ..backend.cuda.hardware import L2_PROMOTION_BYTES, TMA
 from ..ir import constant, substitute
 from ..tile_ir import ops
-from . import dtypes, shapes, values
-from .arrays import broadcast_to, reshape, transpose
-from .maths import as_mask
+from ..tile_ir.copies import indices_of, is_inside
+from ..tile_ir.tensors import saturated
+from . import dtypes, indexed, shapes, values
+from .arrays import broadcast_to, reshape, take_along_axis, transpose
+from .maths import as_mask, bitwise, where
+from .scalars import as_scalar
 from .shapes import Shape
 from .source import emit, one_of, refuse
 from .storage import Storage, before_any_store, buffer_of, elements, settle_loads
@@ -20,6 +24,8 @@ from .values import Operand, Tile, converted
 
 type Source = tirx.Buffer | Descriptor
 type Scalar = ir.Expr | int
+
+NO_RESULT = type("NoResult", (), {"__repr__": lambda _: "the result of an atomic update"})()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,24 +65,43 @@ def checked(descriptor: Descriptor) -> Descriptor:
 
 
 def load(
-    source: Source, origin: Sequence[Scalar], shape: Sequence[int] | None = None, **options: Any
+    source: Source,
+    origin: Sequence[Operand] | Tile,
+    shape: Sequence[int] | None = None,
+    **options: Any,
 ) -> Tile:
     """Load the block of `source` that starts at `origin`. A short `shape` covers the last axes.
 
-    The options are `padding`, `eviction` and `cache`.
+    With no shape, tiles of indices may stand for the origin, and each element has its own place.
+    The options are `mask`, `other`, `padding`, `eviction` and `cache`.
     """
     descriptor = _tiled(source)
     if shape is None and not descriptor.block_shape:
-        refuse(f"a load from the tensor {descriptor.tensor.name} needs a shape")
+        if not any(isinstance(index, Tile) for index in indexed.listed(origin)):
+            refuse(f"a load from the tensor {descriptor.tensor.name} needs a shape, or indices")
+        if extra := sorted(options.keys() - {"mask", "other"}):
+            refuse(f"a load by tiles of indices takes only `mask` and `other`, not `{extra[0]}`")
+        return indexed.picked(descriptor.tensor, origin, options.get("mask"), options.get("other"))
     wanted = descriptor.block_shape if shape is None else shapes.checked(shape)
     fields = {"box": _box(descriptor, wanted), "origin": _origin(descriptor, origin)}
     return _loaded(descriptor, wanted, fields, **options)
 
 
 def gather(
-    source: Source, rows: Tile, column: Scalar, width: int | None = None, **options: Any
+    source: Source | Tile,
+    rows: Tile,
+    column: Any = None,
+    width: int | None = None,
+    *,
+    axis: int | None = None,
+    **options: Any,
 ) -> Tile:
-    """Load `source[rows, column : column + width]` from a matrix, with the options of `load`."""
+    """Load `source[rows, column : column + width]` from a matrix, with the options of `load`.
+
+    Of a tile, it is `take_along_axis`, as in Triton.
+    """
+    if isinstance(source, Tile):
+        return take_along_axis(source, rows, column if axis is None else axis)
     descriptor = _tiled(source)
     if width is None and not descriptor.block_shape:
         refuse(f"a gather from the tensor {descriptor.tensor.name} needs a width")
@@ -101,26 +126,42 @@ def load_im2col(
 
 def store(
     target: Source,
-    origin: Sequence[Scalar],
+    origin: Sequence[Operand] | Tile,
+    value: Operand,
+    mask: Operand | None = None,
+    *,
+    reduce: str | None = None,
+) -> None:
+    """Write `value` from `origin` on, where `mask` holds and the tensor reaches.
+
+    Tiles of indices may stand for the origin. They broadcast with the value and the mask.
+    """
+    descriptor = _tiled(target)
+    value = _stored(descriptor, value)
+    if indexed.has_axes(origin) and not descriptor.block_shape:
+        value, mask, *indices = indexed.placed(descriptor.tensor, origin, value, mask, reduce)
+        matrix = value.matrix if value.ndim == 1 else shapes.as_matrix(value.shape)
+        places = tuple(_for_each_element(index, matrix) for index in indices)
+        zeros = (constant(0),) * len(places)
+        return _emit_store(descriptor, value, mask, reduce, matrix, origin=zeros, indices=places)
+    box, start = _box(descriptor, value.shape), _origin(descriptor, origin)
+    mask = None if mask is None else broadcast_to(as_mask(mask), value.shape)
+    if value.ndim == 1 and value.matrix[0] > 1:
+        value = transpose(reshape(value, -1, 1))
+        mask = None if mask is None else transpose(reshape(mask, -1, 1))
+    if flipped := value.transposed is not None:
+        value, mask = transpose(value), None if mask is None else transpose(mask)
+    return _emit_store(descriptor, value, mask, reduce, origin=start, box=box, transpose=flipped)
+
+
+def scatter(
+    target: Source,
+    rows: Tile,
+    column: Scalar,
     value: Tile,
     *,
     mask: Operand | None = None,
     reduce: str | None = None,
-) -> None:
-    """Write `value` from `origin` on, where `mask` holds and the tensor reaches."""
-    descriptor = _tiled(target)
-    value = _stored(descriptor, value)
-    box, start = _box(descriptor, value.shape), _origin(descriptor, origin)
-    mask = None if mask is None else broadcast_to(as_mask(mask), value.shape)
-    if value.ndim == 1 and value.matrix[0] > 1:
-        value, mask = (x if x is None else transpose(reshape(x, -1, 1)) for x in (value, mask))  # type: ignore[assignment]
-    if flipped := value.transposed is not None:
-        value, mask = transpose(value), None if mask is None else transpose(mask)
-    _emit_store(descriptor, value, mask, reduce, origin=start, box=box, transpose=flipped)
-
-
-def scatter(
-    target: Source, rows: Tile, column: Scalar, value: Tile, *, reduce: str | None = None
 ) -> None:
     """Store `value` to `target[rows, column : column + width]` of a matrix."""
     descriptor = _tiled(target)
@@ -128,13 +169,14 @@ def scatter(
     if value.shape[:-1] != rows.shape:
         refuse(f"a scatter to {rows.shape[0]} rows needs a matrix of as many, not {value}")
     box, origin = _row_box(descriptor, value.shape[1]), _origin(descriptor, [0, column])
-    _emit_store(descriptor, value, None, reduce, origin=origin, box=box, rows=picked)
+    mask = None if mask is None else broadcast_to(as_mask(mask), value.shape)
+    _emit_store(descriptor, value, mask, reduce, origin=origin, box=box, rows=picked)
 
 
 def integers(given: object, count: int, name: str, dtype: str = "int32") -> tuple[ir.Expr, ...]:
     if not isinstance(given, Sequence) or len(given) != count:
         refuse(f"{name} must be a list of {count}, not `{given}`")
-    scalars = list(map(values.scalar, given))
+    scalars = [as_scalar(values.scalar(value)) for value in given]
     for value in scalars:
         if isinstance(value, Tile) or values.common_dtype(value) not in dtypes.INTEGERS:
             refuse(f"{name} must hold integer scalars, not {value}")
@@ -154,7 +196,7 @@ def _tiled(source: Source) -> Descriptor:
     return descriptor
 
 
-def _origin(descriptor: Descriptor, origin: Sequence[Scalar]) -> tuple[ir.Expr, ...]:
+def _origin(descriptor: Descriptor, origin: object) -> tuple[ir.Expr, ...]:
     return integers(origin, len(descriptor.shape), f"an origin in {descriptor.tensor.name}")
 
 
@@ -181,10 +223,7 @@ def _rows(rows: Tile) -> ir.Expr:
     """The row numbers as an int32 expression of `Row()`. One that overflows becomes -1."""
     if values.checked(rows, "rows").ndim != 1 or rows.dtype not in dtypes.INTEGERS:
         refuse(f"rows must be a vector of integers, not {rows}")
-    row = _for_each_element(converted(rows, dtypes.widened(rows.dtype)), (rows.shape[0], 1))
-    if dtypes.bits(rows.dtype) < 64:
-        return constant(row)
-    return tirx.Select(constant(row).astype(rows.dtype) == row, constant(row), constant(-1))
+    return _for_each_element(indexed.narrowed(rows, "a row"), (rows.shape[0], 1))
 
 
 def _for_each_element(value: Tile, matrix: tuple[int, int]) -> ir.Expr:
@@ -200,6 +239,8 @@ def _loaded(
     padding: str | None = None,
     eviction: str = "normal",
     cache: int = 128,
+    mask: Operand | None = None,
+    other: Operand | None = None,
 ) -> Tile:
     """The tile of a pending `ops.Load` that has these `fields` and the user's options."""
     box, name = fields["box"], source.tensor.name
@@ -211,12 +252,33 @@ def _loaded(
     one_of("cache", cache, L2_PROMOTION_BYTES)
     operation = partial(ops.Load, tensor=source.tensor, eviction=eviction, cache=cache, **fields)
     storage = Storage(shapes.as_matrix(shape), source.dtype, f"{name}_tile", operation)
-    return before_any_store(storage).tile(shape)
+    loaded = before_any_store(storage).tile(shape)
+    wanted = None if mask is None else broadcast_to(as_mask(mask), shape)
+    if indexed.needs_filling(other) or (other is not None and fields["box"].padding != "zero"):
+        unused = ops.new_tile(name, *storage.matrix, source.dtype)
+        inside = _inside(operation(tile=unused), shape)
+        wanted = inside if wanted is None else bitwise(operator.and_, wanted, inside)
+    if wanted is None:
+        return loaded
+    return where(wanted, loaded, broadcast_to(indexed.filling(other, source.dtype), shape))
 
 
-def _stored(target: Descriptor, value: Tile) -> Tile:
+def _inside(load: ops.Load, shape: Shape) -> Tile:
+    """Which elements of the load lie within its tensor."""
+    load = replace(load, origin=tuple(map(saturated, load.origin)))
+
+    def element(at: shapes.Indices) -> ir.Expr:
+        place = shapes.reshaped(at, shape, ops.shape(load.tile))
+        return is_inside(load.tensor, indices_of(load, *place))
+
+    return Tile(shape, "bool", element, weight=12 * len(load.tensor.shape))
+
+
+def _stored(target: Descriptor, value: Operand) -> Tile:
     """Convert `value` for a store to `target`. float32 is left for the store itself to round."""
-    if values.checked(value, "what is stored").dtype == "float32" and dtypes.is_float(target.dtype):
+    if not isinstance(value, Tile):
+        return converted(value, target.dtype)
+    if value.dtype == "float32" and dtypes.is_float(target.dtype):
         return value
     if value.unrounded is not None and value.dtype == target.dtype:
         return value.unrounded
@@ -224,12 +286,17 @@ def _stored(target: Descriptor, value: Tile) -> Tile:
 
 
 def _emit_store(
-    target: Descriptor, value: Tile, mask: Tile | None, reduce: str | None, **fields: Any
+    target: Descriptor,
+    value: Tile,
+    mask: Tile | None,
+    reduce: str | None,
+    matrix: tuple[int, int] | None = None,
+    **fields: Any,
 ) -> None:
     bitwise = ("and", "or", "xor") if target.dtype in dtypes.INTEGERS else ()
     one_of(f"for {target.dtype}, reduce", reduce, (None, "add", "min", "max", *bitwise))
-    matrix = shapes.as_matrix(value.shape)
+    matrix = matrix or shapes.as_matrix(value.shape)
     tile = buffer_of(value, f"{target.tensor.name}_tile", matrix)
-    where = None if mask is None else _for_each_element(mask, matrix)
+    wanted = None if mask is None else _for_each_element(mask, matrix)
     settle_loads()
-    emit(ops.Store(tile, target.tensor, mask=where, reduce=reduce or "", **fields))
+    emit(ops.Store(tile, target.tensor, mask=wanted, reduce=reduce or "", **fields))

@@ -63,6 +63,9 @@ def widened(dtype: str) -> str:
 def cast(value: ir.Expr, dtype: str) -> ir.Expr:
     if dtype_of(value) == dtype:
         return value
+    if isinstance(value, tirx.IntImm) and dtype in INTEGERS:  # which TVM would refuse to wrap
+        least = int(np.iinfo(dtype).min)
+        return tirx.const((value.value - least) % 2 ** bits(dtype) + least, dtype)
     value = value.astype(computed_in(dtype_of(value)))
     if dtype == "bool":
         return tirx.NE(value, tirx.const(0, dtype_of(value)))

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from tvm import ir, tirx
 
@@ -10,11 +11,13 @@ from ..ir import dtype_of
 from ..ir.scalars import MOST_COPIED_NODES
 from ..tile_ir.ops import Exp2
 from . import dtypes
-from .source import refuse
+from .source import flag, one_of, refuse
 from .storage import copied
 from .values import Operand, Tile, common_dtype, converted, mapped
 
 type Function = Callable[..., ir.Expr]
+
+_MOST_NODES_WITHOUT_AXES = 2048  # A scan's combining function must stay one expression.
 
 
 def astype(x: Tile, dtype: object) -> Tile:
@@ -22,6 +25,31 @@ def astype(x: Tile, dtype: object) -> Tile:
     result = converted(x, dtypes.checked(dtype))
     rounds = x.dtype == "float32" != result.dtype and dtypes.is_float(result.dtype)
     return replace(result, unrounded=x) if rounds else result
+
+
+def cast(
+    input: Operand, dtype: object, fp_downcast_rounding: str | None = None, bitcast: bool = False
+) -> Tile:
+    """Triton's conversion: `astype`, or with `bitcast` the same bits as another dtype."""
+    one_of("fp_downcast_rounding", fp_downcast_rounding, (None, "rtne"))
+    convert = reinterpreted if flag("bitcast", bitcast) else astype
+    return convert(converted(input, common_dtype(input)), dtype)
+
+
+def reinterpreted(x: Tile, dtype: object) -> Tile:
+    if (wanted := dtypes.checked(dtype)) == x.dtype:
+        return x
+    bits = [1 if kind == "bool" else dtypes.bits(kind) for kind in (x.dtype, wanted)]
+    if bits[0] != bits[1] or bits[0] < 8:
+        refuse(
+            f"a bit cast needs two dtypes of the same number of bytes, but {x.dtype} has "
+            f"{bits[0]} bits and {wanted} has {bits[1]}; use `astype` and shifts"
+        )
+    if x.dtype in dtypes.INTEGERS and wanted in dtypes.INTEGERS:
+        return converted(x, wanted)
+    if bits[0] < 32 and (word := f"uint{bits[0]}") not in (x.dtype, wanted):
+        return reinterpreted(reinterpreted(x, word), wanted)  # the one form that every target has
+    return _step(partial(tirx.reinterpret, wanted), wanted, x)
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tile:
@@ -46,6 +74,44 @@ def minimum(a: Operand, b: Operand) -> Tile:
 
 def absolute(x: Operand) -> Tile:
     return arithmetic(tirx.abs, x)
+
+
+def clamp(x: Operand, min: Operand, max: Operand) -> Tile:
+    return minimum(maximum(x, min), max)
+
+
+def subtract(a: Operand, b: Operand) -> Tile:
+    return arithmetic(unfolded(tirx.Sub, operator.sub), a, b)
+
+
+def multiply(a: Operand, b: Operand) -> Tile:
+    return arithmetic(unfolded(tirx.Mul, operator.mul), a, b)
+
+
+def divide(a: Operand, b: Operand) -> Tile:
+    return real(tirx.Div, a, b)
+
+
+def fdiv(x: Operand, y: Operand, ieee_rounding: bool = False) -> Tile:
+    return divide(x, y)
+
+
+def fma(x: Operand, y: Operand, z: Operand) -> Tile:
+    """`x * y + z`, with the product not rounded."""
+
+    def fused(a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:
+        is_float = dtypes.is_float(dtype_of(a))
+        return tirx.call_intrin(a.ty, "tirx.fma", a, b, c) if is_float else a * b + c
+
+    return arithmetic(fused, x, y, z)
+
+
+def umulhi(x: Operand, y: Operand) -> Tile:
+    """The high half of the product of two 32-bit words, taken as unsigned."""
+    if (dtype := common_dtype(x, y)) not in ("int32", "uint32"):
+        refuse(f"umulhi takes int32 or uint32, not {dtype}")
+    words = (converted(converted(converted(a, dtype), "uint32"), "uint64") for a in (x, y))
+    return converted(integral(operator.rshift, multiply(*words), 32), dtype)
 
 
 def arithmetic(function: Function, *operands: Operand) -> Tile:
@@ -128,8 +194,12 @@ def _computed(function: Function, dtype: str, operands: tuple[Operand, ...]) -> 
 
 def _step(function: Function, dtype: str, *operands: Tile) -> Tile:
     """Apply `function`, with large operands first put in buffers to keep expressions small."""
-    kept = (copied(x, "step") if x.weight > MOST_COPIED_NODES else x for x in operands)
-    return mapped(function, dtype, *kept)
+
+    def kept(x: Tile) -> Tile:
+        is_large = x.weight > (MOST_COPIED_NODES if x.shape else _MOST_NODES_WITHOUT_AXES)
+        return copied(x, "step") if is_large else x
+
+    return mapped(function, dtype, *map(kept, operands))
 
 
 def _of_floats(function: Function) -> Callable[[Operand], Tile]:
@@ -149,6 +219,8 @@ log = _of_floats(tirx.log)
 log2 = _of_floats(tirx.log2)
 sqrt = _of_floats(tirx.sqrt)
 rsqrt = _of_floats(tirx.rsqrt)
+sin = _of_floats(tirx.sin)
+cos = _of_floats(tirx.cos)
 tanh = _of_floats(tirx.tanh)
 erf = _of_floats(tirx.erf)
 sigmoid = _of_floats(tirx.sigmoid)

@@ -3,21 +3,22 @@
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
-from ..compat.parser import patch_operators
-from . import arrays, descriptors, maths, products, reductions
+from ..compat.parser import patch_scalars
+from . import arrays, descriptors, joins, maths, products, reductions, scalars, scans, sorting
 from .source import refuse
 from .values import Tile
 
-type Function = Callable[..., Tile]
+type Function = Callable[..., Any]
 
 _BINARY: dict[str, Function] = {
     "add": products.add,
-    "sub": partial(maths.arithmetic, maths.unfolded(tirx.Sub, operator.sub)),
-    "mul": partial(maths.arithmetic, maths.unfolded(tirx.Mul, operator.mul)),
-    "truediv": partial(maths.real, tirx.Div),
+    "sub": maths.subtract,
+    "mul": maths.multiply,
+    "truediv": maths.divide,
     "floordiv": partial(maths.integral, maths.quotient),
     "mod": partial(maths.integral, maths.remainder),
     "lshift": partial(maths.integral, operator.lshift),
@@ -38,12 +39,24 @@ _METHODS: dict[str, Function] = {
     "__abs__": maths.absolute,
     "__pow__": lambda *_: refuse("tiles have no `**`; multiply, or use `tile.exp` and `tile.log`"),
     "__getitem__": arrays.subscript,
-    "astype": maths.astype,
-    "reshape": arrays.reshape,
-    "sum": reductions.sum,
-    "max": reductions.max,
-    "min": reductions.min,
+    "__tvm_ffi_object__": scalars.for_tvm,
+    "to": maths.cast,
+    "abs": maths.absolute,
+    "trans": arrays.permute,
+    "view": arrays.reshape,
 }
+# The functions that are also methods, by their module.
+_NAMED = {
+    arrays: "reshape broadcast_to expand_dims permute ravel flip",
+    descriptors: "gather",
+    joins: "split",
+    maths: "astype cast exp exp2 log log2 sqrt rsqrt sin cos tanh erf sigmoid floor ceil",
+    reductions: "sum max min argmax argmin softmax",
+    scalars: "item",
+    scans: "associative_scan reduce cumsum cumprod xor_sum reduce_or",
+    sorting: "sort topk histogram",
+}
+_METHODS |= {name: getattr(x, name) for x, names in _NAMED.items() for name in names.split()}
 
 
 def install() -> None:
@@ -54,7 +67,11 @@ def install() -> None:
     Tile.T = property(arrays.transpose)  # type: ignore[attr-defined]
     for name in ("store", "gather", "scatter"):
         setattr(descriptors.Descriptor, name, getattr(descriptors, name))
-    patch_operators([*_BINARY, *_COMPARISONS], Tile)
+    patch_scalars([*_BINARY, *_COMPARISONS], Tile, to=_scalar_to)
+
+
+def _scalar_to(value: ir.Expr, *args: Any, **options: Any) -> ir.Expr:
+    return maths.cast(value, *args, **options).element([])
 
 
 def _method(function: Function, order: int = 1) -> Function:

@@ -4,15 +4,16 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from ..tile_ir import ops
 from ..tile_ir.mma import E4M3, E8M0
 from ..tile_ir.tensors import FP4
 from . import dtypes, shapes, values
-from .maths import arithmetic, unfolded
-from .source import refuse
-from .storage import Storage, buffer_of
+from .arrays import broadcast_to, positions, rearranged, reshape, zeros
+from .maths import arithmetic, astype, comparison, integral, quotient, unfolded, where
+from .source import one_of, refuse, repeated
+from .storage import Storage, buffer_of, copied, overwrite, stored, tile_of
 from .values import Operand, Tile
 
 _FAMILIES = (("float32",), ("float16",), ("bfloat16",), dtypes.NARROW_OPERANDS, ("int8", "uint8"))
@@ -37,17 +38,68 @@ class _PendingDot(Storage):
         return self.is_pending and (addend.shape, addend.dtype) == (self.matrix, self.dtype)
 
 
-def dot(a: Tile, b: Tile, acc: Tile | None = None) -> Tile:
-    """`a @ b + acc`, in float32, or in int32 for 8-bit integers."""
-    matrix = _result_shape(a, b)
+def dot(
+    a: Tile,
+    b: Tile,
+    acc: Tile | None = None,
+    input_precision: str | None = None,
+    allow_tf32: bool | None = None,
+    max_num_imprecise_acc: int | None = None,
+    out_dtype: object = None,
+) -> Tile:
+    """`a @ b + acc`, in float32, or in int32 for 8-bit integers, for each index of any batch axes.
+
+    The result is then rounded to `out_dtype`. Triton's leave to be less precise is not taken.
+    """
+    one_of("input_precision", input_precision, (None, "ieee", "tf32", "tf32x3"))
+    if out_dtype is not None:
+        if isinstance(acc, Tile) and acc.dtype == dtypes.checked(out_dtype):
+            acc = astype(acc, dtypes.widened(acc.dtype))
+        return astype(dot(a, b, acc), out_dtype)
+    if max(values.checked(x, "a dot's operand").ndim for x in (a, b)) > 2:
+        return _batched(a, b, acc)
+    matrix, dtype = _result_shape(a, b), _result_dtype(a, b)
+    (left, flip_a), (right, flip_b) = _operand(a, "lhs"), _operand(b, "rhs")
+    return _product(matrix, dtype, acc, lambda d: ops.Dot(d, left, right, False, flip_a, flip_b))
+
+
+def _batched(a: Tile, b: Tile, acc: Tile | None) -> Tile:
+    """Multiply all the rows of `a` by each matrix of `b`, and keep those of its own batch.
+
+    So A and the result stay where they are, and short matrices together fill an MMA's rows.
+    """
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+        refuse(f"a dot takes shapes (..., M, K) and (..., K, N), not {a.shape} and {b.shape}")
+    batch = shapes.broadcast(a.shape[:-2], b.shape[:-2])
+    rows, (depth, columns) = a.shape[-2], b.shape[-2:]
+    shape, dtype = (*batch, rows, columns), _result_dtype(a, b)
+    if acc is not None and (values.checked(acc, "acc").shape, acc.dtype) != (shape, dtype):
+        refuse(f"this dot gives a {dtype} tile of shape {shape}, but acc is {acc}")
+    left = reshape(broadcast_to(a, (*batch, rows, depth)), -1, depth)
+    addend = None if acc is None else reshape(acc, -1, columns)
+    if b.numel == depth * columns:
+        return reshape(dot(left, reshape(b, depth, columns), addend), shape)
+    left = tile_of(buffer_of(left, "lhs", (left.shape[0], depth)))
+    right = stored(reshape(broadcast_to(b, (*batch, depth, columns)), -1, depth, columns))
+    matrix = left.shape[0], columns
+    total = copied(zeros(matrix, dtype) if addend is None else addend, "dot", matrix)
+    owner = integral(quotient, positions(matrix, 0), rows)
+
+    def multiply(number: ir.Expr) -> None:
+        product = stored(dot(left, rearranged(right, (depth, columns), lambda at: (number, *at))))
+        overwrite(total, where(comparison(tirx.EQ, owner, number), add(total, product), total))
+
+    repeated(right.shape[0], multiply)
+    return reshape(total, shape)
+
+
+def _result_dtype(a: Tile, b: Tile) -> str:
     if not any(a.dtype in family and b.dtype in family for family in _FAMILIES):
         refuse(
             "a dot takes two tiles of float16, of bfloat16, of float32, of 8-bit integers, or of "
             f"floats of 8 bits or fewer, not {a.dtype} and {b.dtype}; use `astype`"
         )
-    (left, flip_a), (right, flip_b) = _operand(a, "lhs"), _operand(b, "rhs")
-    dtype = "float32" if dtypes.is_float(a.dtype) else "int32"
-    return _product(matrix, dtype, acc, lambda d: ops.Dot(d, left, right, False, flip_a, flip_b))
+    return "float32" if dtypes.is_float(a.dtype) else "int32"
 
 
 def dot_scaled(

@@ -41,6 +41,11 @@ def axis_of(shape: Shape, axis: object) -> int:
     return number % len(shape)
 
 
+def replaced[T](entries: Sequence[T], axis: int, entry: T) -> tuple[T, ...]:
+    """A shape or its indices, with another entry for one axis."""
+    return (*entries[:axis], entry, *entries[axis + 1 :])
+
+
 def broadcast(*shapes: Shape) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)

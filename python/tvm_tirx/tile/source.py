@@ -1,10 +1,12 @@
 """Emits statements at the parser's position, and reports errors at the user's source line."""
 
 import linecache
+from collections.abc import Callable
 from typing import NoReturn
 
 from tvm import ir, tirx
 from tvm.error import DiagnosticError
+from tvm.script import tirx as T
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder.ir import add_to_parent
 
@@ -32,10 +34,23 @@ def refuse(reason: str) -> NoReturn:
     raise SourceError(f"{span.source_name.name}:{span.line}: {reason}\n    {line}".rstrip())
 
 
-def one_of[T](name: str, value: T, choices: tuple[T, ...]) -> T:
+def one_of[Choice](name: str, value: Choice, choices: tuple[Choice, ...]) -> Choice:
     if isinstance(value, ir.Expr) or value not in choices:
         refuse(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def flag(name: str, value: object) -> bool:
+    """An option that must be known as the kernel is defined."""
+    if not isinstance(value, int):
+        refuse(f"{name} must be True or False as the kernel is defined, not `{value}`")
+    return bool(value)
+
+
+def repeated(count: int, body: Callable[[ir.Expr], None]) -> None:
+    """Emit a loop. The tiles that `body` reads from outside it must be in buffers already."""
+    with T.serial(count) as index:
+        body(index)
 
 
 def emit(*code: Code) -> None:

@@ -94,7 +94,28 @@ def copied(value: Tile, name: str, matrix: tuple[int, int] | None = None) -> Til
     """Write the value to a new buffer, and return the tile that reads it."""
     buffer = allocate(name, matrix or value.matrix, value.dtype)
     write(buffer, value)
-    return Storage(ops.shape(buffer), value.dtype, buffer=buffer).tile(value.shape)
+    return tile_of(buffer, value.shape)
+
+
+def tile_of(buffer: tirx.Buffer, shape: Shape | None = None) -> Tile:
+    matrix = ops.shape(buffer)
+    return Storage(matrix, str(buffer.dtype), buffer=buffer).tile(
+        matrix if shape is None else shape
+    )
+
+
+def stored(value: Tile) -> Tile:
+    """The value in a buffer, from here on, for what reads it often or at other places."""
+    if value.storage is None:
+        return copied(value, "source")
+    value.storage.settled()
+    return value
+
+
+def overwrite(held: Tile, value: Tile) -> None:
+    """Change a tile that `copied` has made."""
+    assert held.storage
+    write(held.storage.buffer, value)
 
 
 def buffer_of(value: Tile, name: str, matrix: tuple[int, int]) -> tirx.Buffer:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from math import prod
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
-from tvm import ir
+from tvm import ir, tirx
 
 from ..ir import collect, dtype_of
 from . import dtypes, shapes
@@ -50,6 +51,10 @@ class Tile:
         return len(self.shape)
 
     @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
     def matrix(self) -> tuple[int, int]:
         """The two-dimensional shape of the buffer that holds it, or that would."""
         if self.storage:
@@ -65,12 +70,6 @@ class Tile:
     def __iter__(self) -> NoReturn:
         refuse(f"{self} cannot be unpacked or looped over")
 
-    def __tvm_ffi_object__(self) -> NoReturn:
-        refuse(
-            f"{self} stands where TVMScript needs a scalar; use the functions of `tile`, "
-            "such as `tile.where` to choose and `tile.store` to write"
-        )
-
 
 def checked(value: object, name: str) -> Tile:
     if not isinstance(value, Tile):
@@ -82,9 +81,19 @@ def scalar(value: Any) -> Operand:
     """Check that a value is a tile or a scalar, and convert NumPy's numbers to Python's."""
     value = value.item() if isinstance(value, np.generic) else value
     value = value.asobject() if hasattr(value, "asobject") else value
+    if tirx.is_buffer_var(value):
+        refuse(no_pointers(value))
     if not (isinstance(value, Tile | int | float) or ir.is_prim_expr(value)):
-        refuse(f"an operand must be a tile or a scalar, not `{value}`; `tile.load` reads tensors")
+        refuse(f"an operand must be a tile or a scalar, not `{value}`")
     return value
+
+
+def no_pointers(tensor: tirx.Buffer) -> str:
+    name, axes = tensor.name, "offsets" if len(tensor.shape) == 1 else "rows, columns"
+    return (
+        f"{name} is a tensor, and there are no pointers; `tile.load` reads tensors, and takes "
+        f"an origin or tiles of indices, as in `tile.load({name}, [{axes}])`"
+    )
 
 
 def common_dtype(*operands: Operand) -> str:

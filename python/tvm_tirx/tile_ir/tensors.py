@@ -71,6 +71,15 @@ def may_exceed_int32(index: ir.Expr) -> bool:
     return any(leaf.ty.dtype.bits == 64 for leaf in leaves)
 
 
+def saturated(index: ir.Expr) -> ir.Expr:
+    """An int32 cast of an origin, such that one far beyond a tensor does not wrap round into it."""
+    if not (isinstance(index, tirx.Cast) and may_exceed_int32(wide := index.value)):
+        return index
+    least = 0 if str(wide.ty).startswith("uint") else -MAX_EXTENT
+    low, high = (constant(limit, wide.ty.dtype) for limit in (least, MAX_EXTENT))
+    return constant(tirx.min(tirx.max(wide, low), high))
+
+
 def tile_count(extent: ir.Expr, size: int) -> ir.Expr:
     return simplify(constant(tirx.ceildiv(extent, size)))
 

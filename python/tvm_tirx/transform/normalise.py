@@ -27,7 +27,8 @@ from ..tile_ir.ops import (
 )
 from ..tile_ir.program import Program, mapped_tensors
 from ..tile_ir.scalars import is_scalar_statement, resolve_scalars
-from ..tile_ir.tensors import MAX_EXTENT, may_exceed_int32
+from ..tile_ir.tensors import saturated
+from .remove_jumps import remove_jumps
 
 
 def is_tile_program(func: tirx.PrimFunc) -> bool:
@@ -50,7 +51,7 @@ def normalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
         )
         if {outer.loop_var for outer in grid} & variables([loop.min, loop.extent]):
             raise _at(loop, "a parallel loop's range may not depend on an outer one; use a branch")
-    body = with_saturated_origins(seq(_plain_block(body)))
+    body = with_saturated_origins(seq(_plain_block(resolve_scalars(remove_jumps(body)))))
     if not any(isinstance(op, Store) for op in tile_ops(body)):
         raise ScheduleError("the tile program stores nothing")
     grid += [_parallel(tirx.Var("unit", "int32"), 1) for _ in range(len(grid), 2)]
@@ -62,17 +63,10 @@ def normalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
 def with_saturated_origins(body: tirx.Stmt) -> tirx.Stmt:
     """A 64-bit origin far beyond a tensor must not wrap round into it."""
 
-    def narrowed(index: ir.Expr) -> ir.Expr:
-        if not (isinstance(index, tirx.Cast) and may_exceed_int32(wide := index.value)):
-            return index
-        least = 0 if str(wide.ty).startswith("uint") else -MAX_EXTENT
-        low, high = (constant(limit, wide.ty.dtype) for limit in (least, MAX_EXTENT))
-        return constant(tirx.min(tirx.max(wide, low), high))
-
     def saturate(stmt: tirx.Evaluate) -> tirx.Stmt:
         if not isinstance(op := as_tile_op(stmt), Load | Store):
             return stmt
-        origin = tuple(map(narrowed, op.origin))
+        origin = tuple(map(saturated, op.origin))
         return tirx.Evaluate(replace(op, origin=origin).call(), stmt.span)
 
     return tvm_ffi.structural_map(body, (tirx.Evaluate, saturate))
@@ -121,7 +115,8 @@ def _plain_block(block: tirx.Stmt) -> list[Code]:
             raise _at(
                 stmt,
                 "inside its parallel loops a tile program may have only tile operations, scalars, "
-                f"`range` and `while` loops and branches, not:\n{stmt}",
+                f"`range` and `while` loops and branches; `tile.store` writes even one element. "
+                f"It has:\n{stmt}",
             )
     return plain
 

@@ -8,9 +8,10 @@ Such a tile then takes no registers, may be read at any place, and is known to e
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir import seq, substitute, variables
+from ...ir import Code, Operation, seq, substitute, variables
+from ...ir.rewrite import operations
 from ...ir.scalars import MOST_COPIED_NODES, node_count
-from ...tile_ir.ops import Elementwise, is_check, is_tile, tiles_in, written_tile
+from ...tile_ir.ops import Elementwise, Extract, TileOp, is_check, is_tile, tiles_in, written_tile
 from ...tile_ir.program import Program, Uses, map_ops
 from ...tile_ir.scalars import reads_mutable_scalar
 
@@ -32,7 +33,17 @@ def inline_tiles(program: Program, arch: str) -> tirx.Stmt:
             changes = tiles_in(value) or reads_mutable_scalar(value) or outputs & variables(value)
             if not changes and node_count(value) <= MOST_COPIED_NODES:
                 formulas[op.tile] = Elementwise(op.tile, op.row, op.column, value)
-    return without_dead_tiles(tvm_ffi.structural_map(program.body, (ir.TensorLoad, read)))
+
+    def extract(op: TileOp) -> Code:
+        """Each role can compute a formula for itself, and need not wait for the consumers."""
+        if not (isinstance(op, Extract) and op.tile in formulas):
+            return op
+        value = read(op.tile[0, 0])
+        return op if operations(value, Operation) else tirx.BufferStore(op.scalar, value, [0])
+
+    body = tvm_ffi.structural_map(program.body, (ir.TensorLoad, read))
+    has_scalars = any(isinstance(op, Extract) for op in uses.ops)
+    return without_dead_tiles(map_ops(body, extract) if has_scalars else body)
 
 
 def without_dead_tiles(body: tirx.Stmt) -> tirx.Stmt:

@@ -26,6 +26,7 @@ from ...tile_ir.ops import (
     SLOTS,
     Dot,
     Elementwise,
+    Extract,
     Load,
     Recompute,
     Reduce,
@@ -150,6 +151,12 @@ class _TileHomes:
                 op = replace(op, a=a, b=b)
             case Reduce():
                 op = replace(op, source=self._in_registers(op.source, copies))
+            case Extract():  # Every role reads it.
+                held, shared = (
+                    self._in_registers(op.tile, copies),
+                    tile_like(op.tile, scope="shared"),
+                )
+                op = replace(op, tile=_copied(held, shared, _ONE_SLOT, copies))
             case Store() if op.mask is None and (op.tensor in self.mapped or not is_plain(op)):
                 # Consumers fill it, so that it follows whatever they have read of the tensor.
                 staged = tile_like(op.tile, scope="shared")

@@ -22,7 +22,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from ...ir.build import Code, kept_rolled, local, pinned, seq
+from ...ir.build import Code, constant, kept_rolled, local, pinned, seq
 from ...ir.operation import as_operation
 from ...ir.rewrite import map_blocks, renew_definitions, statements
 from ...tile_ir import ops
@@ -37,7 +37,7 @@ from .elements import reduce_rows
 from .fragments import FragmentOp, FusedRun
 from .gather import alignment_checks, gather_by_threads
 from .hopper import Hopper
-from .memory import GlobalMemory
+from .memory import GlobalMemory, read_shared, shared_element
 from .mma import TensorCores
 from .operands import fill_by_threads
 from .recompute import recompute
@@ -136,6 +136,10 @@ def _lower_statement(
             return cores.dot(replace(op, accumulate=memory.read_all(op.accumulate)))
         case ops.Reduce():
             return reduce_rows(op, cores)
+        case ops.Extract():
+            address = shared_element(cores.kernel, op.tile, constant(0), constant(0), filling=False)
+            read, value = read_shared(address, op.tile.dtype)
+            return read, tirx.BufferStore(op.scalar, value, [0])
         case ops.Recompute():
             return recompute(op, cores, memory)
     match stmt:

@@ -119,7 +119,7 @@ def _project(block: tirx.Stmt, role: WarpRole, handovers: Handovers) -> list[tir
     kept = []
     for stmt in statements(block):
         if owner := _owner(stmt, handovers):
-            kept += [stmt] if owner == role else []
+            kept += [stmt] if owner in (role, WarpRole.EVERY) else []
         elif is_scalar_statement(stmt):
             kept.append(stmt)
         else:

@@ -14,7 +14,7 @@ from ...tile_ir.ops import Dot, Load, as_tile_op, tile_ops
 from ...tile_ir.program import Uses
 from ..channels import Acquire, Channel, Publish, Release, Wait
 from ..kernel import Kernel
-from .roles import WarpRole, role_of, warps_of
+from .roles import WarpRole, role_of, warps_by_role, warps_of
 
 _NAMES = {
     WarpRole.PRODUCER: "operands",
@@ -96,6 +96,9 @@ class Handovers:
             self.ends[name], self.slots[name] = (way.writer, way.reader), way.slots
             consumers = self.kernel.plan.cooperating_consumers
             warps = warps_of(way.writer, consumers), warps_of(way.reader, consumers)
+            if way.reader == WarpRole.EVERY:
+                counts = warps_by_role(self.kernel)
+                warps = warps[0], sum(counts.values()) - counts.get(WarpRole.SCHEDULER, 0)
             agents = way.filler, way.drainer
             self.declarations.append(Channel(name, way.slots, *agents, *warps, multicast))
         for tile in tiles:

@@ -17,7 +17,7 @@ from tvm import ir, tirx
 from ...ir.build import Code, seq, when
 from ...ir.operation import as_operation
 from ...ir.rewrite import collect, map_blocks, operations, statements, substitute, variables
-from ...tile_ir.ops import Dot, as_tile_op, tile_ops
+from ...tile_ir.ops import Dot, Extract, as_tile_op, tile_ops
 from ..channels import Acquire, Publish, Release, Wait
 from .handover import Handovers
 from .roles import WarpRole
@@ -57,6 +57,7 @@ def _skewed(loop: tirx.For, handovers: Handovers) -> tirx.Stmt | None:
     changing = {s.var if isinstance(s, tirx.Bind) else s.buffer for s in scalars}
     may_move = (
         last.a.scope() == "packed"
+        and not operations(body, Extract)
         and {last.result, last.a}.isdisjoint(variables(head + after))
         and changing.isdisjoint(variables(last.accumulate))
         and all(_channels(part, _OPENING) == _channels(part, _CLOSING) for part in (head, tail))

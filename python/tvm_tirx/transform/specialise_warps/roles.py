@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from ...backend.cuda.warps import GATHERING_WARPS, WARPGROUP_WARPS
 from ...tile_ir.addressing import gathered_by_threads
-from ...tile_ir.ops import Dot, Load, Store, TileOp, is_copied_in
+from ...tile_ir.ops import Dot, Extract, Load, Store, TileOp, is_copied_in
 from ..kernel import Kernel
 
 
@@ -18,6 +18,7 @@ class WarpRole(StrEnum):
     MMA = "mma"  # issues tcgen05.mma on Blackwell
     STORER = "storer"  # stores whole tiles from shared memory
     SCHEDULER = "scheduler"  # asks cluster launch control for work
+    EVERY = "every"  # stands for all of those but the scheduler, where each needs a scalar
 
 
 def role_of(op: TileOp, kernel: Kernel) -> WarpRole:
@@ -26,6 +27,8 @@ def role_of(op: TileOp, kernel: Kernel) -> WarpRole:
             return WarpRole.GATHERER
         case Load():
             return WarpRole.PRODUCER
+        case Extract():
+            return WarpRole.EVERY
         case Dot() if kernel.has_tensor_memory:
             return WarpRole.MMA
         case Store() if op.tile.scope() == "shared":
@@ -34,7 +37,7 @@ def role_of(op: TileOp, kernel: Kernel) -> WarpRole:
 
 
 def warps_by_role(kernel: Kernel) -> dict[WarpRole, int]:
-    needed = {WarpRole.CONSUMER, *(role_of(op, kernel) for op in kernel.ops)}
+    needed = {WarpRole.CONSUMER, *(role_of(op, kernel) for op in kernel.ops)} - {WarpRole.EVERY}
     if kernel.plan.scheduler == "launch_control":
         needed.add(WarpRole.SCHEDULER)
     return {role: warps_of(role, kernel.plan.consumers) for role in WarpRole if role in needed}
