@@ -499,8 +499,81 @@ class _Tiles(_Writer):
             self.rng.choice(self.params[:2]),
             self.one_of("0", "16", *[*self.counters] * 2),
         )
-        load = f"tile.load({name}, [m * {self.shape[0]}, {column}], {self.shape})"
-        return self.converted(dtype, self.tensors[name][1], load)
+        own, (rows, columns) = self.tensors[name][1], self.shape
+        place = f"[m * {rows}, {column}], {self.shape}"
+        if self.chance(0.25):
+            across = self.one_of(*[f"{column} + tile.arange({columns})"] * 2, self.indices)
+            place = f"[{self.row_numbers()}, {across}]"
+        mask = self.one_of("", "", "", lambda: f", mask={self.mask(column)}")
+        other = self.one_of("", "", "", lambda: f", other={self.constant(own)}")
+        return self.converted(dtype, own, f"tile.load({name}, {place}{mask}{other})")
+
+    def row_numbers(self):
+        own = f"m * {self.shape[0]} + tile.arange({self.shape[0]})[:, None]"
+        return self.one_of(own, own, f"{own} - 1", f"({own}) * 3 % 7")
+
+    def indices(self):
+        """Small integers, of which some are negative."""
+        dtype = self.one_of("int32", "int32", "int8", "int64")
+        return f"({self.leaf(dtype)} % 23 - 2)"
+
+    def mask(self, column="0"):
+        rows, columns = (f"tile.arange({extent})" for extent in self.shape)
+        return self.one_of(
+            lambda: self.condition(0),
+            f"m * {self.shape[0]} + {rows}[:, None] < {self.rows}",
+            f"{column} + {columns} < {self.columns} - {self.one_of(0, 0, 1, 17)}",
+            f"({rows}[:, None] <= {columns}) & ({columns} < {self.columns} - {column})",
+        )
+
+    def across(self, dtype):
+        """A value whose elements come from other places along an axis."""
+        axis, either = self.one_of(0, 1, 1), self.one_of(False, True)
+        extent, x, y = self.shape[axis], self.value(dtype, 1), self.leaf(dtype)
+        count, half = self.one_of(1, 2, extent // 2), self.shape[1] // 2
+        lead, whole = ":, " * axis, self.typed("int32", 0)
+        joins = ["tile.maximum", "tile.minimum", *["lambda a, b: a ^ b"] * (dtype in INTEGERS)]
+        join, extreme = self.rng.choice(joins), self.one_of("argmax", "argmin")
+
+        def of_integers(text, source="int32"):
+            return self.converted(dtype, source, f"({text} + {self.typed(source, 0)})")
+
+        def first(part):
+            found = f"tile.topk({x}, {count}, {axis}, {either}, return_indices=True)[{part}]"
+            rest = f"{whole if part else y}[{lead}{count}:]"
+            return f"tile.cat({found}, {rest}, dim={axis})"
+
+        forms = [
+            f'tile.cumsum({x}, {axis}, {either}, "{dtype}")',
+            f"tile.associative_scan({x}, {axis}, {join}, {either})",
+            f"({y} - tile.reduce({x}, {axis}, {join}, True))",
+            lambda: of_integers(f"tile.{extreme}({x}, {axis}, {either}, True)"),
+            f"tile.sort({x}, {axis}, {either})",
+            lambda: first(0),
+            lambda: self.converted(dtype, "int32", first(1)),
+            f"tile.flip({x}, {axis})",
+            f"tile.interleave({x}[:, :{half}], {y}[:, {half}:])",
+            f"tile.split(tile.join({x}, {y}))[{axis}]",
+            f"({y} + {x}[{lead}{self.one_of(0, -1, f'm % {extent}')}, None])",
+            lambda: of_integers(
+                f"tile.histogram({self.indices()}, {self.shape[1]}, {self.mask()})"
+            ),
+            lambda: of_integers(
+                f"(tile.randint({self.bounds}[0], {self.indices()}) >> 26)", "uint32"
+            ),
+        ]
+        if dtype in INTEGERS:
+            affine = "lambda a, b, c, d: (a * c, b * c + d)"
+            forms += [f"tile.associative_scan(({x}, {y}), {axis}, {affine}, {either})[1]"] * 2
+        else:
+            bits = f"int{8 * np.dtype(dtype).itemsize}"
+            forms += [f'({x}.to("{bits}", bitcast=True) & -4).to("{dtype}", bitcast=True)']
+        return self.one_of(*forms)
+
+    def from_a_tile(self):
+        """A scalar from 0 to 3."""
+        x = self.leaf("int32")
+        return self.one_of(f"tile.max({x} & 3) ^ 1", f"{x}[1, -2] % 4", f"tile.sum({x} & 1) % 3")
 
     def program(self):
         self.shape = self.one_of(4, 16, 24), self.one_of(16, 32)
@@ -515,10 +588,15 @@ class _Tiles(_Writer):
             lines += self.declaration()
         carried = [*self.scalars]
         self.scalar = self.names.pop()
+        self.sums = self.parameter(["6", width], "int32", "Y")
         lines += self.block(carried, 2)
         for name in carried:
             output = self.parameter([self.rows, width], self.scalars[name], "Y")
-            lines.append(f"tile.store({output}, [m * {self.shape[0]}, 0], {name})")
+            rows, columns = (f"tile.arange({extent})" for extent in self.shape)
+            top, moved = f"m * {self.shape[0]}", self.one_of("", " ^ 5", " + 1")
+            place = self.one_of(f"{top}, 0", f"{top} + {rows}[:, None], {columns}{moved}")
+            mask = self.one_of("", "", lambda: f", mask={self.mask()}")
+            lines.append(f"tile.store({output}, [{place}], {name}{mask})")
         self.params.append(self.scalar)
         grid = f"for m in T.parallel(T.ceildiv({self.rows}, {self.shape[0]})):"
         return self.function([grid, *_indented(lines)])
@@ -548,18 +626,31 @@ class _Tiles(_Writer):
                 f"1, {loaded}, {self.scalar}",
                 loaded,
                 "m + 1",
+                self.from_a_tile,
             )
             self.counters[name := self.fresh("k")] = None
             lines = [f"for {name} in range({values}):", *_indented(self.block(carried, depth - 1))]
             del self.counters[name]
             return lines
+        test = self.one_of(
+            f"{loaded} > 1",
+            "m % 2 == 0",
+            lambda: f"({self.from_a_tile()}) > 1",
+            *(f"{k} != 16" for k in self.counters),
+        )
         if depth and self.chance(0.3):
-            test = self.one_of(
-                f"{loaded} > 1", "m % 2 == 0", *(f"{k} != 16" for k in self.counters)
-            )
             return [f"if {test}:", *_indented(self.block(carried, depth - 1))]
+        if self.chance(0.15):
+            jump = self.one_of("continue", *["break", "continue"] * len(self.counters))
+            return [f"if {test}:", f"    {jump}"]
+        if self.chance(0.1):
+            columns = self.one_of(f"tile.arange({self.shape[1]})", self.indices)
+            update = f"[{self.indices()}, {columns}], {self.leaf('int32')}, {self.mask()}"
+            return [f"tile.atomic_add({self.sums}, {update})"]
         name = self.rng.choice(carried)
         dtype = self.scalars[name]
+        if self.chance(0.4):
+            return [f"{name} = {self.across(dtype)}"]
         if self.chance(0.25):
             function, axis = self.one_of("sum", "max", "min"), self.one_of(0, 1, 1)
             reduced = f'tile.{function}({self.value(dtype, 1)}, {axis}, True, "{dtype}")'

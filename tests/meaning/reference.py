@@ -7,8 +7,9 @@ result, as when a rounded product feeds a sum, it raises `Undefined`.
 import itertools
 import math
 import operator
+from collections import Counter
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -250,6 +251,14 @@ class Tile(np.ndarray):
     def astype(self, dtype):
         return _each(lambda x: cast(dtype, x), self)
 
+    def to(self, dtype, bitcast):
+        def with_its_bits(x):
+            if x.value != x.value:
+                raise Undefined("a NaN may have any bits")
+            return Number(dtype, np.array(x.value, x.dtype).view(dtype).item(), x.is_exact)
+
+        return _each(with_its_bits, self)
+
     def __iadd__(self, other):
         return _each(operator.iadd, self, other)
 
@@ -265,32 +274,112 @@ def _boxed(scalar):
     return box
 
 
-def _indices(origin, shape):
-    origin = [int(at) for at in origin]
-    return ((index, tuple(map(operator.add, origin, index))) for index in np.ndindex(shape))
+def _places(origin, shape):
+    """The indices of a copy's elements, from an origin or from tiles of them."""
+    if not any(isinstance(index, Tile) for index in origin):
+        origin = [int(at) + steps for at, steps in zip(origin, np.indices(shape), strict=True)]
+    return [_each(int, index) for index in origin]
 
 
-def _load(tensor, origin, shape):
-    result, zero = np.empty(shape, object).view(Tile), Number(tensor.dtype, 0)
-    for index, place in _indices(origin, shape):
-        result[index] = tensor[place] if tensor.holds(place) else zero
-    return result
+def _load(tensor, origin, shape=None, mask=True, other=0):
+    def element(is_wanted, *place):
+        return tensor[place] if is_wanted and tensor.holds(place) else Number(tensor.dtype, other)
+
+    return _each(element, mask, *_places(origin, shape))
 
 
-def _store(tensor, origin, value):
-    for index, place in _indices(origin, value.shape):
-        if tensor.holds(place):
-            tensor.elements[place] = value[index].astype(tensor.dtype)
+def _store(tensor, origin, value, mask=True, join=None):
+    def element(x, is_wanted, *place):
+        if is_wanted and tensor.holds(place):
+            x = x.astype(tensor.dtype)
+            tensor.elements[place] = join(tensor[place], x) if join else x
+
+    _each(element, value, mask, *_places(origin, value.shape))
 
 
 def _along(join):
-    def function(x, axis, keepdims, dtype):
-        rows = np.moveaxis(np.asarray(x.astype(dtype)), axis, -1)
-        result = np.empty(len(rows), object)
-        result[:] = [reduce(join, row) for row in rows]
-        return np.expand_dims(result, axis).view(Tile)
+    def function(x, axis=None, keepdims=False, dtype=None):
+        x = x.astype(dtype) if dtype else x
+        if axis is None:
+            return reduce(join, x.flat)
+        return _by_lines(lambda line: [reduce(join, line)], x, axis)
 
     return function
+
+
+def _by_lines(function, x, axis):
+    """Apply a function of lists to each line along the axis."""
+    lines = [function(list(line)) for line in np.moveaxis(x, axis, -1)]
+    result = np.empty((len(lines), len(lines[0])), object)
+    for place in np.ndindex(result.shape):
+        result[place] = lines[place[0]][place[1]]
+    return np.moveaxis(result, -1, axis).view(Tile)
+
+
+def _scan(given, axis, join, reverse=False):
+    tiles = given if isinstance(given, tuple) else (given,)
+    steps = list(zip(*(np.split(x, x.shape[axis], axis) for x in tiles), strict=True))
+
+    def joined(left, right):
+        return join(*left, *right) if isinstance(given, tuple) else (join(*left, *right),)
+
+    order = -1 if reverse else 1
+    running = list(itertools.accumulate(steps[::order], joined))[::order]
+    results = tuple(np.concatenate(x, axis).view(Tile) for x in zip(*running, strict=True))
+    return results if isinstance(given, tuple) else results[0]
+
+
+def _order(line, descending, zeros_differ=True):
+    """The places of a line's elements in a stable sort that leaves NaN last."""
+
+    def key(place):
+        value, sign = line[place].value, -1 if descending else 1
+        is_nan, zero = value != value, zeros_differ * math.copysign(1, value)
+        return (1, 0, 0) if is_nan else (0, sign * value, sign * zero)
+
+    return sorted(range(len(line)), key=key)
+
+
+def _topk(x, count, axis, descending, return_indices=True):
+    def first(element):
+        return lambda line: [element(line, at) for at in _order(line, descending)[:count]]
+
+    parts = operator.getitem, lambda _, at: Number("int32", at)
+    return tuple(_by_lines(first(part), x, axis) for part in parts)
+
+
+def _place_of(descending):
+    def place(line, left):
+        at = _order(line if left else line[::-1], descending, False)[0]
+        return [Number("int32", at if left else len(line) - 1 - at)]
+
+    return lambda x, axis, left, _: _by_lines(lambda line: place(line, left), x, axis)
+
+
+def _histogram(x, bins, mask):
+    counts = Counter(n.value for n, is_in in np.broadcast(x, mask) if is_in)
+    return _each(lambda number: Number("int32", counts[number]), np.arange(bins))
+
+
+def philox(seed, *counter):
+    """Philox4x32-10 on Python's integers."""
+    key, words = [seed % 2**32, seed >> 32], [word % 2**32 for word in counter]
+    for _ in range(10):
+        (high, low), (other_high, other_low) = (
+            divmod(words[at] * factor, 2**32) for at, factor in ((0, 0xD2511F53), (2, 0xCD9E8D57))
+        )
+        words = [(other_high ^ words[1] ^ key[0]), other_low, (high ^ words[3] ^ key[1]), low]
+        words, key = [word % 2**32 for word in words], [key[0] + 0x9E3779B9, key[1] + 0xBB67AE85]
+    return words
+
+
+def _random_word(seed, offset):
+    high = offset.value >> 32 if offset.dtype == "int64" else 0
+    return Number("uint32", philox(seed.value, offset.value, high, 0, 0)[0])
+
+
+def _join(a, b):
+    return np.stack([a, b], -1).view(Tile)
 
 
 tile = SimpleNamespace(
@@ -306,6 +395,21 @@ tile = SimpleNamespace(
     sum=_along(operator.iadd),
     max=_along(maximum),
     min=_along(minimum),
+    atomic_add=partial(_store, join=operator.add),
+    associative_scan=_scan,
+    cumsum=lambda x, axis, reverse, _: _scan(x, axis, operator.iadd, reverse),
+    reduce=lambda x, axis, join, _: _scan(x, axis, join).take([-1], axis),
+    argmax=_place_of(descending=True),
+    argmin=_place_of(descending=False),
+    topk=_topk,
+    sort=lambda x, axis, descending: _topk(x, None, axis, descending)[0],
+    histogram=_histogram,
+    randint=partial(_each, _random_word),
+    flip=np.flip,
+    cat=lambda a, b, dim: np.concatenate([a, b], dim).view(Tile),
+    join=_join,
+    split=lambda x: (x[..., 0], x[..., 1]),
+    interleave=lambda a, b: _join(a, b).reshape(len(a), -1),
 )
 
 

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from meaning.reference import philox
 from tile_cases import BF16, F16, F32, I32, ROWS, Case, between, gives, softmax, window
 from tvm.script import tirx as T
 
@@ -467,18 +468,6 @@ def nested_jumps(
 
 
 # Random numbers
-
-
-def philox(seed, *counter):
-    """Philox4x32-10 on Python's integers."""
-    key, words = [seed % 2**32, seed >> 32], [word % 2**32 for word in counter]
-    for _ in range(10):
-        (high, low), (other_high, other_low) = (
-            divmod(words[at] * factor, 2**32) for at, factor in ((0, 0xD2511F53), (2, 0xCD9E8D57))
-        )
-        words = [(other_high ^ words[1] ^ key[0]), other_low, (high ^ words[3] ^ key[1]), low]
-        words, key = [word % 2**32 for word in words], [key[0] + 0x9E3779B9, key[1] + 0xBB67AE85]
-    return words
 
 
 def drawn(seed, *_):
