@@ -17,6 +17,9 @@ def with_simulated_maths(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Put in the formulas, and then remove each `Let`, which the simulator lacks too."""
 
     def replace(call: ir.Call) -> ir.Expr:
+        if op_name(call) == "tirx.fabs" and str(call.ty) == "float64":
+            magnitude = tirx.reinterpret("int64", call.args[0]) & constant(2**63 - 1, "int64")
+            return tirx.reinterpret("float64", magnitude)
         formula = _FORMULAS.get(op_name(call).partition(".")[2])
         if formula is None:
             return call
