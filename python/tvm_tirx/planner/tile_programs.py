@@ -85,7 +85,9 @@ class _LegalForm:
             raise ScheduleError(
                 f"the tile program has {name}={given[name]}, but its plan says {fixed[name]}"
             )
-        if not any(op.mask is None and op.tile.scope() != "shared" for op in self.stores):
+        if not any(
+            x.staged or (x.mask is None and x.tile.scope() != "shared") for x in self.stores
+        ):
             given["store_stages"] = 0
         counts = [n for n in (2, 3, 1) if ceil_div(rows, CONSUMER_ROWS) % n == 0]
         turns = [False] if has_tensor_memory(self.arch) else [False, True]

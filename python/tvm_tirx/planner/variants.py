@@ -3,25 +3,29 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf, prod
-from typing import Any, cast
+from typing import Any
 
 from tvm import ir, tirx
 
+from ..errors import ScheduleError
 from ..ir import constant, proves, simplify, variables
 from ..ir.host_queries import MaxCluster
 from ..ir.rewrite import map_operations
 from ..plan import PLAN_ATTRIBUTE, Plan, requested_fields
 from ..problem import Problem
-from ..tile_ir.ops import OwnSteps
+from ..tile_ir.ops import Dot, OwnSteps, ScaledDot, tile_ops
+from ..tile_ir.program import Program
 from ..tile_ir.tensors import all_of
 from ..tiling.products import product_program
 from ..tiling.row_kernels import row_kernel_program
+from ..transform.legalise import legalise
+from ..transform.legalise.avoid_tma import avoid_tma, tma_needs
 from .portfolio import Choice, Span, portfolio
 from .products import ProductSpace
 from .products.describe import describe
 from .products.product import ProductShape
 from .row_kernels import RowSpace
-from .search import best_plan
+from .search import NoPlan, best_plan
 from .tile_programs import TileSpace
 from .work import Fields, PlanSpace, Sizes
 
@@ -43,7 +47,7 @@ class Variant:
 
 def space_of(source: Source, arch: str, sizes: Sizes) -> PlanSpace:
     if not isinstance(source, Problem):
-        return TileSpace(source, arch, sizes)
+        return TileSpace(_main_program(source, arch), arch, sizes)
     if not source.contractions:
         return RowSpace(source, arch, sizes)
     return ProductSpace(describe(source, arch, sizes))
@@ -54,12 +58,12 @@ def fixed_fields(source: Source) -> Fields:
 
 
 def plan_variants(source: Source, arch: str) -> list[Variant]:
+    if not isinstance(source, Problem):
+        return _tile_variants(_main_program(source, arch), arch)
     space, fixed = space_of(source, arch, {}), fixed_fields(source)
     if isinstance(space, ProductSpace):
-        return _product_variants(cast(Problem, source), space.product, fixed)
+        return _product_variants(source, space.product, fixed)
     plan = best_plan(space, fixed)
-    if not isinstance(source, Problem):
-        return [Variant(_ALWAYS, plan, source.with_attr(PLAN_ATTRIBUTE, plan))]
     assert isinstance(space, RowSpace)
     variants = [Variant(space.guard(plan), plan, row_kernel_program(source, plan))]
     if not proves(variants[0].guard):
@@ -67,6 +71,34 @@ def plan_variants(source: Source, arch: str) -> list[Variant]:
         plan = best_plan(space, direct | {"dependent_launch": plan.dependent_launch})
         variants.append(Variant(_ALWAYS, plan, row_kernel_program(source, plan), is_spare=True))
     return variants
+
+
+def _main_program(func: tirx.PrimFunc, arch: str) -> tirx.PrimFunc:
+    """A user's program for every call in which TMA can address its symbolic sizes and strides."""
+    if not any(isinstance(op, Dot | ScaledDot) for op in tile_ops(func.body)):
+        return func
+    return avoid_tma(
+        func, arch, {x for x, need in tma_needs(func).items() if proves(tirx.Not(need))}
+    )
+
+
+def _tile_variants(func: tirx.PrimFunc, arch: str) -> list[Variant]:
+    def planned(program: tirx.PrimFunc, fixed: Fields) -> Variant:
+        plan = best_plan(TileSpace(program, arch, {}), fixed)
+        return Variant(_ALWAYS, plan, program.with_attr(PLAN_ATTRIBUTE, plan))
+
+    main = planned(func, requested_fields(func))
+    own = Program.of(func).owners
+    needs = tma_needs(legalise(main.program))
+    if not (doubts := {x: need for x, need in needs.items() if x in own and not proves(need)}):
+        return [main]
+    try:
+        # Copies by threads need registers, of which ping-pong leaves few.
+        fixed = {"dependent_launch": main.plan.dependent_launch, "ping_pong": False}
+        spare = planned(avoid_tma(func, arch, set(doubts)), fixed)
+    except (NoPlan, ScheduleError):  # Then the launcher refuses what TMA cannot address.
+        return [main]
+    return [replace(main, guard=all_of([*doubts.values()])), replace(spare, is_spare=True)]
 
 
 def _product_variants(problem: Problem, product: ProductShape, fixed: Fields) -> list[Variant]:

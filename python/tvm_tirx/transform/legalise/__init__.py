@@ -38,6 +38,7 @@ from .inline_tiles import inline_tiles
 from .lower_scaled_dots import lower_scaled_dots
 from .order_accesses import order_accesses
 from .pack_in_pieces import pack_in_pieces
+from .pad_rows import pad_rows
 from .pair_steps import pair_steps, paired_depths
 from .place_tiles import place_tiles
 from .promote_sums import promote_sums
@@ -51,6 +52,7 @@ type Step = Callable[[Program, str], tirx.Stmt]
 FORMAT_STEPS: tuple[Step, ...] = promote_sums, lower_scaled_dots, arrange_positions
 PLACEMENT_STEPS: tuple[Step, ...] = (
     separate_values,
+    pad_rows,
     start_sums,
     trim_dots,
     fit_operations,
