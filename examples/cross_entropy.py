@@ -20,8 +20,7 @@ def cross_entropy(M, N, dtype, block=4096):
             row_sum, picked = tile.zeros((1,), "float32"), tile.zeros((1,), "float32")
             for n in range(0, N, block):
                 column = n + tile.arange(block)
-                x = tile.load(X, [m, n], (block,)).astype("float32")
-                x = tile.where(column < N, x, -math.inf)
+                x = tile.load(X, [m, n], (block,), other=-math.inf).astype("float32")
                 new_max = tile.maximum(row_max, tile.max(x))
                 row_sum = row_sum * tile.exp(row_max - new_max) + tile.sum(tile.exp(x - new_max))
                 row_max = new_max

@@ -33,8 +33,7 @@ def online_softmax(M, N, dtype):
             row_max = tile.full((rows, 1), LOWEST, "float32")
             row_sum = tile.zeros((rows, 1), "float32")
             for n in range(0, N, block):
-                x = tile.load(X, [m * rows, n], (rows, block)).astype("float32")
-                x = tile.where(n + tile.arange(block) < N, x, -math.inf)
+                x = tile.load(X, [m * rows, n], (rows, block), other=-math.inf).astype("float32")
                 new_max = tile.maximum(row_max, tile.max(x, 1, keepdims=True))
                 row_sum *= tile.exp(row_max - new_max)
                 row_sum += tile.sum(tile.exp(x - new_max), 1, keepdims=True)

@@ -7,11 +7,14 @@ import math
 from dataclasses import replace
 
 import torch
+from examples import cumsum as cumsum_example
+from examples import dropout as dropout_example
 from examples import embedding_backward as embedding_example
 from examples import layer_norm as layer_norm_example
 from examples import linear_cross_entropy as loss_example
 from examples import paged_decode as decode_example
 from examples import rope as rope_example
+from examples import router as router_example
 from examples import softmax as softmax_example
 from examples import vector_add as add_example
 from torch.nn import functional
@@ -35,11 +38,15 @@ def _matrix(draw, widest=262_144):
     return max(draw.size(_FEWEST, _MOST) // columns, 1), columns
 
 
-def _case(inputs, function, ours, triton, moved_bytes=0, reference=None, **options):
-    """A case that moves `moved_bytes`, and does little else, is also set beside a copy."""
-    peers = {"Triton": triton, "torch.compile": compiled(function)}
+def _case(inputs, function, ours, triton, moved_bytes=0, reference=None):
+    """A case that moves `moved_bytes`, and does little else, is also set beside a copy.
+
+    It has a `reference` of its own where PyTorch's result would fail the check.
+    """
+    pytorch_peer = replace(compiled(function), is_checked=reference is None)
+    peers = {"Triton": triton, "torch.compile": pytorch_peer}
     peers |= device_copy(moved_bytes) if moved_bytes else {}
-    return Case(inputs, reference or function, {"tiles": ours}, peers, **options)
+    return Case(inputs, reference or function, {"tiles": ours}, peers)
 
 
 def _matmul(M, N, K):
@@ -63,10 +70,74 @@ def matmul(m, n, k):
     return Case(inputs, functional.linear, ours, pytorch(functional.linear))
 
 
-@kind((2**26,), draw=lambda draw: (draw.size(_FEWEST, _MOST, draw.choice([1, 1024])),))
+_vector = kind((2**26,), draw=lambda draw: (draw.size(_FEWEST, _MOST, draw.choice([1, 1024])),))
+
+
+@_vector
 def vector_add(n):
     ours = kernel(add_example.vector_add, n, DTYPE)
     return _case([normal(n), normal(n)], torch.add, ours, triton_peers.vector_add(), 6 * n)
+
+
+def _philox(seed, count):
+    """The uniform numbers of Philox4x32-10 (Salmon et al., SC 2011), from its first words."""
+    low, (a, b, c, d) = 2**32 - 1, (torch.arange(count, device=seed.device), 0, 0, 0)
+    keys = seed & low, seed >> 32
+    for _ in range(10):
+        left, right = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (right >> 32 ^ b ^ keys[0]) & low, right & low, left >> 32 ^ d, left & low
+        c, keys = (c ^ keys[1]) & low, (keys[0] + 0x9E3779B9, keys[1] + 0xBB67AE85)
+    return torch.minimum(a, low - a).float() * 4.6566127342e-10
+
+
+@_vector
+def dropout(n, p=0.25):
+    def reference(x, seed):
+        return torch.where(_philox(seed, n) > p, x / (1 - p), 0)
+
+    ours, inputs = kernel(dropout_example.dropout, n, p, DTYPE), [normal(n), torch.tensor([2024])]
+    return _case(
+        inputs,
+        lambda x, _: functional.dropout(x, p),
+        ours,
+        triton_peers.dropout(p),
+        4 * n,
+        reference,
+    )
+
+
+@kind((16384, 4096), draw=_matrix)
+def cumsum(m, n):
+    ours = kernel(cumsum_example.cumsum, m, n, DTYPE)
+    return _case([normal(m, n)], lambda x: x.cumsum(1), ours, triton_peers.cumsum(n), 4 * m * n)
+
+
+@kind(
+    (16384, 128, 8),
+    draw=lambda draw: (
+        draw.size(16, 65536),
+        draw.choice([16, 64, 128, 256]),
+        draw.choice([2, 4, 8]),
+    ),
+)
+def router(tokens, experts, k):
+    def peer(logits):
+        best, chosen = logits.topk(k)
+        return best.softmax(-1), chosen.int()
+
+    def reference(logits):
+        weights, chosen = peer(logits)
+        return weights, chosen.double()
+
+    # No two of a row are equal, since either order would then be right.
+    logits = torch.rand(tokens, experts).argsort() * (8 / experts) - 4
+    logits += torch.rand(tokens, experts) * (4 / experts)
+    ours, triton = (
+        kernel(router_example.router, tokens, experts, k),
+        triton_peers.router(experts, k),
+    )
+    case = _case([logits], peer, ours, triton)
+    return replace(case, reference=reference)
 
 
 def _softmax(make, m, n):
@@ -190,8 +261,5 @@ def linear_cross_entropy(m, n, k):
 
     inputs = [normal(m, k), weights(n, k), torch.randint(n, (m,), dtype=torch.int32)]
     ours = kernels(run, lambda: loss_example.linear_cross_entropy(m, n, k, DTYPE))
-    case = _case(inputs, peer, ours, triton_peers.linear_cross_entropy())
     # PyTorch rounds the logits to bf16, which the check of a float32 result does not allow for.
-    return replace(
-        case, peers=case.peers | {"torch.compile": replace(compiled(peer), is_checked=False)}
-    )
+    return _case(inputs, peer, ours, triton_peers.linear_cross_entropy(), reference=peer)

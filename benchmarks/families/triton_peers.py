@@ -78,6 +78,67 @@ def vector_add():
 
 
 @triton.jit
+def _dropout(X, Seed, Y, P: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(X + at, at < N).to(tl.float32)
+    tl.store(Y + at, tl.where(tl.rand(tl.load(Seed), at) > P, x * (1 / (1 - P)), 0), at < N)
+
+
+def dropout(p):
+    def run(x, seed, **c):
+        _dropout[(cdiv(len(x), c["BLOCK"]),)](x, seed, y := torch.empty_like(x), p, len(x), **c)
+        return y
+
+    return _tuned(run, _space(BLOCK=[1024, 4096], num_warps=[4, 8]))
+
+
+@triton.jit
+def _cumsum(X, Y, M: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    before = tl.zeros((ROWS, 1), tl.float32)
+    for n in range(0, N, BLOCK):
+        at, inside = _block(M, N, ROWS, BLOCK, tl.program_id(0), n)
+        x = tl.load(X + at, inside, 0).to(tl.float32)
+        tl.store(Y + at, before + tl.cumsum(x, 1), inside)
+        before += tl.sum(x, 1)[:, None]
+
+
+def cumsum(width):
+    def run(x, **c):
+        _cumsum[(cdiv(len(x), c["ROWS"]),)](x, y := torch.empty_like(x), *x.shape, **c)
+        return y
+
+    return _tuned(run, _row_space(width))
+
+
+@triton.jit
+def _router(
+    Logits, Weights, Chosen,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    at, inside = _block(M, N, ROWS, BLOCK, tl.program_id(0), 0)
+    logits = tl.load(Logits + at, inside, -float("inf"))
+    best, chosen = tl.zeros((ROWS, K), tl.float32), tl.zeros((ROWS, K), tl.int32)
+    for k in tl.static_range(K):
+        value, place = tl.max(logits, 1, return_indices=True)
+        logits = tl.where(tl.arange(0, BLOCK)[None, :] == place[:, None], -float("inf"), logits)
+        best = tl.where(tl.arange(0, K)[None, :] == k, value[:, None], best)
+        chosen = tl.where(tl.arange(0, K)[None, :] == k, place[:, None], chosen)
+    at, inside = _block(M, K, ROWS, K, tl.program_id(0), 0)
+    probs = tl.exp(best - tl.max(best, 1)[:, None])
+    tl.store(Weights + at, probs / tl.sum(probs, 1)[:, None], inside)
+    tl.store(Chosen + at, chosen, inside)
+
+
+def router(experts, k):
+    def run(x, **c):
+        weights, chosen = _floats(x, len(x), k), x.new_empty(len(x), k, dtype=torch.int32)
+        _router[(cdiv(len(x), c["ROWS"]),)](x, weights, chosen, *x.shape, k, **c)
+        return weights, chosen
+
+    return _tuned(run, _tiles(experts))
+
+
+@triton.jit
 def _softmax(X, Y, M: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     m = tl.program_id(0)
     if BLOCK >= N:
