@@ -8,14 +8,16 @@ from typing import Any, Self
 import tvm_ffi
 from tvm import tirx
 
-from .backend.cuda.hardware import SWIZZLE_BYTES
+from .backend.cuda.hardware import SM, SWIZZLE_BYTES
 from .errors import ScheduleError
 
 PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE = "tvm_tirx.plan", "tvm_tirx.schedule"
 MAX_SLOTS = 16  # of one ring; more hides no more latency
 
 _COUNTS: Sequence[Any] = range(1, 2**16)
+_POWERS = tuple(1 << power for power in range(SM.max_threads.bit_length()))
 _CHOICES: dict[str, Sequence[Any]] = {
+    "tile_m": range(1, 2**31),
     "tile_n": range(1, 2**31),  # A row kernel's may be a whole row.
     "start_m": range(2**31),
     "start_n": range(2**31),
@@ -23,6 +25,8 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "stream_k": range(2**16),
     **{f"prefetch_{side}": range(2**16) for side in "ab"},
     "consumers": (1, 2, 3),
+    "threads": (0, *_POWERS),
+    "items": _POWERS,
     "cta_group": (1, 2),
     "scheduler": ("persistent", "one_shot", "launch_control"),
     "band_axis": ("m", "n"),
@@ -89,6 +93,9 @@ class Plan(tvm_ffi.ObjectConvertible):
         copy_a, read_a, swizzle_a, transpose_a, and the same for b: Each side's `CopyKind`.
         stmatrix: Stage 16-bit outputs as matrices, and not an element at a time.
         fold: Each row that a row kernel reduces lies in this many rows of its tiles.
+        threads: In a kernel with no dot, so many of a CTA hold a work item's tiles, in the blocked
+            layout. `split_k` CTAs may share them. With 0, a kernel has roles and fragments.
+        items: The work items of one such CTA.
         start_m, start_n: Tiles are visited from the one that holds this index, and round again.
     """
 
@@ -129,6 +136,8 @@ class Plan(tvm_ffi.ObjectConvertible):
     prefetch_a: int = 0
     prefetch_b: int = 0
     clip: bool = False
+    threads: int = 0
+    items: int = 1
 
     def __post_init__(self) -> None:
         check_fields({k: v for k, v in vars(self).items() if v is not DEFAULTS[k]})
@@ -139,6 +148,11 @@ class Plan(tvm_ffi.ObjectConvertible):
     @property
     def cluster_size(self) -> int:
         return self.cluster_m * self.cluster_n * self.split_k
+
+    @property
+    def team_threads(self) -> int:
+        """All that hold one work item's blocked tiles."""
+        return self.threads * self.split_k
 
     @property
     def cooperating_consumers(self) -> int:
@@ -162,6 +176,7 @@ DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.f
 COPY_FIELDS = [f"{name}_{side}" for name in vars(TMA_COPY) for side in "ab"]
 # Only a product from plain loops takes these.
 PRODUCT_FIELDS = "swap", "split_k", "stream_k", "prefetch_a", "prefetch_b", "clip"
+BLOCKED_FIELDS = "threads", "items", "split_k", "dependent_launch"  # all that such a kernel has
 _VALUES = {name: (False, True) if kind is bool else _COUNTS for name, kind in _TYPES.items()}
 _VALUES |= _CHOICES
 

@@ -298,7 +298,7 @@ NOT_ON_A_GPU = {
     "if C[0, 0] > 0: tile.store(C, [0, 0], x)": "cannot give a scalar",
     "s = C[0, 0]\ntile.store(C, [0, 0], x + s)": "cannot give a scalar",
     "tile.store(C, [T.int32(C[0, 0]), 0], x)": "cannot give a scalar",
-    "tile.store(C, [0, 0], tile.sum(tile.zeros((8, 8192)) + n, 1))": "the limit is 4096",
+    "tile.store(C, [0, 0], tile.sum(tile.load(A, [n, 0], (8, 2**20)), 1))": "the limit is 256",
     "tile.store(C, [0, 0], tile.load(A, [0, 0], (256, 64)) @ tile.load(A, [0, 0], (64, 256)))": (
         "needs .* registers"
     ),

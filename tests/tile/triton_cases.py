@@ -320,6 +320,32 @@ def as_triton_spells_it(
         tl.store(out, [offsets], tl.fma(y, -3.0, 2 * x).to(out.dtype), mask)
 
 
+@Case.of(
+    gives(lambda a, b, picks, _: np.pad(a, ((0, 9), (0, 0)))[picks] @ b),
+    1e-4,
+    picks=between(0, 159),
+)
+@T.prim_func
+def a_product_by_offsets(
+    A: T.Buffer((ROWS, 200), F16),
+    B: T.Buffer((200, 72), F16),
+    picks: T.Buffer((ROWS,), "int64"),
+    out: T.Buffer((ROWS, 72), F32),
+):
+    for m in T.parallel(tl.cdiv(ROWS, 128)):
+        for n in T.parallel(2):
+            rows, columns = m.to(tl.int64) * 128 + tl.arange(0, 128), n * 64 + tl.arange(0, 64)
+            steps, total = tl.arange(0, 64), tl.zeros((128, 64), dtype=tl.float32)
+            picked = tl.load(picks, [rows])
+            for k in tl.range(0, tl.cdiv(200, 64), num_stages=3):
+                ks, left = k * 64 + steps, 200 - k * 64
+                a = tl.load(A, [picked[:, None], ks], mask=steps[None, :] < left, other=0.0)
+                b = tl.load(B, [ks[:, None], columns[None, :]], mask=steps[:, None] < left)
+                total = tl.dot(a, b, total, out_dtype=tl.float32)
+            inside = (rows[:, None] < ROWS) & (columns[None, :] < 72)
+            tl.store(out, [rows[:, None], columns[None, :]], total, mask=inside)
+
+
 @Case.of(gives(lambda x, _: np.stack([np.sin(64 * x), np.cos(64 * x)])), 2e-7)
 @T.prim_func
 def sine_and_cosine(X: T.Buffer((8, 32), F32), out: T.Buffer((2, 8, 32), F32)):

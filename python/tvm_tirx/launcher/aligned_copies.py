@@ -1,4 +1,4 @@
-"""Give TMA an aligned copy of each tensor whose address it cannot take.
+"""Give TMA, and 16-byte accesses, an aligned copy of each tensor whose address they cannot take.
 
     encode(map, C.data); kernel(map)      C_start = make_stand_in(C) if misaligned(C) else C.data
                                       ->  encode(map, C_start); kernel(map)
@@ -19,7 +19,8 @@ from ..ir.host_queries import Address, Device
 from ..tile_ir import tensors
 from ..tile_ir.ops import VECTORS, Elementwise, Load, Store, tile_ops
 from ..tile_ir.program import mapped_tensors
-from ..transform.kernel import DEVICE_ENTRY
+from ..transform.kernel import DEVICE_ENTRY, plan_of
+from ..transform.tensor_runs import vector_tensors
 
 
 def use_aligned_copies(func: tirx.PrimFunc, program: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -32,6 +33,8 @@ def use_aligned_copies(func: tirx.PrimFunc, program: tirx.PrimFunc) -> tirx.Prim
     allocations = collect(program.body, tirx.AllocBuffer)
     by_vectors = {x.buffer for x in allocations if VECTORS in x.annotations}
     views |= {x.value.source for x in ops if isinstance(x, Elementwise) and x.tile in by_vectors}
+    if plan_of(program).threads:
+        views |= vector_tensors(program)
 
     def rewrite(block: tirx.Stmt) -> Code:
         body = statements(block)

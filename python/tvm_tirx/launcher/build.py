@@ -8,7 +8,6 @@ The kernel also gains the maps' prefetch, and the wait of a dependent launch.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -43,9 +42,9 @@ def build_launcher(func: tirx.PrimFunc) -> tirx.PrimFunc:
     kernel = kernel.with_device(map_operations(seq(kernel.device), TensorMap | PlacedMap, by_value))
     data = {s.buffer: s.data for s in kernel.host if isinstance(s, tirx.DeclBuffer)}
     encode = [_encode(m, handle, data.get(m.tensor, m.tensor.data)) for m, handle in maps.values()]
-    device = _with_launch_steps(kernel, [handle for _, handle in maps.values()])
-    one_cta_an_sm = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, seq(device))
-    launch = replace(kernel, device=[one_cta_an_sm]).region()
+    device = seq(_with_launch_steps(kernel, [handle for _, handle in maps.values()]))
+    one_cta_an_sm = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, device)
+    launch = kernel.with_device(device if kernel.plan.threads else one_cta_an_sm).region()
     binds = [stmt for stmt in kernel.host if isinstance(stmt, tirx.Bind)]
     body = seq(
         (stmt for stmt in kernel.host if isinstance(stmt, tirx.Bind | tirx.AssertStmt)),
@@ -84,6 +83,10 @@ def _when_hidden(guard: ir.Expr, then: Code, otherwise: Code) -> tirx.Stmt:
 
 def _with_launch_steps(kernel: Kernel, handles: list[ir.Var]) -> Iterator[Code]:
     """Add the prefetch of the maps, and the wait for the previous kernel ("griddepcontrol")."""
+    if kernel.plan.threads:
+        wait = after_previous_kernel() if kernel.plan.dependent_launch else None
+        yield kernel.with_preamble(wait).device
+        return
     if kernel.plan.prefetch_descriptors:
         prefetch = [ptx("prefetch.tensormap", T.address_of(handle)) for handle in handles]
         kernel = kernel.with_preamble(when(kernel.warp == 1, elected(prefetch)))

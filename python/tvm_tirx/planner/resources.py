@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..backend.cuda import hardware
-from ..backend.cuda.warps import SUBTILE_BYTES, WARPGROUP_WARPS, has_tensor_memory
+from ..backend.cuda.warps import SUBTILE_BYTES, WARP_THREADS, WARPGROUP_WARPS, has_tensor_memory
 from ..plan import MAX_SLOTS, CopyKind, Plan
 from ..tile_ir.registers import wgmma_registers
 from ..tile_ir.stream_k import MOST_SUBTILES, counters_a_tile
@@ -50,7 +50,11 @@ def memory_violations(plan: Plan, work: Work, arch: str) -> Iterator[str]:
 
 def violations(plan: Plan, arch: str) -> Iterator[str]:
     """The rules that the plan breaks whatever the kernel is."""
-    if not has_tensor_memory(arch):
+    if plan.threads:
+        yield from _team_violations(plan)
+    elif plan.items > 1:
+        yield f"items={plan.items} needs the blocked layout, and so threads"
+    elif not has_tensor_memory(arch):
         for name, only in (("cta_group", 1), ("accumulators", 1)):
             if getattr(plan, name) != only:
                 yield f"{name}={getattr(plan, name)} needs Blackwell; the limit on {arch} is 1"
@@ -76,6 +80,14 @@ def violations(plan: Plan, arch: str) -> Iterator[str]:
         yield from _stream_violations(plan)
     if plan.eviction_c != "normal" and not plan.store_stages:
         yield "only a TMA store takes a hint, which needs store_stages of at least 1"
+
+
+def _team_violations(plan: Plan) -> Iterator[str]:
+    threads, limit = plan.threads * plan.items, hardware.SM.max_threads
+    if not WARP_THREADS <= threads <= limit:
+        yield f"threads x items is {threads}, and a CTA has from {WARP_THREADS} to {limit} threads"
+    if plan.split_k > 1 and (plan.items > 1 or plan.split_k.bit_count() > 1):
+        yield f"split_k={plan.split_k} must be a power of two, and needs items=1"
 
 
 def _stream_violations(plan: Plan) -> Iterator[str]:

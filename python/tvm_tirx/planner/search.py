@@ -11,9 +11,10 @@ from ..errors import ScheduleError
 from ..plan import MAX_SLOTS, Plan
 from ..tile_ir.tensors import LINE_BYTES
 from . import resources
+from .blocked import estimate_team_us, most_registers
 from .cost import estimate_us
 from .machines import machine_of
-from .work import Fields, PlanSpace, Work, ceil_div
+from .work import Fields, PlanSpace, TeamWork, Work, ceil_div
 
 # More in flight than hides the latency only crowds DRAM, and takes longer to set up.
 _DEPTH_IN_FLIGHT, _BYTES_IN_FLIGHT = 896, 96 << 10  # with dots, and without
@@ -73,6 +74,10 @@ def _candidate(space: PlanSpace, chosen: Fields, number: int) -> Candidate | tup
     for broken in chain(resources.violations(plan, arch), space.violations(plan)):
         return plan, broken
     work = space.work(plan)
+    if isinstance(work, TeamWork):
+        spills = max(0, work.registers - most_registers(plan, arch))
+        time = estimate_team_us(plan, work, machine_of(arch), arch)
+        return Candidate(False, spills, time, number, plan)
     derived = _rings(plan, work, space, chosen) | _order(plan, work, arch, chosen)
     derived |= _prefetch(plan, work)
     plan = replace(plan, **{name: value for name, value in derived.items() if name not in chosen})

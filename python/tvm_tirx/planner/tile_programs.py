@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from math import prod
 from typing import Any
 
-from tvm import ir, sym, tirx
+from tvm import ir, tirx
 
 from ..backend.cuda.hardware import SM
 from ..backend.cuda.warps import divide_registers, has_tensor_memory, mma_rows
 from ..errors import ScheduleError
-from ..ir import collect, map_blocks, statements, variables
+from ..ir import collect, variables
 from ..plan import COPY_FIELDS, DEFAULTS, PLAN_ATTRIBUTE, PRODUCT_FIELDS, Plan
 from ..tile_ir import ops
 from ..tile_ir.copies import is_matrix
@@ -23,10 +23,18 @@ from ..tile_ir.registers import CONSUMER_ROWS, live_registers, sum_registers
 from ..tile_ir.scalars import dependents, runs_in_step
 from ..transform.legalise import legalise, paired_depths
 from .resources import slot_bytes
-from .work import Fields, Sizes, Transfer, Work, ceil_div, estimate, options
+from .work import (
+    TYPICAL_TRIPS,
+    Fields,
+    Sizes,
+    Transfer,
+    Work,
+    ceil_div,
+    estimate,
+    options,
+    trips_of,
+)
 
-_TYPICAL_TRIPS = 32  # of a loop whose extent only a launch can tell
-_MOST_TRIPS = 4096  # A bound up to this is the program's own, and not that of a type.
 _BY_EACH_COPY = (*COPY_FIELDS, "eviction_a", "eviction_b", "eviction_c", "stmatrix", "fold")
 _ARITHMETIC = ir.Call, tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max, tirx.Select
 
@@ -66,8 +74,7 @@ class _LegalForm:
             self.program.body,
             dict(zip("mn", self.program.grid[-2:], strict=True)),
         )
-        self._trips: dict[TileOp, int] = {}
-        self._count_trips(self.body, 1)
+        self._trips = trips_of(self.body, sizes)
         self.ops, self.mapped = list(self._trips), mapped_tensors(self.body)
         self.dots = [op for op in self.ops if isinstance(op, Dot)]
         self.tile_k = parts * max((dot.depth for dot in self.dots), default=1)
@@ -122,7 +129,7 @@ class _LegalForm:
             yield f"cta_group=2 needs {reason}"
 
     def work(self, plan: Plan) -> Work:
-        *batch, m, n = (estimate(x.extent, self.sizes, _TYPICAL_TRIPS) for x in self.program.grid)
+        *batch, m, n = (estimate(x.extent, self.sizes, TYPICAL_TRIPS) for x in self.program.grid)
         trips, consumers = self._trips, plan.cooperating_consumers
         in_registers = [] if has_tensor_memory(self.arch) else [dot.result for dot in self.dots]
         steps = max(trips[op] for op in self.dots or self.ops)
@@ -157,19 +164,6 @@ class _LegalForm:
             mma_width=max((shape(dot.result)[1] for dot in self.dots), default=0),
             **self._memory(plan),
         )
-
-    def _count_trips(self, block: tirx.Stmt, trips: int) -> None:
-        """Note each operation in `block`, with how often a work item runs it."""
-        for stmt in statements(block):
-            if op := ops.as_tile_op(stmt):
-                self._trips[op] = trips
-                continue
-            times = _TYPICAL_TRIPS if isinstance(stmt, tirx.While) else 1
-            if isinstance(stmt, tirx.For):
-                most = sym.Analyzer().const_int_bound(stmt.extent).max_value
-                typical = max(most, 1) if most <= _MOST_TRIPS else _TYPICAL_TRIPS
-                times = estimate(stmt.extent, self.sizes, typical)
-            map_blocks(stmt, partial(self._count_trips, trips=trips * times))
 
     @cached_property
     def _threads_fill_slots(self) -> bool:

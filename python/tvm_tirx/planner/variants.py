@@ -20,6 +20,7 @@ from ..tiling.products import product_program
 from ..tiling.row_kernels import row_kernel_program
 from ..transform.legalise import legalise
 from ..transform.legalise.avoid_tma import avoid_tma, tma_needs
+from .blocked import BlockedSpace, is_blocked, with_aligned_sizes
 from .portfolio import Choice, Span, portfolio
 from .products import ProductSpace
 from .products.describe import describe
@@ -47,6 +48,8 @@ class Variant:
 
 def space_of(source: Source, arch: str, sizes: Sizes) -> PlanSpace:
     if not isinstance(source, Problem):
+        if is_blocked(source):
+            return BlockedSpace(with_aligned_sizes(source)[1], arch, sizes)
         return TileSpace(_main_program(source, arch), arch, sizes)
     if not source.contractions:
         return RowSpace(source, arch, sizes)
@@ -59,6 +62,8 @@ def fixed_fields(source: Source) -> Fields:
 
 def plan_variants(source: Source, arch: str) -> list[Variant]:
     if not isinstance(source, Problem):
+        if is_blocked(source):
+            return _blocked_variants(source, arch)
         return _tile_variants(_main_program(source, arch), arch)
     space, fixed = space_of(source, arch, {}), fixed_fields(source)
     if isinstance(space, ProductSpace):
@@ -99,6 +104,17 @@ def _tile_variants(func: tirx.PrimFunc, arch: str) -> list[Variant]:
     except (NoPlan, ScheduleError):  # Then the launcher refuses what TMA cannot address.
         return [main]
     return [replace(main, guard=all_of([*doubts.values()])), replace(spare, is_spare=True)]
+
+
+def _blocked_variants(program: tirx.PrimFunc, arch: str) -> list[Variant]:
+    """One for symbolic sizes that suit 16-byte accesses, and a spare for the others."""
+
+    def variant(guard: ir.Expr, func: tirx.PrimFunc, is_spare: bool = False) -> Variant:
+        plan = best_plan(BlockedSpace(func, arch, {}), fixed_fields(program))
+        return Variant(guard, plan, func.with_attr(PLAN_ATTRIBUTE, plan), is_spare)
+
+    main = variant(*with_aligned_sizes(program))
+    return [main] if proves(main.guard) else [main, variant(_ALWAYS, program, True)]
 
 
 def _product_variants(problem: Problem, product: ProductShape, fixed: Fields) -> list[Variant]:

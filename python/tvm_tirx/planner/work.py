@@ -4,15 +4,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from ..backend.cuda.warps import Registers
-from ..ir import constant, simplify, substitute, variables
+from ..ir import constant, map_blocks, simplify, statements, substitute, variables
 from ..plan import Plan
+from ..tile_ir.ops import TileOp, as_tile_op
 from ..tile_ir.tensors import LINE_BYTES
 
 type Fields = Mapping[str, Any]
 type Sizes = Mapping[str, int]  # example values of symbolic sizes, by name
+
+TYPICAL_TRIPS = 32  # of a loop whose extent only a launch can tell
+_MOST_TRIPS = 4096  # A bound up to this is the program's own, and not that of a type.
 
 
 class Transfer(NamedTuple):
@@ -104,6 +108,23 @@ class Work:
         return rows, ceil_div(self.n, plan.tile_n * plan.cluster_n)
 
 
+class TeamWork(NamedTuple):
+    """The work of a kernel in the blocked layout, for each of its `items`.
+
+    Attributes:
+        size_bytes: What an item loads and stores.
+        instructions, registers: Of one thread.
+        waits, barriers: How often in turn it waits for memory, and for the other warps.
+    """
+
+    items: int
+    size_bytes: int
+    instructions: float
+    waits: int
+    barriers: int
+    registers: int
+
+
 class PlanSpace(Protocol):
     """The plans that one kernel could have."""
 
@@ -119,7 +140,7 @@ class PlanSpace(Protocol):
     def violations(self, plan: Plan) -> Iterator[str]:
         """The kernel's own rules that the plan breaks. Only the first counts."""
 
-    def work(self, plan: Plan) -> Work:
+    def work(self, plan: Plan) -> Work | TeamWork:
         """The work of a plan that breaks none, whatever the lengths of its rings."""
 
 
@@ -136,3 +157,20 @@ def estimate(extent: ir.Expr, sizes: Sizes, typical: int) -> int:
     known = {x: constant(sizes[x.name], x.ty.dtype) for x in variables(extent) if x.name in sizes}
     value = simplify(substitute(extent, known)) if known else extent
     return max(1, value.value) if isinstance(value, tirx.IntImm) else typical
+
+
+def trips_of(block: tirx.Stmt, sizes: Sizes, trips: int = 1) -> dict[TileOp, int]:
+    """Each operation in `block`, with how often a work item runs it."""
+    found: dict[TileOp, int] = {}
+    for stmt in statements(block):
+        if op := as_tile_op(stmt):
+            found[op] = trips
+            continue
+        times = TYPICAL_TRIPS if isinstance(stmt, tirx.While) else 1
+        if isinstance(stmt, tirx.For):
+            most = sym.Analyzer().const_int_bound(stmt.extent).max_value
+            times = estimate(
+                stmt.extent, sizes, max(most, 1) if most <= _MOST_TRIPS else TYPICAL_TRIPS
+            )
+        map_blocks(stmt, lambda body: found.update(trips_of(body, sizes, trips * times)))  # noqa: B023
+    return found

@@ -16,6 +16,7 @@ from ..planner.variants import space_of
 from ..problem import Problem
 from ..problem.graph import as_text
 from ..tile_ir.ops import Dot, is_tile, shape
+from ..transform.blocked_layout import SPREADS, BlockedLayout
 from ..transform.channels import Channel, channels_of
 from ..transform.kernel import Kernel
 from ..transform.layouts import SharedLayout
@@ -63,11 +64,13 @@ class Anatomy:
         parts = {
             "Why this plan": self._reasons(),
             "Roles": self._roles(),
+            "Blocked tiles": self._blocked_tiles(),
             "Channels": self._channels(),
             "Budgets": self._budgets(),
             "Descriptors": self._descriptors(),
         }
-        return {title: list(dict.fromkeys(lines)) for title, lines in parts.items()}
+        found = {title: list(dict.fromkeys(lines)) for title, lines in parts.items()}
+        return {title: lines for title, lines in found.items() if lines}
 
     def _reasons(self) -> Iterator[str]:
         # A user's program carries the whole plan by now, and its source only what they fixed.
@@ -78,12 +81,26 @@ class Anatomy:
             yield f"{rival.microseconds:8.1f} us  {rival.plan}"
 
     def _roles(self) -> Iterator[str]:
+        if (plan := self.kernel.plan).threads:
+            yield f"one for all: {plan.team_threads} threads to a work item, {plan.items} to a CTA"
+            return
         warps, consumers = warps_by_role(self.kernel), self.kernel.plan.consumers
         helpers = -(-sum(warps.values()) // WARPGROUP_WARPS) - consumers
         registers = divide_registers(self.kernel.arch, consumers, helpers, WarpRole.COPIER in warps)
         for role, count in warps.items():
             each = registers.consumer if role is WarpRole.CONSUMER else registers.helper
             yield f"{role}: {count} warp{'s' * (count > 1)}, up to {each} registers a thread"
+
+    def _blocked_tiles(self) -> Iterator[str]:
+        for tile, allocation in self.kernel.allocations.items():
+            if SPREADS in allocation.annotations:
+                rows, columns = BlockedLayout.of(allocation).axes
+                threads, vector = (
+                    f"{rows.threads} x {columns.threads}",
+                    rows.vector * columns.vector,
+                )
+                spread = f"over {threads} threads, in vectors of {vector}"
+                yield f"{described(tile)}: {'exchanged' if tile.scope() == 'shared' else spread}"
 
     def _channels(self) -> Iterator[str]:
         for channel, rings in self.channels.items():
@@ -96,7 +113,7 @@ class Anatomy:
     def _budgets(self) -> Iterator[str]:
         kernel, limits = self.kernel, hardware.limits(self.kernel.arch)
         notes = collect(kernel.device, tirx.AttrStmt)
-        used = next(int(x.value) for x in notes if x.attr_key == "tirx.dyn_smem_bytes")
+        used = sum(int(x.value) for x in notes if x.attr_key == "tirx.dyn_smem_bytes")
         yield f"shared memory: {used} of {limits.shared_bytes} bytes"
         if columns := kernel.func.attrs.get(TENSOR_MEMORY_COLUMNS):
             yield f"tensor memory: {int(columns)} of {limits.tensor_memory_columns} columns"

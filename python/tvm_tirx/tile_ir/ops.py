@@ -15,12 +15,14 @@ from ..errors import ScheduleError
 from ..ir import Operation, Statement, as_operation, collect, proves
 from ..ir.rewrite import map_operations
 
-TILE_SCOPES = ("tile", "shared", "tmem", "fragment", "packed")
+TILE_SCOPES = ("tile", "shared", "tmem", "fragment", "packed", "blocked")
 # Notes on a tile's allocation: the length of its ring, where the plan does not give it, and the
 # step for which threads exchange it. The tiles of all such steps take turns in one slot.
 SLOTS, EXCHANGE = "slots", "exchange"
 # Notes on a tile that threads copy: from a tensor 16 bytes at a time, or from a tile by ldmatrix.
 VECTORS, MATRICES = "vectors", "matrices"
+EVICTION = "eviction"  # A note on a tile that threads load to registers: that of its `Load`.
+COMBINERS = {"sum": tirx.Add, "max": tirx.Max, "min": tirx.Min}
 PACKED_SLOTS = 2  # of an A that threads can write to tensor memory ahead of the dots
 
 
@@ -287,6 +289,7 @@ class Scan(Operation):
 
     The left operand is the one that comes first, which with `reverse` has the higher index. All
     have one shape. A tile has the dtype of its source, of at least 32 bits, and is no source.
+    With `by_warps`, it starts again at each run of a blocked tile's axis that lies in one warp.
     """
 
     tiles: tuple[tirx.Buffer, ...]
@@ -294,18 +297,21 @@ class Scan(Operation):
     combiner: Combiner
     axis: int
     reverse: bool = False
+    by_warps: bool = False
 
 
 class ReduceWith(Operation):
     """`tiles` are `sources` combined along `axis`, where their extent is 1, in any fixed order.
 
-    The combiner commutes, but for rounding. The dtypes are as in `Scan`.
+    The combiner commutes, but for rounding. The dtypes are as in `Scan`. With `by_warps`, the tiles
+    have a result for each warp along the axis of blocked sources, which is that of its own terms.
     """
 
     tiles: tuple[tirx.Buffer, ...]
     sources: tuple[tirx.Buffer, ...]
     combiner: Combiner
     axis: int
+    by_warps: bool = False
 
 
 class Extract(Operation):

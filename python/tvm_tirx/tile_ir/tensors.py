@@ -73,8 +73,14 @@ def may_exceed_int32(index: ir.Expr) -> bool:
 
 def saturated(index: ir.Expr) -> ir.Expr:
     """An int32 cast of an origin, such that one far beyond a tensor does not wrap round into it."""
-    if not (isinstance(index, tirx.Cast) and may_exceed_int32(wide := index.value)):
-        return index
+    is_wide = isinstance(index, tirx.Cast) and may_exceed_int32(index.value)
+    return clamped(index.value) if is_wide else index
+
+
+def clamped(wide: ir.Expr) -> ir.Expr:
+    """An index as an int32 that is beyond a tensor's edges if the index is."""
+    if wide.ty.dtype.bits <= 32:
+        return constant(wide)
     least = 0 if str(wide.ty).startswith("uint") else -MAX_EXTENT
     low, high = (constant(limit, wide.ty.dtype) for limit in (least, MAX_EXTENT))
     return constant(tirx.min(tirx.max(wide, low), high))

@@ -10,6 +10,7 @@ Before, and after with `cluster_m=2`:
 
 Each work item is a cluster's worth of tiles, and items run through the grid in bands. A load that
 several CTAs of a cluster would repeat is marked as shared, and a pair of CTAs halves its B tiles.
+A kernel in the blocked layout shares no loads, so it only numbers its work items.
 """
 
 from dataclasses import replace
@@ -23,6 +24,7 @@ from ..ir import (
     constant,
     divide,
     proves,
+    seq,
     simplify,
     statements,
     substitute,
@@ -43,6 +45,8 @@ from .work_sources import Pinned, StreamK, WorkSource
 def distribute(func: tirx.PrimFunc) -> tirx.PrimFunc:
     plan = plan_of(func)
     program = Program.of(func)
+    if plan.threads:
+        return _to_teams(program, plan)
     loops, body = program.grid[:], program.body
     split = loops.pop() if plan.split_k > 1 else None
     *batch, m, n = loops
@@ -85,6 +89,28 @@ def distribute(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
     device = rank_id if plan.cluster_size > 1 else None, source.device(binds)
     return Kernel(func, statements([program.views, source.host()]), statements(device)).to_func()
+
+
+def _to_teams(program: Program, plan: Plan) -> tirx.PrimFunc:
+    """A CTA or a cluster for every `items` work items, in the grid's own order."""
+    clusters, work = tirx.Var("clusters", "int32"), tirx.Var("work", "int32")
+    items = simplify(prod((constant(loop.extent) for loop in program.grid), start=constant(1)))
+    body, binds, outer = program.body, [], work
+    for loop in reversed(program.grid):
+        outer, index = (None, outer) if loop is program.grid[0] else divide(outer, loop.extent)
+        binds.append(tirx.Bind(loop.loop_var, Pinned(index).call()))
+    if not proves(items % plan.items == 0):  # Those past the end still shuffle and meet the others.
+        body = map_ops(
+            body, lambda x: replace(x, enabled=work < items) if isinstance(x, Store) else x
+        )
+    count = tirx.Select(items > 0, (items - 1) // plan.items + 1, 0) if plan.items > 1 else items
+    device = (
+        scope_id("rank", plan.split_k, "cluster", "cta") if plan.split_k > 1 else None,
+        scope_id("cta", clusters * plan.split_k, "kernel", "cta"),
+        tirx.For(work, 0, items, tirx.ForKind.PARALLEL, seq(binds, body)),
+    )
+    host = statements([program.views, tirx.Bind(clusters, count)])
+    return Kernel(program.func, host, statements(device)).to_func()
 
 
 def _rotated(index: ir.Expr, first: int, count: ir.Expr) -> ir.Expr:

@@ -68,7 +68,7 @@ class Kernel:
 
     @property
     def has_tensor_memory(self) -> bool:
-        return has_tensor_memory(self.arch)
+        return has_tensor_memory(self.arch) and not self.plan.threads
 
     @cached_property
     def ops(self) -> list[TileOp]:

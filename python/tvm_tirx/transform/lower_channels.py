@@ -107,6 +107,12 @@ def _lower(stmt: tirx.Evaluate, kernel: Kernel, rings: dict[str, "_Ring"]) -> Co
             return wait, tirx.BufferStore(ring.draining.state, phase ^ 1, [1])
         case ops.PassTurn():
             return elected(_arrive(rings[ops.TURN].full(1 - kernel.consumer)))
+        case SyncConsumers() if kernel.plan.split_k > 1 and kernel.plan.threads:
+            return ptx("barrier.cluster.arrive.release.aligned"), ptx(
+                "barrier.cluster.wait.acquire.aligned"
+            )
+        case SyncConsumers() if kernel.plan.threads:
+            return T.cuda.cta_sync() if kernel.plan.threads > WARP_THREADS else T.cuda.warp_sync()
         case SyncConsumers():
             plan = kernel.plan
             threads = plan.cooperating_consumers * WARPGROUP_WARPS * WARP_THREADS
@@ -335,7 +341,7 @@ def _rendezvous(kernel: Kernel, cluster: bool) -> Iterator[Code]:
     """Synchronise the CTA or the cluster, and show new barriers to TMA and to the cluster."""
     if kernel.has_tensor_memory:
         yield ptx("tcgen05.fence::before_thread_sync")
-    yield ptx("fence.mbarrier_init.release.cluster")
+    yield None if kernel.plan.threads else ptx("fence.mbarrier_init.release.cluster")
     if cluster:
         yield ptx("barrier.cluster.arrive.relaxed.aligned"), ptx("barrier.cluster.wait.aligned")
     else:

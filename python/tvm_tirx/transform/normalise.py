@@ -28,6 +28,7 @@ from ..tile_ir.ops import (
 from ..tile_ir.program import Program, mapped_tensors
 from ..tile_ir.scalars import is_scalar_statement, resolve_scalars
 from ..tile_ir.tensors import saturated
+from .find_blocks import find_blocks
 from .remove_jumps import remove_jumps
 
 
@@ -57,7 +58,7 @@ def normalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
     grid += [_parallel(tirx.Var("unit", "int32"), 1) for _ in range(len(grid), 2)]
     program = Program(func, views, grid, body)
     _check_scalars(body, program.stored_by(body))
-    return program.to_func()
+    return replace(program, body=find_blocks(program)).to_func()
 
 
 def with_saturated_origins(body: tirx.Stmt) -> tirx.Stmt:

@@ -11,6 +11,7 @@ The planner only estimates these sizes. Here they are exact, and an excess raise
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+import tvm_ffi
 from tvm import tirx
 from tvm.script import tirx as T
 
@@ -18,11 +19,12 @@ from ..backend.cuda import hardware
 from ..backend.cuda.hardware import SM
 from ..backend.cuda.warps import mma_rows
 from ..errors import ScheduleError
-from ..ir import Code, as_operation
+from ..ir import Code, as_operation, seq
 from ..tile_ir.ops import EXCHANGE, Dot, is_tile, shape
 from .channels import STAGING, Channel, channels_of
 from .kernel import Kernel
 from .layouts import SharedLayout
+from .tensor_runs import VECTOR_BYTES
 
 TENSOR_MEMORY_COLUMNS = "tvm_tirx.tensor_memory_columns"
 TENSOR_MEMORY_MAILBOX = "tvm_tirx.tensor_memory_mailbox"
@@ -56,6 +58,8 @@ def plan_memory(func: tirx.PrimFunc) -> tirx.PrimFunc:
     limits = hardware.limits(kernel.arch)
     shared = _Arena("shared memory", "bytes", limits.shared_bytes)
     tensor = _Arena("tensor memory", "columns", limits.tensor_memory_columns)
+    if kernel.plan.threads:
+        return _for_exchanges(kernel, shared).to_func()
     channels = channels_of(kernel)
 
     rings = [s for s in kernel.device if isinstance(s, tirx.AllocBuffer) and is_tile(s.buffer)]
@@ -97,16 +101,41 @@ def plan_memory(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return kernel.to_func().with_attr(attributes)
 
 
-def _overlaid(exchanges: list[tirx.AllocBuffer], shared: _Arena) -> dict[tirx.Buffer, tirx.Stmt]:
+def _for_exchanges(kernel: Kernel, shared: _Arena) -> Kernel:
+    """A blocked kernel has no rings. A tile in shared memory has a slot for each item."""
+    tiles, items = (
+        [x for x in kernel.allocations.values() if x.buffer.scope() == "shared"],
+        kernel.plan.items,
+    )
+    placed = _overlaid([tile for tile in tiles if EXCHANGE in tile.annotations], shared, items)
+    for tile in (tile for tile in tiles if tile.buffer not in placed):
+        step = -(-SharedLayout.of(tile).size_bytes // VECTOR_BYTES) * VECTOR_BYTES
+        notes = {"offset": shared.take(tile.buffer.name, step * items, VECTOR_BYTES), "step": step}
+        placed[tile.buffer] = tirx.AllocBuffer(tile.buffer, {**tile.annotations, **notes})
+    shared.check()
+    body = tvm_ffi.structural_map(
+        seq(kernel.device), (tirx.AllocBuffer, lambda x: placed.get(x.buffer, x))
+    )
+    return kernel.with_device(body).with_preamble(_pool(shared.used) if tiles else None)
+
+
+def _overlaid(
+    exchanges: list[tirx.AllocBuffer], shared: _Arena, slots: int = 1
+) -> dict[tirx.Buffer, tirx.Stmt]:
     """Only one step's tiles are exchanged at a time, so each step's start at the same place."""
     placed, sizes = {}, Counter[int]()
     for ring in exchanges:
         step = int(ring.annotations[EXCHANGE])
-        notes = {**ring.annotations, "offset": shared.used + sizes[step], "step": 0}
-        placed[ring.buffer] = tirx.AllocBuffer(ring.buffer, notes)
-        sizes[step] += (
+        size = (
             -(-SharedLayout.of(ring).size_bytes // _WIDEST_SWIZZLE_PERIOD) * _WIDEST_SWIZZLE_PERIOD
         )
+        notes = {
+            **ring.annotations,
+            "offset": shared.used + sizes[step],
+            "step": size * (slots > 1),
+        }
+        placed[ring.buffer] = tirx.AllocBuffer(ring.buffer, notes)
+        sizes[step] += size * slots
     if sizes:
         shared.take("exchanges between threads", max(sizes.values()), 1)
     return placed

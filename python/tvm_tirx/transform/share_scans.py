@@ -34,6 +34,8 @@ _LONGEST_RUN = 16  # of one lane, that is worth unrolling
 
 def share_scans(func: tirx.PrimFunc) -> tirx.PrimFunc:
     kernel = Kernel.of(func)
+    if 0 < kernel.plan.threads < WARP_THREADS:  # A warp's lanes then have different work items.
+        return func
     return kernel.with_device(_share(seq(kernel.device), kernel.lane, [])).to_func()
 
 

@@ -15,7 +15,8 @@ After:
         scale = next_scale; next_scale = SA[m * 128 + i, k + 1]
         total = total + partial * scale
 
-`legalise_formats` runs first, and then `PLACEMENT_STEPS`. A step returns a work item's new body.
+`legalise_formats` runs first, and then `PLACEMENT_STEPS`. A kernel in the blocked layout takes
+`BLOCKED_STEPS` instead. A step returns a work item's new body.
 """
 
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from ...target import architecture
 from ...tile_ir.mma import ALLOW_TF32
 from ...tile_ir.program import OWN_ELEMENTS, Program
 from .arrange_positions import arrange_positions
+from .block_tiles import block_operations, inline_indices, load_to_registers
 from .choose_copies import choose_copies, follow_hints, read_vectors
 from .decode_narrow_tiles import decode_narrow_tiles
 from .expand_scans import expand_scans
@@ -49,6 +51,7 @@ from .start_sums import start_sums
 
 type Step = Callable[[Program, str], tirx.Stmt]
 
+_BLOCKED = "blocked"
 FORMAT_STEPS: tuple[Step, ...] = promote_sums, lower_scaled_dots, arrange_positions
 PLACEMENT_STEPS: tuple[Step, ...] = (
     separate_values,
@@ -67,11 +70,19 @@ PLACEMENT_STEPS: tuple[Step, ...] = (
     pack_in_pieces,
     follow_hints,
 )
+BLOCKED_STEPS: tuple[Step, ...] = (
+    separate_values,
+    load_to_registers,
+    inline_indices,
+    order_accesses,
+    block_operations,
+)
 
 
 def legalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
     arch = architecture(func.attrs["target"])
     flags = tuple(name for name in (OWN_ELEMENTS, ALLOW_TF32) if func.attrs.get(name))
+    flags += (_BLOCKED,) if requested_fields(func).get("threads") else ()
     tile_k = requested_fields(func).get("tile_k", 0)
     paired_k = tile_k if tile_k in paired_depths(func) else 0
     body = _legalised(tuple(func.params), func.body, arch, flags, paired_k)
@@ -86,6 +97,8 @@ def _legalised(
     attrs: dict[str, object] = dict.fromkeys(flags, True)
     attrs |= {PLAN_ATTRIBUTE: {"tile_k": paired_k}} if paired_k else {}
     func = tirx.PrimFunc(params, body).with_attr(attrs)
+    if _BLOCKED in flags:
+        return _run(BLOCKED_STEPS, decode_narrow_tiles(func), arch).body
     return _run(PLACEMENT_STEPS, legalise_formats(func, arch), arch).body
 
 

@@ -11,8 +11,9 @@ from tvm import tirx
 from ...ir import Code, map_blocks, seq, statements, substitute, variables
 from ...tile_ir.ops import (
     Dot,
-    Recompute,
-    Store,
+    Elementwise,
+    Load,
+    Reduce,
     TileOp,
     as_tile_op,
     is_tile,
@@ -48,7 +49,7 @@ def _separate(block: tirx.Stmt) -> Iterator[Code]:
 
 
 def _overwrites(op: TileOp) -> bool:
-    return op.overwrites if isinstance(op, Dot) else not isinstance(op, Store | Recompute)
+    return op.overwrites if isinstance(op, Dot) else isinstance(op, Load | Elementwise | Reduce)
 
 
 def _into(stmt: tirx.Stmt, tile: tirx.Buffer) -> tirx.Stmt:

@@ -15,9 +15,10 @@ After:
 
 Channel operations stay, for `lower_channels`. Elementwise steps and stores of register tiles are
 lowered together in `fragments.py`. `_lower_statement` below sends each other operation to its file.
+A kernel with no roles has its operations in `blocked`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tvm import tirx
@@ -33,6 +34,7 @@ from ..specialise_warps.prefetch import Prefetch
 from ..specialise_warps.roles import WarpRole, role_of
 from ..work_sources import Pinned
 from .blackwell import Blackwell
+from .blocked import Team, lower_blocked
 from .elements import reduce_rows
 from .fragments import FragmentOp, FusedRun
 from .gather import alignment_checks, gather_by_threads
@@ -46,13 +48,16 @@ from .tma import load_by_tma, prefetch_by_tma, store_tile_by_tma
 
 def lower_tiles(func: tirx.PrimFunc) -> tirx.PrimFunc:
     kernel = Kernel.of(func)
+    memory = GlobalMemory(kernel)
+    if kernel.plan.threads:
+        lowered = kernel.with_device(_lower_blocked(seq(kernel.device), Team(kernel, memory)))
+        return renew_definitions(lowered.with_preamble(memory.declarations).to_func())
     registers = {
         tile: _registers_of(kernel, tile)
         for tile in kernel.allocations
         if tile.scope() in ("fragment", "tmem", "packed")
     }
     cores = (Blackwell if kernel.has_tensor_memory else Hopper)(kernel, registers)
-    memory = GlobalMemory(kernel)
     lowered = kernel.with_device(_lower(seq(cores.prepare(kernel.device)), cores, memory))
     checks = [alignment_checks(tensor) for tensor in _read_by_vectors(kernel)]
     lowered = replace(lowered, host=statements([kernel.host, checks]))
@@ -73,6 +78,20 @@ def _registers_of(kernel: Kernel, tile: tirx.Buffer) -> tirx.Buffer:
     if tile.scope() == "packed":
         return local(tile.name, "uint32", values // 2)
     return local(tile.name, tile.dtype, values)
+
+
+def _lower_blocked(block: tirx.Stmt, team: Team) -> Iterator[Code]:
+    for stmt in statements(block):
+        if op := ops.as_tile_op(stmt):
+            yield lower_blocked(op, team)
+        elif isinstance(stmt, tirx.AllocBuffer) and ops.is_tile(stmt.buffer):
+            yield (
+                tirx.AllocBuffer(team.registers[stmt.buffer])
+                if stmt.buffer in team.registers
+                else None
+            )
+        else:
+            yield _lower_scalars(stmt, team.memory, lambda body: _lower_blocked(body, team))
 
 
 def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterator[Code]:
@@ -142,9 +161,16 @@ def _lower_statement(
             return read, tirx.BufferStore(op.scalar, value, [0])
         case ops.Recompute():
             return recompute(op, cores, memory)
+    if isinstance(hint := as_operation(stmt), Prefetch):
+        return prefetch_by_tma(cores.kernel, hint.load)
+    return _lower_scalars(stmt, memory, lambda body: _lower(body, cores, memory))
+
+
+def _lower_scalars(
+    stmt: tirx.Stmt, memory: GlobalMemory, lower: Callable[[tirx.Stmt], Code]
+) -> Code:
+    """A statement that is no tile operation. `lower` is for its blocks."""
     match stmt:
-        case tirx.Evaluate() if isinstance(hint := as_operation(stmt), Prefetch):
-            return prefetch_by_tma(cores.kernel, hint.load)
         case tirx.Bind():
             return _bind(memory.read_all(stmt))
         case tirx.BufferStore():
@@ -153,7 +179,7 @@ def _lower_statement(
             stmt = tirx.IfThenElse(memory.read_all(stmt.condition), stmt.then_case, stmt.else_case)
         case tirx.While():
             stmt = tirx.While(memory.read_all(stmt.condition), stmt.body)
-    return kept_rolled(map_blocks(stmt, lambda body: _lower(body, cores, memory)))
+    return kept_rolled(map_blocks(stmt, lower))
 
 
 def _bind(stmt: tirx.Bind) -> Code:

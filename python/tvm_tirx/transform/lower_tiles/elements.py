@@ -12,7 +12,17 @@ from ...ir.assertion import fail_assertion
 from ...ir.build import Code, constant, identity, local, ptx_result, unrolled, when
 from ...ir.operation import as_operation
 from ...ir.rewrite import operations, substitute
-from ...tile_ir.ops import Elementwise, Exp2, Reciprocal, Reduce, Require, is_tile, shape
+from ...tile_ir.ops import (
+    COMBINERS,
+    Elementwise,
+    Exp2,
+    Reciprocal,
+    Reduce,
+    Require,
+    is_tile,
+    shape,
+    tiles_in,
+)
 from ..layouts import FragmentLayout
 from .memory import (
     PAIR_TYPES,
@@ -29,7 +39,6 @@ from .subtile import Subtile, every_subtile
 
 type Walk = Callable[[Callable[[Subtile], Code]], Code]  # runs its argument for each subtile
 
-_COMBINERS = {"sum": tirx.Add, "max": tirx.Max, "min": tirx.Min}
 _INSTRUCTIONS: dict[type, str] = {Exp2: "ex2.approx.ftz.f32", Reciprocal: "rcp.approx.ftz.f32"}
 _ROW_LANES = 4  # the neighbouring lanes that hold one row
 
@@ -75,8 +84,13 @@ class ElementReader:
         return start + constant(within * (16 // count), "uint32")
 
 
-def with_instructions(expr: ir.Expr) -> tuple[Code, ir.Expr]:
-    """Move calls that need a statement out of `expr`: their code, and what is left."""
+def with_instructions(
+    expr: ir.Expr, read: Callable[[ir.TensorLoad], tuple[Code, ir.Expr]] | None = None
+) -> tuple[Code, ir.Expr]:
+    """Move calls that need a statement out of `expr`: their code, and what is left.
+
+    `read` does the same for an element of a tile in shared memory.
+    """
     code: list[Code] = []
 
     def issue(call: ir.Call, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
@@ -96,8 +110,17 @@ def with_instructions(expr: ir.Expr) -> tuple[Code, ir.Expr]:
         code.append(tirx.Bind(let.var, value))
         return mutator.mutate(let.body)
 
-    if operations(expr, (*_INSTRUCTIONS, Require)):
-        expr = tvm_ffi.structural_mutate(expr, [(tirx.Let, bind), (ir.Call, issue)])
+    def load(element: ir.TensorLoad, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
+        element = mutator.default_mutate(element)
+        if not (read and is_tile(element.source)):
+            return element
+        instruction, result = read(element)
+        code.append(instruction)
+        return result
+
+    if operations(expr, (*_INSTRUCTIONS, Require)) or (read and tiles_in(expr)):
+        edits = [(tirx.Let, bind), (ir.Call, issue), (ir.TensorLoad, load)]
+        expr = tvm_ffi.structural_mutate(expr, edits)
     return code, expr
 
 
@@ -152,7 +175,7 @@ def reduce_rows(op: Reduce, cores: TensorCores, walk: Walk | None = None) -> Cod
     """
     layout = FragmentLayout(cores.kernel, *shape(op.source))
     source, result = cores.registers[op.source], cores.registers[op.tile]
-    combine, dtype = _COMBINERS[op.combine], str(op.tile.dtype)
+    combine, dtype = COMBINERS[op.combine], str(op.tile.dtype)
 
     def gather(subtile: Subtile) -> Code:
         def take(value: ir.Expr) -> Code:
@@ -191,7 +214,7 @@ def reduce_rows(op: Reduce, cores: TensorCores, walk: Walk | None = None) -> Cod
 def reduce_blocks(op: Reduce, cores: TensorCores, block: Subtile) -> Iterator[Code]:
     """Reduce each row of one block of columns, and give every element its row's result."""
     source = cores.registers[op.source]
-    combine, rows = _COMBINERS[op.combine], local("rows", op.tile.dtype, 2)
+    combine, rows = COMBINERS[op.combine], local("rows", op.tile.dtype, 2)
 
     def take(row: ir.Expr | int, value: ir.Expr) -> Code:
         return tirx.BufferStore(rows, combine(rows[row], value), [row])

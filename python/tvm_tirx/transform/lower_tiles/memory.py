@@ -120,9 +120,22 @@ def _locate(tensor: tirx.Buffer, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, i
     return tensors.all_of(bounds), offset
 
 
+def bits_of(value: ir.Expr) -> ir.Expr:
+    """The value as an unsigned integer of its own width."""
+    value = value.astype("uint8") if str(value.ty.dtype) == "bool" else value
+    return tirx.reinterpret(f"uint{value.ty.dtype.bits}", value)
+
+
+def from_bits(bits: ir.Expr, dtype: tvm_ffi.dtype) -> ir.Expr:
+    """The reverse of `bits_of`."""
+    if str(dtype) in _WIDE_UNSIGNED:
+        bits = tirx.reinterpret(f"int{dtype.bits}", bits)
+    return bits != 0 if str(dtype) == "bool" else tirx.reinterpret(dtype, bits)
+
+
 def as_bits(value: ir.Expr) -> ir.Expr:
     """The bits of an 8-, 16- or 32-bit value, in a uint32."""
-    return tirx.reinterpret(f"uint{value.ty.dtype.bits}", value).astype("uint32")
+    return bits_of(value).astype("uint32")
 
 
 def pack(values: Sequence[ir.Expr]) -> ir.Expr:
@@ -163,15 +176,12 @@ def halves_of(word: ir.Expr, dtype: str) -> list[ir.Expr]:
 def read_shared(address: ir.Expr, dtype: tvm_ffi.dtype) -> tuple[Code, ir.Expr]:
     """Code that loads one element, and its value."""
     bits = max(dtype.bits, 8)
-    held_as = f"int{bits}" if str(dtype) in _WIDE_UNSIGNED else f"uint{bits}"
-    load, word = ptx_result("element", held_as, f"ld.shared.b{bits}", address)
-    return load, word != 0 if str(dtype) == "bool" else tirx.reinterpret(dtype, word)
+    load, word = ptx_result("element", f"uint{bits}", f"ld.shared.b{bits}", address)
+    return load, from_bits(word, dtype)
 
 
 def write_shared(address: ir.Expr, value: ir.Expr) -> Code:
-    value = value.astype("uint8") if str(value.ty.dtype) == "bool" else value
-    bits = value.ty.dtype.bits
-    return ptx(f"st.shared.b{bits}", address, tirx.reinterpret(f"uint{bits}", value))
+    return ptx(f"st.shared.b{value.ty.dtype.bits}", address, bits_of(value))
 
 
 def from_lane(
@@ -179,14 +189,17 @@ def from_lane(
 ) -> tuple[Code, ir.Expr]:
     """Fetch `value` from another lane in a group of `among`: the shuffle, and its result."""
     dtype = value.ty.dtype
-    bits = tirx.reinterpret(f"uint{dtype.bits}", value)
+    if dtype.bits < 32:
+        shuffle, word = from_lane(as_bits(value), mode, lane, among)
+        return shuffle, from_bits(word.astype(f"uint{dtype.bits}"), dtype)
+    bits = bits_of(value)
     words = local("words", "uint32", dtype.bits // 32)
     code: list[Code] = [tirx.AllocBuffer(words)]
-    joined = constant(0, bits.ty.dtype)
+    joined, last = constant(0, bits.ty.dtype), 0 if mode == "up" else 31
     for i in range(dtype.bits // 32):
         shift = constant(32 * i, bits.ty.dtype)
-        lanes = (constant(number, "uint32") for number in (lane, 32 - among << 8 | 31, 2**32 - 1))
+        lanes = (constant(number, "uint32") for number in (lane, 32 - among << 8 | last, 2**32 - 1))
         word = constant(bits >> shift, "uint32")
         code.append(ptx(f"shfl_sync.{mode}.b32", words[i], word, *lanes))
         joined |= constant(words[i], bits.ty.dtype) << shift
-    return code, tirx.reinterpret(dtype, joined)
+    return code, from_bits(joined, dtype)

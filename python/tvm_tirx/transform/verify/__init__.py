@@ -21,7 +21,9 @@ from .waits import missing_waits
 
 
 def verify(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    listing = Listing(Kernel.of(func))
+    if (kernel := Kernel.of(func)).plan.threads:  # It has no channel and no asynchronous work.
+        return func
+    listing = Listing(kernel)
     for fault in chain(missing_fences(listing), missing_waits(listing), unbalanced_counts(listing)):
         raise ProtocolError(f"tvm_tirx generated a faulty kernel, so please report this: {fault}")
     return func

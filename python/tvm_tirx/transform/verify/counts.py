@@ -4,7 +4,6 @@ Addresses and branches are worked out for every thread of a cluster at once, wit
 slot 0. As on the GPU, a shared address holds its CTA's rank from bit 24 up.
 """
 
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from math import prod
@@ -16,6 +15,7 @@ from tvm import ir, tirx
 from ...backend.cuda.hardware import SM, TMA
 from ...backend.cuda.warps import WARP_THREADS
 from ...ir import as_operation, collect
+from ...ir.numeric import evaluate
 from ...tile_ir.addressing import TensorMap
 from ..lower_maps import PlacedMap
 from .listing import Instruction, Kind, Listing, is_election
@@ -25,14 +25,6 @@ _MAX_WARPS = SM.max_threads // WARP_THREADS
 _FIXED_BYTES = {Kind.STORE_TO_PEER: 16, Kind.ASK_FOR_WORK: SM.launch_control_bytes}
 _ARRIVALS = Kind.ARRIVE, Kind.EXPECT_BYTES, Kind.ARRIVE_AFTER_COPIES, Kind.ARRIVE_AFTER_MMAS
 _DELIVERIES = Kind.TMA_LOAD, *_FIXED_BYTES
-_OPERATORS: dict[str, Any] = {
-    **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul},
-    **{"Div": operator.floordiv, "FloorDiv": operator.floordiv},
-    **{"Mod": operator.mod, "FloorMod": operator.mod, "Min": np.minimum, "Max": np.maximum},
-    **{"EQ": np.equal, "NE": np.not_equal, "LT": np.less, "LE": np.less_equal},
-    **{"GT": np.greater, "GE": np.greater_equal, "And": np.logical_and, "Or": np.logical_or},
-    **{"BitwiseAnd": operator.and_, "BitwiseOr": operator.or_, "LShift": operator.lshift},
-}
 
 
 def unbalanced_counts(listing: Listing) -> Iterator[str]:
@@ -134,21 +126,13 @@ class _Threads:
             yield there, self.active & (mask >> rank & 1 == 1)
 
     def value(self, expr: ir.Expr) -> Any:
+        return np.asarray(evaluate(expr, self._leaf))
+
+    def _leaf(self, expr: ir.Expr) -> Any:
         match expr:
-            case tirx.IntImm():
-                return np.int64(expr.value)
-            case ir.Var():
-                return self.values.get(expr, np.int64(0))
-            case tirx.Cast():
-                return self.value(expr.value)
-            case tirx.Select():
-                sides = expr.condition, expr.true_value, expr.false_value
-                return np.where(*map(self.value, sides))
             case ir.Call() if is_election(expr):
                 return self.lane == 0
             case ir.TensorLoad() if mapping := self.listing.definitions.get(expr.source):
                 _, address, rank = mapping.operands
                 return self.value(address) & _OFFSET_MASK | self.value(rank) << SM.rank_shift
-            case ir.TensorLoad():
-                return np.int64(0)
-        return _OPERATORS[type(expr).__name__](self.value(expr.a), self.value(expr.b))
+        return self.values.get(expr, 0)

@@ -6,6 +6,9 @@
 A dot's operands take the widest swizzle that fits (PTX ISA, "wgmma.mma_async"), unless
 they are packed. Its result goes to tensor memory where there is any. Every tile that has no home
 yet is a fragment, spread over the consumers' registers.
+
+With no dot, the tiles are `blocked` instead: `inference.py` chooses how each is spread over the
+threads, and `conversions.py` adds the copies through shared memory that this leaves necessary.
 """
 
 from math import gcd
@@ -13,19 +16,24 @@ from math import gcd
 import tvm_ffi
 from tvm import tirx
 
-from ..backend.cuda import hardware
-from ..errors import DescriptorError
-from ..ir import seq, substitute
-from ..tile_ir.addressing import panel_bytes
-from ..tile_ir.mma import shared_bits
-from ..tile_ir.ops import Dot, Load, Store, is_tile, mistake, shape, tile_like
-from .kernel import Kernel
+from ...backend.cuda import hardware
+from ...errors import DescriptorError
+from ...ir import map_blocks, seq, substitute
+from ...tile_ir.addressing import panel_bytes
+from ...tile_ir.mma import shared_bits
+from ...tile_ir.ops import Dot, Load, Store, is_tile, mistake, shape, tile_like
+from ..kernel import Kernel
+from ..tensor_runs import Alignment
+from .conversions import with_conversions
+from .inference import Dataflow
 
 type Notes = dict[str, object]  # what `SharedLayout` reads
 
 
 def assign_layouts(func: tirx.PrimFunc) -> tirx.PrimFunc:
     kernel = Kernel.of(func)
+    if kernel.plan.threads:
+        return _as_blocked(kernel).to_func()
     dots = [op for op in kernel.ops if isinstance(op, Dot)]
     copies = {op.tile: op for op in kernel.ops if isinstance(op, Load | Store)}
     layouts = {
@@ -51,6 +59,21 @@ def assign_layouts(func: tirx.PrimFunc) -> tirx.PrimFunc:
     placed = {t: tile_like(t, scope=scope(t)) for t in filter(is_tile, kernel.allocations)}
     body = tvm_ffi.structural_map(seq(kernel.device), (tirx.AllocBuffer, annotate))
     return kernel.with_device(substitute(body, placed)).to_func()
+
+
+def _as_blocked(kernel: Kernel) -> Kernel:
+    *definitions, loop = kernel.device
+    flow = Dataflow(loop.body, Alignment(kernel.func.body))
+    layouts = flow.layouts(kernel.plan.team_threads)
+    loop = map_blocks(loop, lambda body: with_conversions(body, layouts))
+
+    def annotate(stmt: tirx.AllocBuffer) -> tirx.Stmt:
+        notes = layouts[stmt.buffer].notes if is_tile(stmt.buffer) else {}
+        return tirx.AllocBuffer(stmt.buffer, {**stmt.annotations, **notes})
+
+    placed = {x: tile_like(x, scope="blocked") for x in layouts if x.scope() != "shared"}
+    loop = tvm_ffi.structural_map(loop, (tirx.AllocBuffer, annotate))
+    return kernel.with_device(definitions, substitute(loop, placed))
 
 
 def _for_threads(tile: tirx.Buffer, copy: Load | Store | None) -> Notes:

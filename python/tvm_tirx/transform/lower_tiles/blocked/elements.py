@@ -1,0 +1,273 @@
+"""A thread's own elements of a blocked tile, and what it reads of other tiles for them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ....backend.cuda.warps import WARP_THREADS
+from ....ir import Code, collect, constant, dtype_of, local, ptx, seq, substitute, unrolled, when
+from ....tile_ir.ops import Elementwise, is_tile, shape
+from ....tile_ir.tensors import LINE_BYTES, all_of
+from ...blocked_layout import BlockedLayout, Place, Route, own_axes, route_of
+from ...channels import address_in
+from ...kernel import Kernel
+from ...tensor_runs import VECTOR_BYTES, Alignment
+from ..elements import with_instructions
+from ..memory import PAIR_TYPES, GlobalMemory, as_bits, from_lane, halves_of, pack_pair, read_shared
+from .words import Words
+
+
+@dataclass(frozen=True, eq=False)
+class Team:
+    """The threads that hold one work item's tiles."""
+
+    kernel: Kernel
+    memory: GlobalMemory
+
+    @cached_property
+    def layouts(self) -> dict[tirx.Buffer, BlockedLayout]:
+        allocations = self.kernel.allocations
+        return {tile: BlockedLayout.of(x) for tile, x in allocations.items() if is_tile(tile)}
+
+    @cached_property
+    def registers(self) -> dict[tirx.Buffer, tirx.Buffer]:
+        held = ((tile, x) for tile, x in self.layouts.items() if tile.scope() != "shared")
+        return {tile: local(tile.name, tile.dtype, layout.values) for tile, layout in held}
+
+    @cached_property
+    def alignment(self) -> Alignment:
+        return Alignment(seq(self.kernel.host, self.kernel.device))
+
+    @property
+    def thread(self) -> ir.Expr:
+        return self.kernel.names["thread"]
+
+    def owns(self, layout: BlockedLayout) -> ir.Expr:
+        """Whether the thread is the first of those that hold the same elements."""
+        copies = self.kernel.plan.team_threads - 1 & ~layout.mask
+        return self.thread & copies == 0 if copies else tirx.convert(True)
+
+    def each(
+        self,
+        layout: BlockedLayout,
+        body: Callable[["Element"], Code],
+        axis: int = 1,
+        width: int = 1,
+    ) -> Code:
+        """Run `body` on the thread's elements, or on the first of each `width` along the axis."""
+        counts = [
+            (x.repeats, x.vector // (width if a == axis else 1)) for a, x in enumerate(layout.axes)
+        ]
+
+        def nest(*counters: ir.Expr) -> Code:
+            if len(counters) < 4:
+                return unrolled(sum(counts, ())[len(counters)], partial(nest, *counters))
+            within = [x * (width if a == axis else 1) for a, x in enumerate(counters[1::2])]
+            return body(Element(layout, self.thread, counters[::2], within))
+
+        return nest()
+
+    def shared_address(self, tile: tirx.Buffer, row: ir.Expr, column: ir.Expr) -> ir.Expr:
+        """Row-major, with a swizzle that spreads rows, and vectors of them, over the banks."""
+        size, notes = tile.dtype.bits // 8, self.kernel.notes(tile)
+        within, row_bytes = column * size, shape(tile)[1] * size
+        if row_bytes % LINE_BYTES == 0 and shape(tile)[0] > 1:
+            turn = row ^ row >> (VECTOR_BYTES // size).bit_length() - 1
+            within ^= (turn & LINE_BYTES // VECTOR_BYTES - 1) * VECTOR_BYTES
+        slot = self.kernel.names["item"] * int(notes["step"]) + int(notes["offset"])
+        return self.kernel.shared_address(slot + row * row_bytes + within)
+
+
+@dataclass(frozen=True, eq=False)
+class Element:
+    """One of a thread's elements, by its repeat and its place in the vector along each axis."""
+
+    layout: BlockedLayout
+    thread: ir.Expr
+    repeats: Sequence[ir.Expr]
+    within: Sequence[ir.Expr]
+
+    def value(self, axis: int | None) -> ir.Expr:
+        if axis is None:
+            return constant(0)
+        return self.repeats[axis] * self.layout.axes[axis].vector + self.within[axis]
+
+    @property
+    def register(self) -> ir.Expr:
+        return self.layout.register(self.value(0), self.value(1))
+
+    @property
+    def indices(self) -> list[ir.Expr]:
+        axes = zip(self.layout.axes, self.repeats, self.within, strict=True)
+        return [spread.index(self.thread, repeat, within) for spread, repeat, within in axes]
+
+    @property
+    def is_held(self) -> ir.Expr:
+        """Whether it is part of the tile, and not of its padding."""
+        axes = zip(self.indices, self.layout.axes, strict=True)
+        return all_of([index < spread.extent for index, spread in axes if spread.is_padded])
+
+    def at(self, axis: int, repeat: ir.Expr | int, within: ir.Expr | int) -> "Element":
+        repeats, places = list(self.repeats), list(self.within)
+        repeats[axis], places[axis] = constant(repeat), constant(within)
+        return replace(self, repeats=repeats, within=places)
+
+    def along(self, axis: int, body: Callable[["Element"], Code]) -> Code:
+        """Run `body` on each of the thread's elements that differ from it only along the axis."""
+        spread = self.layout.axes[axis]
+        return unrolled(
+            spread.repeats, lambda x: unrolled(spread.vector, lambda y: body(self.at(axis, x, y)))
+        )
+
+    def moved(self, axis: int, steps: ir.Expr | int) -> "Element":
+        """A later one in the same vector."""
+        return self.at(axis, self.repeats[axis], self.within[axis] + steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """Evaluates the `formulas` of an operation for a thread's elements.
+
+    `staged` has what was made ahead for all of them: reads of tensors and lanes, and quotients.
+    """
+
+    team: Team
+    layout: BlockedLayout
+    place: Place
+    formulas: list[ir.Expr]
+    staged: dict[tvm_ffi.StructuralKey, Callable[[Element], ir.Expr]] = field(default_factory=dict)
+
+    def stage(self, value: ir.Expr, registers: tirx.Buffer) -> None:
+        """From here on, `value` is read from registers in the operation's own layout."""
+        key = tvm_ffi.StructuralKey(value)
+        self.staged[key] = lambda element: registers[replace(element, layout=self.layout).register]
+
+    def move_tiles(self) -> Iterator[Code]:
+        """Stage each read of registers that are not plainly the element's own."""
+        for read in collect(self.formulas, ir.TensorLoad):
+            if (
+                read.source in self.team.registers
+                and tvm_ffi.StructuralKey(read) not in self.staged
+            ):
+                way = read, self.team.layouts[read.source], self.place, self.layout
+                if own_axes(*way) is None:
+                    route = route_of(*way, self.formulas)
+                    assert route, "assign_layouts has passed the others through shared memory"
+                    yield self._move(read, route)
+
+    def evaluate(self, values: Sequence[ir.Expr], element: Element) -> tuple[Code, list[ir.Expr]]:
+        """Code to run first, and the results."""
+        at = dict(zip(self.place, element.indices, strict=True))
+
+        def read(load: ir.Expr, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
+            if staged := self.staged.get(tvm_ffi.StructuralKey(load)):
+                return staged(element)
+            if isinstance(load, ir.TensorLoad) and (tile := load.source) in self.team.registers:
+                source = self.team.layouts[tile]
+                axes = own_axes(load, source, self.place, self.layout) or ()
+                return self.team.registers[tile][source.register(*map(element.value, axes))]
+            return mutator.default_mutate(load)
+
+        edits = [((ir.TensorLoad, tirx.Div), read), (ir.Var, lambda var, _: at.get(var, var))]
+        results = tvm_ffi.structural_mutate(ir.Tuple(values), edits)
+        results = self.team.memory.read_all(tvm_ffi.structural_map(results, (tirx.Cast, _by_shift)))
+        code, results = with_instructions(results, self._read_shared)
+        return code, list(results.fields)
+
+    def _read_shared(self, load: ir.TensorLoad) -> tuple[Code, ir.Expr]:
+        place = map(_clamped, load.indices, shape(load.source))
+        return read_shared(self.team.shared_address(load.source, *place), load.source.dtype)
+
+    def _move(self, read: ir.TensorLoad, route: Route) -> Code:
+        source, moved = (
+            self.team.layouts[read.source],
+            local("moved", read.ty.dtype, self.layout.values),
+        )
+
+        def locate(element: Element) -> tuple[ir.Expr, ir.Expr]:
+            """The register that holds what the element reads, and the lane."""
+            at = dict(zip(self.place, element.indices, strict=True))
+            row, column = map(_clamped, substitute(read, at).indices, source.shape)
+            holder = source.rows.holder(row) + source.columns.holder(column)
+            register = source.register(source.rows.value(row), source.columns.value(column))
+            return register, holder + (element.thread & WARP_THREADS - 1 & ~source.mask)
+
+        def move(element: Element) -> Iterator[Code]:
+            register, lane = locate(replace(element, thread=constant(route.sample)))
+            value = self.team.registers[read.source][register]
+            if route.shuffle:
+                own = (
+                    self.team.kernel.lane
+                    // self.team.kernel.plan.threads
+                    * self.team.kernel.plan.threads
+                )
+                lane = lane ^ route.sample if route.shuffle == "bfly" else own + locate(element)[1]
+                code, value = from_lane(value, route.shuffle, lane & WARP_THREADS - 1)
+                yield code
+            yield tirx.BufferStore(moved, value, [element.register])
+
+        self.stage(read, moved)
+        return tirx.AllocBuffer(moved), self.team.each(self.layout, move)
+
+
+def assign_elements(op: Elementwise, reader: Reader) -> Code:
+    team, layout = reader.team, reader.layout
+    if op.tile.scope() == "shared":
+        return _write_shared(op, reader)
+    registers = team.registers[op.tile]
+
+    def assign(element: Element) -> Code:
+        first, (value,) = reader.evaluate([op.value], element)
+        return first, tirx.BufferStore(registers, value, [element.register])
+
+    def round_pair(element: Element) -> Iterator[Code]:
+        """One instruction rounds a pair, in a quarter of the time that a single value takes."""
+        pair, word = (element, element.moved(1, 1)), local("pair", "uint32")
+        (first, (low,)), (second, (high,)) = (reader.evaluate([op.value.value], x) for x in pair)
+        yield first, second, tirx.AllocBuffer(word), pack_pair(word[0], low, high, op.tile.dtype)
+        halves = zip(halves_of(word[0], op.tile.dtype), pair, strict=True)
+        yield [tirx.BufferStore(registers, half, [x.register]) for half, x in halves]
+
+    rounds = isinstance(op.value, tirx.Cast) and str(op.value.value.ty) == "float32"
+    if rounds and str(op.tile.dtype) in PAIR_TYPES and layout.columns.vector % 2 == 0:
+        return team.each(layout, round_pair, width=2)
+    return team.each(layout, assign)
+
+
+def _write_shared(op: Elementwise, reader: Reader) -> Code:
+    """Copy a tile's registers to shared memory, in every CTA of the team."""
+    team, layout, dtype = reader.team, reader.layout, op.tile.dtype
+    registers, ctas = team.registers[op.value.source], team.kernel.plan.split_k
+    words = Words.widest(dtype, layout.columns.vector, layout.columns.extent)
+
+    def write(element: Element) -> Iterator[Code]:
+        code, packed = words.pack(
+            [registers[element.moved(1, n).register] for n in range(words.width)]
+        )
+        address = team.shared_address(op.tile, *element.indices)
+
+        def send(rank: ir.Expr) -> Code:
+            mapping, remote = address_in(rank, address)
+            return mapping, ptx(f"st.shared::cluster{words.suffix}", remote, *packed)
+
+        writes = (
+            unrolled(ctas, send) if ctas > 1 else ptx(f"st.shared{words.suffix}", address, *packed)
+        )
+        yield code, when(element.is_held, writes)
+
+    return when(team.owns(layout), team.each(layout, write, width=words.width))
+
+
+def _by_shift(cast: tirx.Cast) -> ir.Expr:
+    """Widen a bfloat16 in a way that NVRTC can merge with its unpacking, into one instruction."""
+    if (dtype_of(cast.value), dtype_of(cast)) != ("bfloat16", "float32"):
+        return cast
+    return tirx.reinterpret("float32", as_bits(cast.value) << constant(16, "uint32"))
+
+
+def _clamped(index: ir.Expr, extent: int) -> ir.Expr:
+    """Padding, and the unused side of a choice, may read outside a tile."""
+    return tirx.min(tirx.max(constant(index), 0), extent - 1)
