@@ -83,9 +83,8 @@ def _when_hidden(guard: ir.Expr, then: Code, otherwise: Code) -> tirx.Stmt:
 
 def _with_launch_steps(kernel: Kernel, handles: list[ir.Var]) -> Iterator[Code]:
     """Add the prefetch of the maps, and the wait for the previous kernel ("griddepcontrol")."""
-    if kernel.plan.threads:
-        wait = after_previous_kernel() if kernel.plan.dependent_launch else None
-        yield kernel.with_preamble(wait).device
+    if kernel.plan.threads:  # It has no maps, and `lower_tiles` has placed its wait.
+        yield kernel.device
         return
     if kernel.plan.prefetch_descriptors:
         prefetch = [ptx("prefetch.tensormap", T.address_of(handle)) for handle in handles]

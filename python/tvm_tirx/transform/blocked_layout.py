@@ -147,7 +147,7 @@ def route_of(
 ) -> Route | None:
     """Find it by trying every thread and value. `within` has the expressions that make the read."""
     thread = np.arange(1 << (reader.mask | source.mask).bit_length()).reshape(-1, 1, 1)
-    own, matters = {}, np.True_
+    own, matters = {}, np.array(True)
     for variable, spread, shape in zip(place, reader.axes, ((-1, 1), (1, -1)), strict=True):
         own[variable] = spread.index(
             thread, *divmod(np.arange(spread.values).reshape(shape), spread.vector)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from tvm import ir, tirx
 
@@ -82,7 +82,7 @@ class Kernel:
     def mapped(self) -> set[tirx.Buffer]:
         return mapped_tensors(seq(self.device))
 
-    def notes(self, tile: tirx.Buffer) -> Mapping[str, object]:
+    def notes(self, tile: tirx.Buffer) -> Mapping[str, Any]:
         return self.allocations[tile].annotations
 
     def in_channel(self, tile: tirx.Buffer) -> bool:

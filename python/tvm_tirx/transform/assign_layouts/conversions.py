@@ -53,8 +53,9 @@ class _Converter:
         if isinstance(op, ReduceWith | Scan):
             layout = self.layouts[op.sources[0]]
             code, sources = self._in_layout(op.sources, layout)
-            spell = self._reduce if isinstance(op, ReduceWith) else self._scan
-            return code, list(spell(replace(op, sources=sources), layout))  # type: ignore[operator]
+            if isinstance(op, Scan):
+                return code, list(self._scan(replace(op, sources=sources), layout))
+            return code, list(self._reduce(replace(op, sources=sources), layout))
         return self._exchanging(op) if isinstance(op, Elementwise | Store) else op
 
     def _exchanging(self, op: Elementwise | Store) -> Code:

@@ -62,6 +62,7 @@ class Dataflow:
                 self.accesses[op.tile] += [x for x in self.runs[op] if x[0].along is not None]
         tiles = dict.fromkeys(x for op in self.ops for x in (*written_tiles(op), *read_tiles(op)))
         self.tiles = sorted(tiles, key=lambda x: (-prod(shape(x)), not self.accesses[x]))
+        self._in_loops = {x for op in self.looped for x, _ in self.runs[op]}
         self._arithmetic = {op: _arithmetic(op) for op in self.ops}
         self._linked: dict[Axis, dict[Axis, Fraction]] = {}
 
@@ -164,7 +165,9 @@ class Dataflow:
         moved = Counter[int]()
         for (tile, own), scale in self._linked_with(axis).items():
             for run, width in (x for x in self.accesses[tile] if x[0].along == own):
-                moved[max(int(width / scale), 1)] += run.size_bytes
+                moved[max(int(width / scale), 1)] += run.size_bytes * (
+                    _LOOP_WEIGHT if run in self._in_loops else 1
+                )
         return moved
 
     def _linked_with(self, first: Axis) -> dict[Axis, Fraction]:

@@ -35,6 +35,7 @@ from ..specialise_warps.roles import WarpRole, role_of
 from ..work_sources import Pinned
 from .blackwell import Blackwell
 from .blocked import Team, lower_blocked
+from .blocked.prefetch import next_iteration, with_launch_wait
 from .elements import reduce_rows
 from .fragments import FragmentOp, FusedRun
 from .gather import alignment_checks, gather_by_threads
@@ -50,8 +51,7 @@ def lower_tiles(func: tirx.PrimFunc) -> tirx.PrimFunc:
     kernel = Kernel.of(func)
     memory = GlobalMemory(kernel)
     if kernel.plan.threads:
-        lowered = kernel.with_device(_lower_blocked(seq(kernel.device), Team(kernel, memory)))
-        return renew_definitions(lowered.with_preamble(memory.declarations).to_func())
+        return _as_blocked(kernel, Team(kernel, memory))
     registers = {
         tile: _registers_of(kernel, tile)
         for tile in kernel.allocations
@@ -80,16 +80,24 @@ def _registers_of(kernel: Kernel, tile: tirx.Buffer) -> tirx.Buffer:
     return local(tile.name, tile.dtype, values)
 
 
+def _as_blocked(kernel: Kernel, team: Team) -> tirx.PrimFunc:
+    *definitions, item = kernel.device
+    body = with_launch_wait(item.body, team) if kernel.plan.dependent_launch else item.body
+    item = map_blocks(item, lambda _: _lower_blocked(seq(body), team))
+    lowered = kernel.with_device(definitions, item).with_preamble(team.memory.declarations)
+    return renew_definitions(lowered.to_func())
+
+
 def _lower_blocked(block: tirx.Stmt, team: Team) -> Iterator[Code]:
     for stmt in statements(block):
         if op := ops.as_tile_op(stmt):
             yield lower_blocked(op, team)
         elif isinstance(stmt, tirx.AllocBuffer) and ops.is_tile(stmt.buffer):
-            yield (
-                tirx.AllocBuffer(team.registers[stmt.buffer])
-                if stmt.buffer in team.registers
-                else None
-            )
+            registers = team.registers.get(stmt.buffer)
+            yield None if registers is None else tirx.AllocBuffer(registers)
+        elif isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.SERIAL:
+            ahead = next_iteration(stmt, team)
+            yield kept_rolled(map_blocks(stmt, lambda x: (ahead, _lower_blocked(x, team))))  # noqa: B023
         else:
             yield _lower_scalars(stmt, team.memory, lambda body: _lower_blocked(body, team))
 

@@ -10,7 +10,7 @@ from tvm import ir, tirx
 from ...backend.cuda.warps import STRIP_ROWS
 from ...ir.assertion import fail_assertion
 from ...ir.build import Code, constant, identity, local, ptx_result, unrolled, when
-from ...ir.operation import as_operation
+from ...ir.operation import Operation, as_operation
 from ...ir.rewrite import operations, substitute
 from ...tile_ir.ops import (
     COMBINERS,
@@ -39,7 +39,20 @@ from .subtile import Subtile, every_subtile
 
 type Walk = Callable[[Callable[[Subtile], Code]], Code]  # runs its argument for each subtile
 
-_INSTRUCTIONS: dict[type, str] = {Exp2: "ex2.approx.ftz.f32", Reciprocal: "rcp.approx.ftz.f32"}
+
+class WideProduct(Operation):
+    """Of two uint32s. Unless it is one instruction, NVRTC widens all of a hash to 64 bits."""
+
+    result_dtype = "uint64"
+    a: ir.Expr
+    b: ir.Expr
+
+
+_INSTRUCTIONS: dict[type, str] = {
+    Exp2: "ex2.approx.ftz.f32",
+    Reciprocal: "rcp.approx.ftz.f32",
+    WideProduct: "mul.wide.u32",
+}
 _ROW_LANES = 4  # the neighbouring lanes that hold one row
 
 
@@ -100,7 +113,7 @@ def with_instructions(
             return constant(0, op.result_dtype)
         if (name := _INSTRUCTIONS.get(type(op))) is None:
             return call
-        instruction, result = ptx_result("result", "float32", name, *call.args)
+        instruction, result = ptx_result("result", str(call.ty), name, *call.args)
         code.append(instruction)
         return result
 

@@ -22,12 +22,15 @@ from .words import Words
 
 
 def fetch(op: Elementwise | Store, team: Team) -> tuple[Code, Reader]:
-    """Make all of an operation's loads before any of its arithmetic, so that they overlap."""
+    """Make all of an operation's loads before any of its arithmetic, so that they overlap.
+
+    A single element stays a plain read, which NVRTC shares among the operations that make it.
+    """
     reader = Reader(team, team.layouts[op.tile], *formulas(op))
     code = list(reader.move_tiles())
     eviction = str(team.kernel.notes(op.tile).get(EVICTION, "normal"))
     for run in runs_of(op):
-        if not run.store and tvm_ffi.StructuralKey(run.element) not in reader.staged:
+        if run.axes and not run.store and tvm_ffi.StructuralKey(run.element) not in reader.staged:
             code.append(list(_Access(run, reader).load(eviction)))
     return code, reader
 

@@ -15,7 +15,7 @@ from ...blocked_layout import BlockedLayout, Place, Route, own_axes, route_of
 from ...channels import address_in
 from ...kernel import Kernel
 from ...tensor_runs import VECTOR_BYTES, Alignment
-from ..elements import with_instructions
+from ..elements import WideProduct, with_instructions
 from ..memory import PAIR_TYPES, GlobalMemory, as_bits, from_lane, halves_of, pack_pair, read_shared
 from .words import Words
 
@@ -173,7 +173,8 @@ class Reader:
 
         edits = [((ir.TensorLoad, tirx.Div), read), (ir.Var, lambda var, _: at.get(var, var))]
         results = tvm_ffi.structural_mutate(ir.Tuple(values), edits)
-        results = self.team.memory.read_all(tvm_ffi.structural_map(results, (tirx.Cast, _by_shift)))
+        results = tvm_ffi.structural_map(results, [(tirx.Cast, _by_shift), (tirx.Mul, _widening)])
+        results = self.team.memory.read_all(results)
         code, results = with_instructions(results, self._read_shared)
         return code, list(results.fields)
 
@@ -266,6 +267,14 @@ def _by_shift(cast: tirx.Cast) -> ir.Expr:
     if (dtype_of(cast.value), dtype_of(cast)) != ("bfloat16", "float32"):
         return cast
     return tirx.reinterpret("float32", as_bits(cast.value) << constant(16, "uint32"))
+
+
+def _widening(product: tirx.Mul) -> ir.Expr:
+    a, b = product.a, product.b
+    is_word = isinstance(a, tirx.Cast) and (dtype_of(a.value), dtype_of(a)) == ("uint32", "uint64")
+    if is_word and isinstance(b, tirx.IntImm) and b.value < 2**32:
+        return WideProduct(a.value, constant(int(b.value), "uint32")).call()
+    return product
 
 
 def _clamped(index: ir.Expr, extent: int) -> ir.Expr:

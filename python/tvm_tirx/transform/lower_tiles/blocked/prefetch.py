@@ -1,0 +1,92 @@
+"""Asks L2 early for what threads will load, which takes no registers.
+
+    for n in range(8):                     for n in range(8):
+        x = X[m, n * 512 + j]    becomes       if n + 1 < 8: prefetch(X[m, (n + 1) * 512 + j])
+                                               x = X[m, n * 512 + j]
+
+The first CTAs do the same for their first loads, while the previous kernel ends. L2 is coherent, so
+that is safe whatever the other kernel writes.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+
+from tvm import ir, tirx
+
+from ....ir import (
+    Code,
+    collect,
+    constant,
+    ptx,
+    statements,
+    substitute,
+    unrolled,
+    variables,
+    when,
+)
+from ....ir.build import after_previous_kernel, divide
+from ....tile_ir.copies import is_inside
+from ....tile_ir.ops import as_tile_op
+from ...tensor_runs import TensorRun, runs_of
+from .elements import Team
+
+_BYTES = 128  # that one prefetch brings
+_FIRST_THREADS = 1 << 18  # about as many as a GPU holds at once
+
+
+def next_iteration(loop: tirx.For, team: Team) -> Code:
+    following = loop.loop_var + 1
+    runs = (x for x in _known_runs(statements(loop.body)) if loop.loop_var in variables(x.element))
+    code = [_prefetch(_at(run, loop.loop_var, following), team) for run in runs]
+    return when(following < loop.extent, code) if code else None
+
+
+def with_launch_wait(block: tirx.Stmt, team: Team) -> Code:
+    """A work item's body, which waits for the previous kernel before it touches a tensor."""
+    body, plan = statements(block), team.kernel.plan
+    start = next(n for n, x in enumerate(body) if not isinstance(x, tirx.Bind) or _reads(x))
+    is_first = team.kernel.names["cta"] < _FIRST_THREADS // (plan.threads * plan.items)
+    code = [_prefetch(run, team) for run in _known_runs(body[start:])]
+    early = when(is_first, code) if code else None
+    return body[:start], early, after_previous_kernel(), body[start:]
+
+
+def _known_runs(block: Sequence[tirx.Stmt]) -> Iterator[TensorRun]:
+    """The loads whose places are known before the block runs. Of a loop's, those of its start."""
+    bound = {bind.var for bind in collect(list(block), tirx.Bind)}
+    for stmt in block:
+        runs: Iterator[TensorRun] = iter(())
+        if op := as_tile_op(stmt):
+            runs = (run for run in runs_of(op) if run.starts and not run.store)
+        elif isinstance(stmt, tirx.For):
+            runs = (_at(x, stmt.loop_var, constant(0)) for x in _known_runs(statements(stmt.body)))
+        for run in runs:
+            if not _reads(run.element.indices) and bound.isdisjoint(variables(run.element)):
+                yield run
+
+
+def _reads(node: object) -> bool:
+    return bool(collect([node], ir.TensorLoad))
+
+
+def _at(run: TensorRun, variable: ir.Var, value: ir.Expr) -> TensorRun:
+    return replace(run, element=substitute(run.element, {variable: value}))
+
+
+def _prefetch(run: TensorRun, team: Team) -> Code:
+    """The team's threads divide the lines among them, whatever the tile's layout."""
+    along, threads = run.along or 0, team.kernel.plan.team_threads
+    step = _BYTES // run.element_bytes
+    pieces = -(-run.extents[along] // step)
+    count = pieces * prod(run.extents[axis] for axis in run.axes if axis != along)
+
+    def ask(turn: ir.Expr) -> Code:
+        other, piece = divide(number := turn * threads + team.thread, pieces)
+        element = substitute(
+            run.element, {run.place[along]: piece * step, run.place[1 - along]: other}
+        )
+        is_wanted = tirx.all(number < count, is_inside(run.tensor, element.indices))
+        return when(is_wanted, ptx("prefetch.global.L2", team.memory.pointer(element)))
+
+    return unrolled(-(-count // threads), ask)
