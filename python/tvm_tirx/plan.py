@@ -13,6 +13,7 @@ from .errors import ScheduleError
 
 PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE = "tvm_tirx.plan", "tvm_tirx.schedule"
 MAX_SLOTS = 16  # of one ring; more hides no more latency
+FOLDS = 1, 2, 4, 8, 16  # the rows of a tile in fragments that may hold one of a row kernel's
 
 _COUNTS: Sequence[Any] = range(1, 2**16)
 _POWERS = tuple(1 << power for power in range(SM.max_threads.bit_length()))
@@ -30,7 +31,6 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "cta_group": (1, 2),
     "scheduler": ("persistent", "one_shot", "launch_control"),
     "band_axis": ("m", "n"),
-    "fold": (1, 2, 4, 8, 16),
     **{f"eviction_{side}": ("normal", "first", "last") for side in "abc"},
     **{f"copy_{side}": ("tma", "vector", "plain", "repack", "none") for side in "ab"},
     **{f"read_{side}": ("none", "ldmatrix", "plain") for side in "ab"},
@@ -69,7 +69,8 @@ class Plan(tvm_ffi.ObjectConvertible):
     """How one kernel computes its tiles. `m` and `a` mean the MMA's rows, `n` and `b` its columns.
 
     Attributes:
-        tile_m, tile_n, tile_k: One CTA's output tile, and the depth of one pipeline stage.
+        tile_m, tile_n, tile_k: One CTA's output tile, and the depth of one pipeline stage. With
+            roles, a `tile_n` that is a part of a reduced row folds it into several of the tile's.
         stages: Operand tiles in flight in shared memory.
         consumers: Warpgroups that hold the output. They divide a tile's rows among them.
         ping_pong: Two consumers take whole tiles in turn instead, which hides the epilogue.
@@ -92,7 +93,6 @@ class Plan(tvm_ffi.ObjectConvertible):
         clip: TMA leaves an operand's rows beyond the matrix as they are, and writes no zeros there.
         copy_a, read_a, swizzle_a, transpose_a, and the same for b: Each side's `CopyKind`.
         stmatrix: Stage 16-bit outputs as matrices, and not an element at a time.
-        fold: Each row that a row kernel reduces lies in this many rows of its tiles.
         threads: In a kernel with no dot, so many of a CTA hold a work item's tiles, in the blocked
             layout. `split_k` CTAs may share them. With 0, a kernel has roles and fragments.
         items: The work items of one such CTA.
@@ -129,7 +129,6 @@ class Plan(tvm_ffi.ObjectConvertible):
     transpose_b: bool = False
     stmatrix: bool = True
     eviction_c: str = "normal"
-    fold: int = 1
     start_m: int = 0
     start_n: int = 0
     stream_k: int = 0
@@ -176,7 +175,17 @@ DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.f
 COPY_FIELDS = [f"{name}_{side}" for name in vars(TMA_COPY) for side in "ab"]
 # Only a product from plain loops takes these.
 PRODUCT_FIELDS = "swap", "split_k", "stream_k", "prefetch_a", "prefetch_b", "clip"
-BLOCKED_FIELDS = "threads", "items", "split_k", "dependent_launch"  # all that such a kernel has
+TILE_FIELDS = "tile_m", "tile_n", "tile_k"
+# What a kernel in the blocked layout can choose, and what else it is. Other fields are for roles.
+BLOCKED_FIELDS = "threads", "items", "split_k", "dependent_launch"
+WITHOUT_ROLES: dict[str, Any] = {"stages": 1, "store_stages": 0, "scheduler": "one_shot"}
+WITHOUT_ROLES |= {
+    "copy_a": "none",
+    "copy_b": "none",
+    "cluster_m": 1,
+    "cluster_n": 1,
+    "cta_group": 1,
+}
 _VALUES = {name: (False, True) if kind is bool else _COUNTS for name, kind in _TYPES.items()}
 _VALUES |= _CHOICES
 
@@ -204,8 +213,17 @@ def requested_fields(func: tirx.PrimFunc) -> dict[str, Any]:
             f"{PLAN_ATTRIBUTE} must be a Plan or a dict of its fields, not {attribute!r}"
         )
     fields = {str(name): _plain(value, _TYPES.get(name)) for name, value in attribute.items()}
-    check_fields(fields)
+    check_fields(fields := migrated(fields))
     return fields
+
+
+def migrated(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Today's fields for a whole plan that 0.1.0 stored, whose `fold` divided its `tile_n`."""
+    today = dict(fields)
+    is_whole = all(type(today.get(x)) is int for x in ("tile_m", "tile_n", "tile_k", "stages"))
+    if is_whole and today.get("fold") in FOLDS:
+        today["tile_n"] //= today.pop("fold")
+    return today
 
 
 def _plain(value: Any, kind: type | None) -> Any:

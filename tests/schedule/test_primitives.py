@@ -62,11 +62,16 @@ EFFECTS = [
     ("gemm", TILED, "s['C'].cache_before().cache_before('plain')", r'ptx.st\(.*"shared".*"b16"'),
     (
         "sum",
-        "x = s['X'].cache_after('plain')",
+        "s['Y'].split(s['Y'].split('m', 64)[1], 1, False); x = s['X'].cache_after('plain')",
         "x.set_memory_type('shared')",
         r'ptx.st\(.*"shared"',
     ),
-    ("softmax", "", "s['max'].rfactor(s['max'].split('n', 8, False)[0])", r"uint32\(16\).*bfly"),
+    (
+        "softmax",
+        "s['X'].cache_after()",
+        "s['max'].rfactor(s['max'].split('n', 8, False)[0])",
+        r"uint32\(16\).*bfly",
+    ),
 ]
 ON_BLACKWELL = [
     ("gemm", f"{TILED}; s['C'].split('mo', 2)", "s['C'].parallelize('moi', 'mma')", "cta_group::2"),
@@ -104,7 +109,7 @@ REFUSALS = [
         "step 1, .* need rfactor",
     ),
     ("softmax", "s['Y'].split('m', 64)[0].parallelize('mma')", "cannot be bound to mma"),
-    ("softmax", "s['Y'].split('n', 3, False)", "fold must be one of"),
+    ("softmax", "s['Y'].split('n', 3, False)", "parts must divide its 640"),
 ]
 
 

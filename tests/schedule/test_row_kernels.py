@@ -37,7 +37,7 @@ def test_a_stream_is_ours_only_if_it_is_steered():
     squares = te.compute((512,), lambda i: te.sum(f32(x[i, r]) * f32(x[i, r]), r))
     func = define_function(x, te.compute(x.shape, lambda i, j: f32(x[i, j]) / squares[i]))
     assert "no matrix product" in tvm_tirx.explain(func, "sm_90a").fallback_reason
-    assert tvm_tirx.explain(Schedule(func).func, "sm_90a").plan.fold == 2
+    assert tvm_tirx.explain(Schedule(func).func, "sm_90a").plan.threads
 
 
 @pytest.mark.gpu

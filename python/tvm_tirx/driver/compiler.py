@@ -133,7 +133,8 @@ def candidate_plans(
     try:
         arch = accelerated_arch(resolved := resolve_target(target))
         source = _source(record_descriptors(func).with_attr("target", resolved), arch)
-        ranked = ranked_plans(space_of(source, arch, sizes or {}), fixed_fields(source), count)
+        fixed = fixed_fields(source)
+        ranked = ranked_plans(space_of(source, arch, sizes or {}, fixed), fixed, count)
     except Unsupported as reason:
         raise ScheduleError(f"the function has no plans: {reason}") from None
     return [candidate.plan for candidate in ranked]

@@ -27,6 +27,7 @@ def evaluate(expr: ir.Expr, leaf: Callable[[ir.Expr], Any]) -> Any:
         return int(expr.value)
     if "float" in (dtype := dtype_of(expr)):
         return None
+    function: Callable[..., Any]
     if isinstance(expr, tirx.Cast):
         function, parts = (lambda x: np.asarray(x).astype(dtype).astype("int64")), [expr.value]
     elif isinstance(expr, tirx.Select):

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import count, product
 from math import prod
-from typing import Any
 
 from tvm import ir, tirx
 
@@ -19,7 +18,8 @@ from ..backend.cuda.warps import WARP_THREADS
 from ..errors import ScheduleError
 from ..ir import map_blocks, seq, statements
 from ..ir.host_queries import check
-from ..plan import BLOCKED_FIELDS, DEFAULTS, PLAN_ATTRIBUTE, Plan, requested_fields
+from ..plan import BLOCKED_FIELDS, DEFAULTS, PLAN_ATTRIBUTE, TILE_FIELDS, WITHOUT_ROLES, Plan
+from ..target import resolve_target
 from ..tile_ir.ops import (
     Elementwise,
     ReduceWith,
@@ -52,47 +52,51 @@ _INSTRUCTION, _BARRIER, _CLUSTER_BARRIER, _CTA_START = 0.0015, 0.05, 0.7, 0.08
 _STARTING_INSTRUCTIONS = 40
 
 
-def is_blocked(program: tirx.PrimFunc) -> bool:
+def asks_for_roles(fixed: Fields) -> bool:
+    if "threads" in fixed:
+        return not fixed["threads"]
+    others = fixed.keys() - {*BLOCKED_FIELDS, *TILE_FIELDS}
+    return any(fixed[name] != WITHOUT_ROLES.get(name) for name in others)
+
+
+def is_blocked(program: tirx.PrimFunc, fixed: Fields) -> bool:
     """Whether a tile program takes this layout: where it can, unless its plan is for roles."""
-    fixed, reason = requested_fields(program), why_not_blocked(program)
-    if "threads" not in fixed:
-        return not reason and fixed.keys() <= {*BLOCKED_FIELDS, "tile_m", "tile_n", "tile_k"}
-    if reason and fixed["threads"]:
+    if (reason := why_not_blocked(program)) and fixed.get("threads"):
         raise ScheduleError(
             f"the tile program has {reason}, so threads must be 0, not {fixed['threads']}"
         )
-    return bool(fixed["threads"])
+    return not (reason or asks_for_roles(fixed))
 
 
-def with_aligned_sizes(program: tirx.PrimFunc) -> tuple[ir.Expr, tirx.PrimFunc]:
+def with_aligned_sizes(program: tirx.PrimFunc, arch: str) -> tuple[ir.Expr, tirx.PrimFunc]:
     """The condition on which its accesses are widest, and the program that asserts that."""
-    multiples = wanted_multiples(_legalised(program))
+    multiples = wanted_multiples(_legalised(program, arch))
     aligned = all_of([size % unit == 0 for size, unit in multiples.items()])
     assertion = check(aligned, "This kernel is for sizes that keep its vectors aligned.")
     return aligned, program.with_body(seq(assertion, program.body)) if multiples else program
 
 
-def _legalised(program: tirx.PrimFunc) -> tirx.PrimFunc:
+def _legalised(program: tirx.PrimFunc, arch: str) -> tirx.PrimFunc:
     """Any number of threads gives the same."""
-    return legalise(program.with_attr(PLAN_ATTRIBUTE, {"threads": WARP_THREADS}))
+    attributes = {PLAN_ATTRIBUTE: {"threads": WARP_THREADS}, "target": resolve_target(arch)}
+    return legalise(program.with_attr(attributes))
 
 
 class BlockedSpace:
-    """`func` is normalised."""
+    """`func` is normalised. Its `tiles` are those of its first store, unless they are given."""
 
     is_lenient = True
 
-    def __init__(self, func: tirx.PrimFunc, arch: str, sizes: Sizes) -> None:
+    def __init__(self, func: tirx.PrimFunc, arch: str, sizes: Sizes, tiles: Fields) -> None:
         self.arch, self.sizes = arch, sizes
-        func = _legalised(func)
+        func = _legalised(func, arch)
         self.program = program = Program.of(func)
         self.flow = Dataflow(program.body, Alignment(func.body))
         self.trips = trips_of(program.body, sizes)
         self.in_step = all(runs_in_step(program.body, loop.loop_var) for loop in program.grid)
         self.layouts = cache(self.flow.layouts)
         rows, columns = shape(next(op.tile for op in self.flow.ops if isinstance(op, Store)))
-        self.given: dict[str, Any] = {"tile_m": rows, "tile_n": columns, "tile_k": 1, "stages": 1}
-        self.given |= {"store_stages": 0, "scheduler": "one_shot"}
+        self.given = WITHOUT_ROLES | dict(tiles or {"tile_m": rows, "tile_n": columns, "tile_k": 1})
 
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         """The most threads come first, so that theirs is the limit that a refusal names."""
@@ -112,10 +116,8 @@ class BlockedSpace:
                 yield self.given | {"threads": threads, "split_k": split, "items": items}, 0
 
     def violations(self, plan: Plan) -> Iterator[str]:
-        for name, value in vars(plan).items():
-            if name not in BLOCKED_FIELDS and value != (
-                only := self.given.get(name, DEFAULTS[name])
-            ):
+        for name in (name for name in DEFAULTS if name not in BLOCKED_FIELDS):
+            if (value := getattr(plan, name)) != (only := self.given.get(name, DEFAULTS[name])):
                 yield f"with threads={plan.threads}, the program has {name}={only!r}, not {value!r}"
         if plan.items > 1 and not self.in_step:
             yield "items must be 1, since loops or branches differ among the work items"

@@ -1,4 +1,8 @@
-"""The plans of a row kernel. Memory bounds it, so its tiles need only keep DRAM busy."""
+"""The plans of a row kernel. Memory bounds it, so its tiles need only keep DRAM busy.
+
+By default it takes the blocked layout, with `blocked_tiles`. A schedule that stages its tensors in
+shared memory needs roles, and has a `RowSpace`.
+"""
 
 from collections.abc import Iterator
 from functools import cache
@@ -12,17 +16,23 @@ from ..backend.cuda.hardware import TMA
 from ..backend.cuda.warps import STRIP_ROWS, divide_registers
 from ..errors import Unsupported
 from ..ir import proves, simplify
-from ..plan import DEFAULTS, PRODUCT_FIELDS, Plan
+from ..plan import DEFAULTS, FOLDS, PRODUCT_FIELDS, Plan
 from ..problem import Problem
 from ..tile_ir import tensors
 from ..tile_ir.registers import CONSUMER_ROWS
 from ..tile_ir.repack import REPACK
-from ..tiling.row_kernels import Folded
+from ..tiling.row_kernels import Folded, fold_of
 from ..tiling.views import MatrixView
+from .blocked import asks_for_roles
 from .products.describe import check_sizes, grid_sizes, may_stage
 from .resources import copy_kind_violations, slot_bytes
-from .work import Fields, Sizes, Transfer, Work, options
+from .search import NoPlan
+from .work import Fields, Sizes, Transfer, Work, ceil_div, estimate, options
 
+# In the blocked layout: a usual tile, a step along a long row, and what a cluster can hold.
+_TILE_ELEMENTS, _STEP_ELEMENTS, _MOST_HELD_ELEMENTS = 4096, 16384, 1 << 18
+_SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
+_TYPICAL_EXTENT = 512
 _STEP_COLUMNS, _LEAST_FOLDED_COLUMNS = 64, 128
 _MOST_STEP_VALUES = 64  # of one tile, in one thread
 _ONLY_FOR_DOTS = [
@@ -35,15 +45,43 @@ _ONLY_FOR_DOTS = [
 ]
 
 
+def blocked_tiles(problem: Problem, sizes: Sizes, fixed: Fields) -> Fields | None:
+    """The tile of a work item and the columns of a step, unless the fixed fields need roles."""
+    _check(problem)
+    rows, columns = (estimate(x.extent, sizes, _TYPICAL_EXTENT) for x in (problem.m, problem.n))
+    if asks_for_roles(fixed) or (problem.steps and fixed.get("tile_n", columns) != columns):
+        return None
+    is_turned = any(read.access.strides.get(problem.m) == 1 for read in problem.reads)
+    widest = _TILE_ELEMENTS // fixed.get("tile_m", min(rows, _SQUARE if is_turned else _FEW_ROWS))
+    tile_n = columns if problem.steps else min(columns, max(widest // _SQUARE, 1) * _SQUARE)
+    tile_n = fixed.get("tile_n", tile_n)
+    tile_m = fixed.get("tile_m", min(rows, max(_TILE_ELEMENTS // tile_n, 1)))
+    tile_k = fixed.get("tile_k", tile_n)
+    if problem.steps and tile_m * tile_n * len(problem.reads) > _MOST_HELD_ELEMENTS:
+        tile_k = fixed.get("tile_k", max(_STEP_ELEMENTS // tile_m, _STEP_COLUMNS))
+    if not problem.steps and tile_n % tile_k:
+        tile_n = fixed.get("tile_n", ceil_div(tile_n, tile_k) * tile_k)
+    if not problem.steps and tile_n % tile_k:
+        raise NoPlan(f"tile_n={tile_n} must be a multiple of a step's {tile_k} columns")
+    return {"tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k}
+
+
+def _check(problem: Problem) -> None:
+    check_sizes(problem)
+    if problem.steps and not isinstance(problem.n.extent, tirx.IntImm):
+        raise Unsupported("the rows that it reduces have a symbolic length")
+
+
 class RowSpace:
     is_lenient = False
 
     def __init__(self, problem: Problem, arch: str, sizes: Sizes) -> None:
-        check_sizes(problem)
-        if problem.steps and not isinstance(problem.n.extent, tirx.IntImm):
-            raise Unsupported("the rows that it reduces have a symbolic length")
+        _check(problem)
         self.problem, self.arch, self.sizes = problem, arch, sizes
         self._views = cache(self._folded_views)
+
+    def _views_of(self, plan: Plan) -> tuple[Folded, dict[str, list[MatrixView]]]:
+        return self._views(fold_of(self.problem, plan.tile_n))
 
     def _folded_views(self, fold: int) -> tuple[Folded, dict[str, list[MatrixView]]]:
         """The inputs of sides `a` and `b`, and the outputs as `c`."""
@@ -54,20 +92,18 @@ class RowSpace:
 
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         """The last ones need no shared memory, and so always fit."""
-        problem, folds, widths = self.problem, [1], [128, 64]
+        problem, widths = self.problem, [128, 64]
         if problem.steps:
-            widths = [length := int(problem.n.extent)]
-            folds = [f for f in (16, 8, 4, 2) if length % (8 * f) == 0]
-            folds = [f for f in folds if length // f >= _LEAST_FOLDED_COLUMNS] + [1]
-        for staged, fold, consumers, tile_n in product(
-            ("ab", "a", ""),
-            options(fixed, "fold", folds),
-            options(fixed, "consumers", [2, 1]),
-            options(fixed, "tile_n", widths),
+            length = int(problem.n.extent)
+            widths = [length // f for f in FOLDS[:0:-1] if length % (8 * f) == 0]
+            widths = [n for n in widths if n >= _LEAST_FOLDED_COLUMNS] + [length]
+        for staged, tile_n, consumers in product(
+            ("ab", "a", ""), options(fixed, "tile_n", widths), options(fixed, "consumers", [2, 1])
         ):
+            fold = fold_of(problem, tile_n)
             steps = (c for c in (_STEP_COLUMNS, 32, 16) if problem.steps or tile_n % c == 0)
             tiles = {"tile_m": consumers * CONSUMER_ROWS // fold, "tile_k": next(steps, 16)}
-            outline = {"fold": fold, "consumers": consumers, "tile_n": tile_n} | tiles
+            outline = {"consumers": consumers, "tile_n": tile_n} | tiles
             outline |= {name: DEFAULTS[name] for name in ("band", "band_axis")}
             try:
                 yield outline | self._copies(fold, staged, fixed), 0
@@ -88,13 +124,14 @@ class RowSpace:
         return chosen
 
     def violations(self, plan: Plan) -> Iterator[str]:
-        problem, rows = self.problem, plan.tile_m * plan.fold
+        problem, fold = self.problem, fold_of(self.problem, plan.tile_n)
+        rows = plan.tile_m * fold
         for name in (name for name in _ONLY_FOR_DOTS if getattr(plan, name) != DEFAULTS[name]):
             yield f"{name}={getattr(plan, name)} needs a contraction"
-        if problem.steps and plan.tile_n != problem.n.extent.value:
-            yield f"a tile must hold whole rows of {problem.n.extent.value}, which are reduced"
-        if plan.fold > 1 and (not problem.steps or plan.tile_n % plan.fold):
-            yield f"fold={plan.fold} must divide the length of rows that are reduced"
+        if plan.threads:
+            yield f"threads={plan.threads} needs whole rows, and tensors of whole bytes"
+        if problem.steps and plan.tile_n * fold != (length := problem.n.extent.value):
+            yield f"rows of {length} are reduced, so tile_n must be that over one of {FOLDS}"
         if rows % STRIP_ROWS or plan.tile_k % 16:
             yield f"a step must be a multiple of 16 x 16, not {rows} x {plan.tile_k}"
         if not problem.steps and plan.tile_n % plan.tile_k:
@@ -103,7 +140,7 @@ class RowSpace:
         if (need := strips * plan.tile_k // 2) > _MOST_STEP_VALUES:
             yield f"a thread needs {need} values of a step, and the limit is {_MOST_STEP_VALUES}"
         try:
-            outputs = self._views(plan.fold)[1]["c"]
+            outputs = self._views(fold)[1]["c"]
         except Unsupported as reason:
             yield str(reason)
         for side in "ab":
@@ -112,7 +149,7 @@ class RowSpace:
             yield "store_stages must be 0, since TMA cannot address the output"
 
     def _copy_violations(self, plan: Plan, side: str) -> Iterator[str]:
-        kind, (folded, views) = plan.copy_kind(side), self._views(plan.fold)
+        kind, (folded, views) = plan.copy_kind(side), self._views_of(plan)
         if kind.copy == REPACK:
             yield f"copy_{side}='repack' needs a contraction"
         if kind.copy == "none" and (kind.read != "none" or kind.swizzle >= 0 or kind.transpose):
@@ -131,10 +168,10 @@ class RowSpace:
                 yield f"ldmatrix needs rows of 16-bit values, and {view.name} has none"
 
     def work(self, plan: Plan) -> Work:
-        folded, views = self._views(plan.fold)
+        folded, views = self._views_of(plan)
         copies = [(x, side, plan.copy_kind(side).copy) for side in "ab" for x in views[side]]
         staged = [view for view, _, copy in copies if copy != "none"]
-        rows, columns = plan.tile_m * plan.fold, plan.tile_n // plan.fold
+        rows, columns = plan.tile_m * folded.fold, plan.tile_n
 
         def load(view: MatrixView, side: str, copy: str) -> Transfer:
             """With no copy, each thread reads its own values in each pass along the rows."""
@@ -143,8 +180,11 @@ class RowSpace:
             traits = view.tensor.dtype.bits, "mn" if side == "a" else "n"
             return Transfer(*size, *traits, times=times, by_threads=copy != "tma")
 
+        batch, m, n = grid_sizes(self.problem, self.sizes)
         return Work(
-            *grid_sizes(self.problem, self.sizes),
+            batch,
+            m,
+            n // folded.fold,
             tuple(load(*copy) for copy in copies),
             tuple(Transfer(rows, columns, view.tensor.dtype.bits) for view in views["c"]),
             divide_registers(self.arch, plan.consumers, 1, False),
@@ -155,7 +195,7 @@ class RowSpace:
 
     def guard(self, plan: Plan) -> ir.Expr:
         """The condition at launch on which TMA can make the plan's copies."""
-        views = self._views(plan.fold)[1]
+        views = self._views_of(plan)[1]
         copies = [(x, False) for s in "ab" if plan.copy_kind(s).copy != "none" for x in views[s]]
         copies += [(view, True) for view in views["c"] if plan.store_stages]
         needs = (tensors.tma_conditions(view.tensor, written) for view, written in copies)

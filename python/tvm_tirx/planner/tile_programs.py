@@ -35,7 +35,7 @@ from .work import (
     trips_of,
 )
 
-_BY_EACH_COPY = (*COPY_FIELDS, "eviction_a", "eviction_b", "eviction_c", "stmatrix", "fold")
+_BY_EACH_COPY = (*COPY_FIELDS, "eviction_a", "eviction_b", "eviction_c", "stmatrix")
 _ARITHMETIC = ir.Call, tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max, tirx.Select
 
 

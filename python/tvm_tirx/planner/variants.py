@@ -3,15 +3,16 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 
+from ..backend.cuda.warps import WARP_THREADS
 from ..errors import ScheduleError
 from ..ir import constant, proves, simplify, variables
 from ..ir.host_queries import MaxCluster
 from ..ir.rewrite import map_operations
-from ..plan import PLAN_ATTRIBUTE, Plan, requested_fields
+from ..plan import PLAN_ATTRIBUTE, WITHOUT_ROLES, Plan, requested_fields
 from ..problem import Problem
 from ..tile_ir.ops import Dot, OwnSteps, ScaledDot, tile_ops
 from ..tile_ir.program import Program
@@ -25,7 +26,7 @@ from .portfolio import Choice, Span, portfolio
 from .products import ProductSpace
 from .products.describe import describe
 from .products.product import ProductShape
-from .row_kernels import RowSpace
+from .row_kernels import RowSpace, blocked_tiles
 from .search import NoPlan, best_plan
 from .tile_programs import TileSpace
 from .work import Fields, PlanSpace, Sizes
@@ -46,10 +47,12 @@ class Variant:
     is_spare: bool = False  # It runs only where the main ones cannot.
 
 
-def space_of(source: Source, arch: str, sizes: Sizes) -> PlanSpace:
+def space_of(source: Source, arch: str, sizes: Sizes, fixed: Fields) -> PlanSpace:
+    if blocked := _as_blocked(source, sizes, fixed):
+        return BlockedSpace(
+            with_aligned_sizes(blocked.program, arch)[1], arch, sizes, blocked.tiles
+        )
     if not isinstance(source, Problem):
-        if is_blocked(source):
-            return BlockedSpace(with_aligned_sizes(source)[1], arch, sizes)
         return TileSpace(_main_program(source, arch), arch, sizes)
     if not source.contractions:
         return RowSpace(source, arch, sizes)
@@ -61,18 +64,18 @@ def fixed_fields(source: Source) -> Fields:
 
 
 def plan_variants(source: Source, arch: str) -> list[Variant]:
+    if blocked := _as_blocked(source, {}, fixed := fixed_fields(source)):
+        return _blocked_variants(blocked, arch, fixed)
     if not isinstance(source, Problem):
-        if is_blocked(source):
-            return _blocked_variants(source, arch)
         return _tile_variants(_main_program(source, arch), arch)
-    space, fixed = space_of(source, arch, {}), fixed_fields(source)
+    space = space_of(source, arch, {}, fixed)
     if isinstance(space, ProductSpace):
         return _product_variants(source, space.product, fixed)
     plan = best_plan(space, fixed)
     assert isinstance(space, RowSpace)
     variants = [Variant(space.guard(plan), plan, row_kernel_program(source, plan))]
     if not proves(variants[0].guard):
-        direct = {"copy_a": "none", "copy_b": "none", "store_stages": 0}
+        direct = {"threads": 0, "copy_a": "none", "copy_b": "none", "store_stages": 0}
         plan = best_plan(space, direct | {"dependent_launch": plan.dependent_launch})
         variants.append(Variant(_ALWAYS, plan, row_kernel_program(source, plan), is_spare=True))
     return variants
@@ -106,15 +109,31 @@ def _tile_variants(func: tirx.PrimFunc, arch: str) -> list[Variant]:
     return [replace(main, guard=all_of([*doubts.values()])), replace(spare, is_spare=True)]
 
 
-def _blocked_variants(program: tirx.PrimFunc, arch: str) -> list[Variant]:
+class _Blocked(NamedTuple):
+    program: tirx.PrimFunc
+    tiles: Fields  # that a row kernel was written with
+
+
+def _as_blocked(source: Source, sizes: Sizes, fixed: Fields) -> _Blocked | None:
+    """The source as a tile program that takes the blocked layout, if it is one."""
+    found = None
+    if not isinstance(source, Problem):
+        found = _Blocked(source, {})
+    elif not source.contractions and (tiles := blocked_tiles(source, sizes, fixed)):
+        plan = Plan(**tiles, **WITHOUT_ROLES, threads=WARP_THREADS)
+        found = _Blocked(row_kernel_program(source, plan), tiles)
+    return found if found and is_blocked(found.program, fixed) else None
+
+
+def _blocked_variants(blocked: _Blocked, arch: str, fixed: Fields) -> list[Variant]:
     """One for symbolic sizes that suit 16-byte accesses, and a spare for the others."""
 
     def variant(guard: ir.Expr, func: tirx.PrimFunc, is_spare: bool = False) -> Variant:
-        plan = best_plan(BlockedSpace(func, arch, {}), fixed_fields(program))
+        plan = best_plan(BlockedSpace(func, arch, {}, blocked.tiles), fixed)
         return Variant(guard, plan, func.with_attr(PLAN_ATTRIBUTE, plan), is_spare)
 
-    main = variant(*with_aligned_sizes(program))
-    return [main] if proves(main.guard) else [main, variant(_ALWAYS, program, True)]
+    main = variant(*with_aligned_sizes(blocked.program, arch))
+    return [main] if proves(main.guard) else [main, variant(_ALWAYS, blocked.program, True)]
 
 
 def _product_variants(problem: Problem, product: ProductShape, fixed: Fields) -> list[Variant]:

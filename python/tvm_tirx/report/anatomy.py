@@ -77,7 +77,9 @@ class Anatomy:
         source, fixed = self.problem or self.program, requested_fields(self.source)
         given = f" with the given {', '.join(fixed)}" if fixed else ""
         yield f"Of the legal plans{given}, the cost model expects it to take least time:"
-        for rival in ranked_plans(space_of(source, self.kernel.arch, {}), fixed, 1 + _RIVALS):
+        for rival in ranked_plans(
+            space_of(source, self.kernel.arch, {}, fixed), fixed, 1 + _RIVALS
+        ):
             yield f"{rival.microseconds:8.1f} us  {rival.plan}"
 
     def _roles(self) -> Iterator[str]:

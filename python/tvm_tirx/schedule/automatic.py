@@ -5,6 +5,7 @@ from typing import Any
 
 from ..plan import Plan
 from ..problem import Problem
+from ..tiling.row_kernels import fold_of
 from .state import State
 from .steps import Step
 from .tensors import Tensor
@@ -18,6 +19,8 @@ def steps_of(problem: Problem, plan: Plan) -> list[Step]:
     outputs = [tensor for tensor in tensors if tensor.is_parameter and tensor.formula]
     anchor = next((tensor for tensor in tensors if tensor.reduces), outputs[0])
     steps = [Step(anchor.name, name, tuple(rest)) for name, *rest in _loops(state, plan)]
+    if plan.threads:  # It has no copies to place.
+        return steps
     for side, root in zip("ab", "nm" if plan.swap else "mn", strict=True):
         for tensor in [tensor for tensor in tensors if tensor.sides == (root,)][:1]:
             steps += _loads(problem, tensor, plan, side)
@@ -37,6 +40,9 @@ def _loops(state: State, plan: Plan) -> Iterator[Call]:
         del tiles[columns], within[1]
     else:
         yield "split", columns, plan.tile_n
+    if plan.threads:
+        yield "split", nest.reduced or within[1], plan.tile_k
+        return
     if not plan.ping_pong and not plan.tile_m % plan.consumers:
         yield "split", within[0], plan.consumers, False
         yield "parallelize", f"{within[0]}o", "thread"
@@ -56,7 +62,7 @@ def _loops(state: State, plan: Plan) -> Iterator[Call]:
             yield from [("parallelize", groups[0], kind)] if kind else []
             tiles[root] += "o"
 
-    summed, parts = nest.reduced or within.pop(), plan.split_k * plan.fold
+    summed, parts = nest.reduced or within.pop(), plan.split_k * fold_of(state.problem, plan.tile_n)
     yield "split", summed, plan.tile_k
     steps = [f"{summed}o"] if parts == 1 else [f"{summed}oo", f"{summed}oi"]
     yield from [("split", f"{summed}o", parts, False)] if parts > 1 else []

@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from ..backend.cuda.warps import has_tensor_memory
+from ..plan import FOLDS
 from .loops import GRID, WITHIN_TILE, LoopRole, ScheduledLoop
 from .state import State
 from .steps import Refusal
@@ -73,7 +74,10 @@ class _Reader:
         yield from (("tile_k", loop.extent) for loop in nest.having(LoopRole.DEPTH))
         parts = [loop.extent for loop in nest.having(LoopRole.PARTS)]
         if nest.is_row_kernel:
-            yield from (("fold", extent) for extent in parts)
+            for count, length in ((extent, nest.roots["n"].extent) for extent in parts):
+                if count not in FOLDS or length % count:
+                    raise Refusal(f"a row's parts must divide its {length}, and be one of {FOLDS}")
+                yield from (("tile_n", length // count), ("threads", 0))
         elif nest.having(LoopRole.STEPS):
             yield "split_k", prod(parts)
         yield from [("stream_k", nest.least_gain)] if nest.least_gain else []

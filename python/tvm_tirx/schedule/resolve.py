@@ -73,7 +73,7 @@ def _oriented(state: State, rows: str, arch: str) -> tuple[float, Fields, Plan]:
         raise Refusal(f"the function's plan has swap={given['swap']}")
     fields = fields_of(state, rows, arch, given)
     fields |= {} if state.nest.is_row_kernel else {"swap": rows == "n"}
-    *_, cost, _, plan = ranked_plans(space_of(problem, arch, {}), fields, 1)[0]
+    *_, cost, _, plan = ranked_plans(space_of(problem, arch, {}, fields), fields, 1)[0]
     for tensor in state.graph.tensors.values():
         if tensor.is_stored and tensor.kind == "tma" and not plan.store_stages:
             raise ScheduleError(

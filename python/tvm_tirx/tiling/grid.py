@@ -19,18 +19,26 @@ from .views import MatrixView
 class Tiling:
     """One work item. `rows` and `columns` are its tiles' axes, and so follow a swap or a fold."""
 
-    def __init__(self, problem: Problem, plan: Plan, rows: ProblemAxis, columns: ProblemAxis):
+    def __init__(
+        self,
+        problem: Problem,
+        plan: Plan,
+        rows: ProblemAxis,
+        columns: ProblemAxis,
+        *,
+        fold: int = 1,
+    ):
         self.problem, self.plan, self.rows, self.columns = problem, plan, rows, columns
         self.batch = {axis: tirx.Var("batch", "int32") for axis in problem.batch}
         m, n, split = (tirx.Var(name, "int32") for name in ("m", "n", "split"))
         down, across = (problem.n, problem.m) if plan.swap else (problem.m, problem.n)
         self.grid = {index: constant(axis.extent) for axis, index in self.batch.items()}
         self.grid[m] = tile_count(down.extent, plan.tile_m)
-        self.grid[n] = tile_count(across.extent, plan.tile_n)
+        self.grid[n] = tile_count(across.extent, plan.tile_n * fold)
         if plan.split_k > 1:
             self.grid[split] = constant(plan.split_k)
         self.split = split if plan.split_k > 1 else constant(0)
-        self.first_row, self.first_column = m * plan.tile_m * plan.fold, n * plan.tile_n
+        self.first_row, self.first_column = m * plan.tile_m * fold, n * plan.tile_n
 
     @property
     def starts(self) -> dict[ProblemAxis, ir.Expr]:

@@ -7,7 +7,8 @@ For a softmax, it writes:
     row_max = max(running, axis=1)                           # and the sum likewise
     for step in range(...): store(Y, [m * 8, step], exp(x[:, step] - row_max) / row_sum)
 
-Each pass goes along the rows in steps, so that few values are in registers at once.
+Each pass goes along the rows in steps, so that few values are in registers at once. In the blocked
+layout one step usually takes the whole tile, which then stays in registers.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from tvm import ir, tirx
 
 from ..errors import Unsupported
 from ..ir import Code, constant, proves, seq, serial, substitute, variables
-from ..plan import Plan
+from ..plan import FOLDS, Plan
 from ..problem import Access, Problem, ProblemAxis, Read
 from ..problem.graph import EpilogueStep
 from ..tile_ir.ops import Reduce, elementwise, new_tile, tile_like
@@ -27,6 +28,12 @@ from .grid import Tiling
 from .views import MatrixView, view_of
 
 type Element = Callable[[ir.Expr, ir.Expr], ir.Expr]
+
+
+def fold_of(problem: Problem, tile_n: int) -> int:
+    """The rows of a tile that hold one row of the problem, which is reduced."""
+    parts = problem.n.extent.value // tile_n if problem.steps and not problem.contractions else 1
+    return parts if parts in FOLDS else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,16 +71,19 @@ class Folded:
 
     def size(self, view: MatrixView, plan: Plan) -> tuple[int, int]:
         """The shape of the tile that holds an input."""
-        width = -(-plan.tile_n // self.fold // plan.tile_k) * plan.tile_k
+        width = -(-plan.tile_n // plan.tile_k) * plan.tile_k
         extents = {self.rows: plan.tile_m * self.fold, self.pieces: self.fold, self.columns: width}
         return extents[view.axes[-2]], extents[view.axes[-1]]
 
 
 def row_kernel_program(problem: Problem, plan: Plan) -> tirx.PrimFunc:
-    folded = Folded(problem, plan.fold)
-    writer = _RowWriter(folded, tiling := Tiling(problem, plan, folded.rows, folded.columns))
+    folded = Folded(problem, fold_of(problem, plan.tile_n))
+    tiling = Tiling(problem, plan, folded.rows, folded.columns, fold=folded.fold)
+    writer = _RowWriter(folded, tiling)
     body = seq(
-        map(writer.stage, problem.reads), map(writer.reduce, problem.steps), writer.outputs()
+        None if plan.threads else map(writer.stage, problem.reads),
+        map(writer.reduce, problem.steps),
+        writer.outputs(),
     )
     return tiling.program(writer.views, body)
 
@@ -84,19 +94,25 @@ class _RowWriter:
     tiling: Tiling
     views: list[MatrixView] = field(default_factory=list)
     staged: dict[Read, Element] = field(default_factory=dict)
-    reduced: dict[ir.Var, tirx.Buffer] = field(default_factory=dict)
+    reduced: dict[ir.Var, Element] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.tiling.plan.tile_n // self.tiling.plan.tile_k)
 
     def stage(self, read: Read) -> Code:
+        """Load an input's whole tile, unless each step is to read its own part of the tensor."""
         folded, plan, side = self.folded, self.tiling.plan, self.folded.side(read)
-        if plan.copy_kind(side).copy == "none":
+        is_direct = self.steps > 1 if plan.threads else plan.copy_kind(side).copy == "none"
+        if is_direct or read in self.staged:
             return None
         self.views.append(view := folded.view(read.access))
         tile = new_tile(f"{view.name}_tile", *folded.size(view, plan), view.tensor.dtype)
         starts = self.tiling.starts | {folded.pieces: constant(0)}
         load = view.load(tile, starts, constant(0), constant(0))
         order = 1 if view.axes[-1] is folded.columns else -1
-        self.staged[read] = lambda i, j: tile[(i if side == "a" else i % plan.fold, j)[::order]]
-        return tirx.AllocBuffer(tile), self.tiling.hinted(load, side)
+        self.staged[read] = lambda i, j: tile[(i if side == "a" else i % folded.fold, j)[::order]]
+        return tirx.AllocBuffer(tile), load if plan.threads else self.tiling.hinted(load, side)
 
     def reduce(self, step: EpilogueStep) -> Iterator[Code]:
         dtype = "int32" if "int" in str(step.result.ty) else "float32"
@@ -111,15 +127,17 @@ class _RowWriter:
                 term = value(step.value, i, j).astype(dtype)
                 if not proves(width % self.tiling.plan.tile_k == 0):
                     term = tirx.Select(first + j < constant(width), term, nothing)
-                return combine(running[i, j], term)
+                return combine(running[i, j], term) if self.steps > 1 else term
 
             return fetch, elementwise(running, updated)
 
-        yield tirx.AllocBuffer(running), elementwise(running, lambda _, __: nothing)
+        yield tirx.AllocBuffer(running)
+        yield elementwise(running, lambda _, __: nothing) if self.steps > 1 else None
         yield self._along(take)
-        self.reduced[step.result] = result = tile_like(running, (int(running.shape[0]), 1))
+        result = tile_like(running, (int(running.shape[0]), 1))
         yield tirx.AllocBuffer(result)
         yield Reduce(result, running, step.combine, axis=1, fold=self.folded.fold)
+        self.reduced[step.result] = lambda i, _: combine(nothing, result[i, 0])
 
     def outputs(self) -> Iterator[Code]:
         outputs = self.folded.problem.outputs
@@ -142,13 +160,11 @@ class _RowWriter:
 
     def _new_tile(self, name: str, dtype: str) -> tirx.Buffer:
         plan = self.tiling.plan
-        return new_tile(name, plan.tile_m * plan.fold, plan.tile_k, dtype)
+        return new_tile(name, plan.tile_m * self.folded.fold, plan.tile_k, dtype)
 
     def _along(self, body: Callable[[ir.Expr], Code]) -> Code:
         """`body(first column)` for each step along the tile."""
-        plan = self.tiling.plan
-        steps = -(-plan.tile_n // plan.fold // plan.tile_k)
-        return serial(steps, lambda step: body(step * plan.tile_k), "step")
+        return serial(self.steps, lambda step: body(step * self.tiling.plan.tile_k), "step")
 
     def _values(
         self, formulas: list[ir.Expr], first: ir.Expr
@@ -156,8 +172,9 @@ class _RowWriter:
         """Code that reads what the formulas need of one step, and `value(formula, row, column)`."""
         problem, tiling, fold = self.folded.problem, self.tiling, self.folded.fold
         held: dict[ir.Var, tirx.Buffer] = {}
-        fetch = []
-        for read in (read for read in self.staged if read.result in variables(formulas)):
+        reads = [read for read in problem.reads if read.result in variables(formulas)]
+        fetch = list(map(self.stage, reads))
+        for read in (read for read in reads if read in self.staged):
             held[read.result] = tile = self._new_tile(read.result.name, read.result.ty.dtype)
             element = partial(self._staged_element, read, first)
             fetch += [tirx.AllocBuffer(tile), elementwise(tile, element)]
@@ -168,7 +185,7 @@ class _RowWriter:
             place = {**tiling.batch, problem.m: row // fold, problem.n: column}
             named = {read.result: read.load for read in problem.reads}
             named |= {var: tile[i, j] for var, tile in held.items()}
-            named |= {var: tile[i, 0].astype(var.ty) for var, tile in self.reduced.items()}
+            named |= {var: result(i, j).astype(var.ty) for var, result in self.reduced.items()}
             indices = {axis.var: constant(at, "int64") for axis, at in place.items()}
             return substitute(substitute(formula, named), indices)
 

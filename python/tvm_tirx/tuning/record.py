@@ -12,7 +12,7 @@ from typing import Any
 import tvm_ffi
 from tvm import IRModule, tirx
 
-from ..plan import PLAN_ATTRIBUTE, Plan
+from ..plan import PLAN_ATTRIBUTE, Plan, migrated
 from ..target import TargetLike, architecture
 
 _FORMAT = "tvm_tirx tuning record"
@@ -34,7 +34,7 @@ class TuningRecord:
 
     def lookup(self, func: tirx.PrimFunc, target: TargetLike) -> Plan | None:
         entry = self._read().get(_key(func, target))
-        return None if entry is None else Plan(**entry["plan"])
+        return None if entry is None else Plan(**migrated(entry["plan"]))
 
     def apply(self, program: tirx.PrimFunc | IRModule, target: TargetLike) -> Any:
         """The function or module with its recorded plans. A function with none is unchanged."""
@@ -86,7 +86,7 @@ class TuningRecord:
             raise self._refusal("is damaged: it has no table of entries")
         for key, entry in entries.items():
             try:
-                Plan(**entry["plan"])
+                Plan(**migrated(entry["plan"]))
             except (KeyError, TypeError, ValueError) as error:
                 raise self._refusal(f"is damaged: {key} holds no plan ({error})") from None
         return entries

@@ -27,8 +27,6 @@ def _copies(plan: Plan, product: ProductShape) -> Iterator[str]:
         yield "store_stages must be 0, since the output's dtype cannot be staged"
     if plan.threads:
         yield f"threads={plan.threads} needs a kernel with no dot"
-    if plan.fold > 1:
-        yield "only a row kernel folds its rows"
     takes_turns = plan.ping_pong and has_tensor_memory(product.arch)
     if product.packs_a(plan.read_a) and (plan.cta_group > 1 or takes_turns):
         yield "an A that threads write to tensor memory needs cta_group=1 and no ping_pong"
