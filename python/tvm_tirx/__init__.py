@@ -25,7 +25,7 @@ _NAMES = {
     "report": ["explain"],
     "schedule": ["Schedule", "define_function", "define_scalar", "define_tensor"],
     "simulation": ["simulate"],
-    "tuning": ["RecordError", "TuningRecord", "tune"],
+    "tuning": ["RecordError", "TuningRecord", "autotune", "tune"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = [*_MODULES, "formats", "tile", "workloads"]

@@ -174,7 +174,7 @@ def test_the_final_decides_and_the_default_plan_is_in_it(monkeypatch):
         return heats if len(finals) == 1 else dict.fromkeys(launches, 10.0) | {"a": 9.0}
 
     monkeypatch.setattr(tuner, "race", scripted)
-    assert next(iter(tuner._rank(dict.fromkeys(heats)))) == "a"
+    assert next(iter(tuner.rank(dict.fromkeys(heats)))) == "a"
     assert finals[1] == set("adefgh")
 
 

@@ -1,7 +1,7 @@
 """Random arguments for a function, and a check of its outputs against a reference kernel's."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +11,7 @@ from tvm.ir import Expr, TensorLoad, Var, is_prim_expr
 from tvm.runtime import Device, Tensor
 
 from ..driver.compiler import check_examples
-from ..errors import ScheduleError
+from ..errors import ScheduleError, Unsupported
 from ..ir.rewrite import collect, variables
 from ..planner.work import Sizes, estimate
 from ..problem import Problem, recognise_any
@@ -30,19 +30,34 @@ _NONE: Mapping[str, Any] = {}
 
 
 class Checker:
-    """Holds the `arguments` that every candidate is run on, first checked and then timed."""
+    """Holds the `arguments` that every candidate is run on, first checked and then timed.
+
+    `rivals` are other functions of the same signature. A tensor that any of them stores is
+    compared. Before each run it is filled again if any reads it, and otherwise poisoned.
+    """
 
     def __init__(
-        self, func: tirx.PrimFunc, device: Device, sizes: Sizes = _NONE, inputs: Inputs = _NONE
+        self,
+        func: tirx.PrimFunc,
+        device: Device,
+        sizes: Sizes = _NONE,
+        inputs: Inputs = _NONE,
+        rivals: Sequence[tirx.PrimFunc] = (),
     ) -> None:
-        self._device, self._sizes, self._inputs, fills = device, sizes, inputs, {}
-        if is_tile_program(func):
-            outputs, self._read = _outputs_and_inputs(func)
-            self._epsilons = {x: _epsilon([func.body, tirx.const(0, x.dtype)]) for x in outputs}
-        else:
-            fills = dict(_special_fills(problem := recognise_any(func)))
-            self._read = variables([output.value for output in problem.outputs])
-            self._epsilons = {x.target.buffer: _epsilon(x.value) for x in problem.outputs}
+        self.device, self._sizes, self._inputs = device, sizes, inputs
+        self._epsilons: dict[Var, float] = {}
+        self._read = {param for param in func.params if param.name in inputs}
+        fills: dict[Var, str] = {}
+        for other in (func, *rivals):
+            effects = _effects_of(other)
+            for param, theirs in zip(func.params, other.params, strict=True):
+                if theirs in effects.epsilons:
+                    epsilon = max(effects.epsilons[theirs], self._epsilons.get(param, 0.0))
+                    self._epsilons[param] = epsilon
+                if theirs in effects.read:
+                    self._read.add(param)
+                if theirs in effects.fills:
+                    fills[param] = effects.fills[theirs]
         self._values = {param: self._argument(param) for param in func.params}
         for seed, (param, value) in enumerate(self._values.items()):
             if isinstance(value, Tensor):
@@ -53,8 +68,7 @@ class Checker:
     def _argument(self, param: Var) -> Any:
         if not tirx.is_buffer_var(param):
             return self._sizes.get(param.name, 0.75 if "float" in str(param.ty) else 1)
-        shape = [estimate(size, self._sizes, 0) for size in param.shape]
-        return tvm.runtime.empty(shape, param.dtype, self._device)
+        return tvm.runtime.empty(_shape_at(param, self._sizes), param.dtype, self.device)
 
     def _fill(self, param: Var, tensor: Tensor, seed: int, kind: str = "any") -> None:
         if param.name in self._inputs:
@@ -92,6 +106,29 @@ class Checker:
         kernel(*values.values())
 
 
+class _Effects(NamedTuple):
+    """What a function does with its tensors."""
+
+    epsilons: dict[Var, float]  # the precision of each output
+    read: set[Var]
+    fills: dict[Var, str]
+
+
+def _effects_of(func: tirx.PrimFunc) -> _Effects:
+    if is_tile_program(func):
+        outputs, read = _outputs_and_inputs(func)
+    else:
+        try:
+            problem = recognise_any(func)
+        except Unsupported:  # Then any tensor may be read, and any stored.
+            outputs = read = set(filter(tirx.is_buffer_var, func.params))
+        else:
+            epsilons = {x.target.buffer: _epsilon(x.value) for x in problem.outputs}
+            read = variables([output.value for output in problem.outputs])
+            return _Effects(epsilons, read, dict(_special_fills(problem)))
+    return _Effects({x: _epsilon([func.body, tirx.const(0, x.dtype)]) for x in outputs}, read, {})
+
+
 def _special_fills(problem: Problem) -> Iterator[tuple[Var, str]]:
     """The tensors in which Blackwell refuses arbitrary values, each with its kind of fill."""
     for contraction in problem.contractions:
@@ -117,6 +154,18 @@ def _outputs_and_inputs(program: tirx.PrimFunc) -> tuple[set[Var], set[Var]]:
     return set().union(*(behind(x.tensor) for x in stores)), set().union(*map(behind, read))
 
 
+def signature_of(func: tirx.PrimFunc, sizes: Sizes) -> list[str]:
+    """The type of each parameter at the example sizes, as `float16[8, 64]`."""
+    return [
+        f"{x.dtype}{list(_shape_at(x, sizes))}" if tirx.is_buffer_var(x) else str(x.ty)
+        for x in func.params
+    ]
+
+
+def _shape_at(tensor: Var, sizes: Sizes) -> tuple[int, ...]:
+    return tuple(estimate(size, sizes, 0) for size in tensor.shape)
+
+
 def require_plain_tensors(func: tirx.PrimFunc, sizes: Sizes, inputs: Inputs) -> None:
     """Refuses a function whose arguments a `Checker` cannot make."""
     tensors = {param.name: param for param in func.params if tirx.is_buffer_var(param)}
@@ -133,7 +182,7 @@ def require_plain_tensors(func: tirx.PrimFunc, sizes: Sizes, inputs: Inputs) -> 
         if not isinstance(given, np.ndarray | list):
             raise TypeError(f"inputs[{name!r}] must be a NumPy array or a list, not {type(given)}.")
         array, dtype = np.asarray(given), str(tensors[name].dtype)
-        if array.shape != (shape := tuple(estimate(x, sizes, 0) for x in tensors[name].shape)):
+        if array.shape != (shape := _shape_at(tensors[name], sizes)):
             raise ValueError(f"inputs[{name!r}] has the shape {array.shape}, not {shape}.")
         if "int" in dtype and (array.astype(dtype) != array).any():
             raise ValueError(f"inputs[{name!r}] has values that {dtype} cannot hold.")

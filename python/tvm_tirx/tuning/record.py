@@ -1,10 +1,13 @@
-"""A JSON file of winning plans, keyed by a program's structure and the arch."""
+"""A JSON file of winners, keyed by the arch and the structure of what was tuned.
+
+Its `entries` are the plans that `tune` found, and its `winners` the kernels that `autotune` chose.
+"""
 
 import dataclasses
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,8 +15,11 @@ from typing import Any
 import tvm_ffi
 from tvm import IRModule, tirx
 
+from ..cache.store import key_of
 from ..plan import PLAN_ATTRIBUTE, Plan, migrated
+from ..planner.work import Sizes
 from ..target import TargetLike, architecture
+from .space import Arguments, Candidate, Maker, Space, make_candidates
 
 _FORMAT = "tvm_tirx tuning record"
 _VERSION = 1
@@ -33,7 +39,7 @@ class TuningRecord:
         self._read()
 
     def lookup(self, func: tirx.PrimFunc, target: TargetLike) -> Plan | None:
-        entry = self._read().get(_key(func, target))
+        entry = self._read()["entries"].get(_key(func, target))
         return None if entry is None else Plan(**migrated(entry["plan"]))
 
     def apply(self, program: tirx.PrimFunc | IRModule, target: TargetLike) -> Any:
@@ -52,10 +58,40 @@ class TuningRecord:
     def store(self, func: tirx.PrimFunc, target: TargetLike, plan: Plan, **notes: Any) -> None:
         """Adds or replaces the function's entry. `notes` are kept beside it, for people."""
         entry = {"tensors": _describe(func), **notes, "plan": dataclasses.asdict(plan)}
+        self._add("entries", _key(func, target), entry)
+
+    def lookup_arguments(
+        self, make: Maker, space: Space, target: TargetLike, sizes: Sizes | None = None
+    ) -> Arguments | None:
+        """What `autotune` returned for the same kernels, arch and sizes."""
+        winner = self.lookup_winner(make_candidates(make, space), target, sizes or {})
+        return winner.arguments if winner else None
+
+    def lookup_winner(
+        self, candidates: Sequence[Candidate], target: TargetLike, sizes: Sizes
+    ) -> Candidate | None:
+        entry = self._read().get("winners", {}).get(_contest_key(candidates, target, sizes))
+        made = (x for x in candidates if entry and x.error is None)
+        return next((x for x in made if _key(x.func, target) == entry["kernel"]), None)
+
+    def store_winner(
+        self,
+        candidates: Sequence[Candidate],
+        target: TargetLike,
+        sizes: Sizes,
+        winner: Candidate,
+        **notes: Any,
+    ) -> None:
+        """The kernel's hash identifies the winner, so its arguments need not suit JSON."""
+        entry = {"tensors": _describe(winner.func), "sizes": dict(sizes), **notes}
+        entry |= {"arguments": str(winner), "kernel": _key(winner.func, target)}
+        self._add("winners", _contest_key(candidates, target, sizes), entry)
+
+    def _add(self, table: str, key: str, entry: dict[str, Any]) -> None:
         self.check_writable()
         with self._refusing("written"), _locked(self.path.parent):
-            entries = {**self._read(), _key(func, target): entry}
-            document = {"format": _FORMAT, "version": _VERSION, "entries": entries}
+            document = self._read()
+            document.setdefault(table, {})[key] = entry
             _replace(self.path, json.dumps(document, indent=2) + "\n")
 
     def check_writable(self) -> None:
@@ -72,12 +108,12 @@ class TuningRecord:
             try:
                 document = json.loads(self.path.read_bytes())
             except FileNotFoundError:
-                return {}
+                return {"format": _FORMAT, "version": _VERSION, "entries": {}}
             except ValueError as error:
                 raise self._refusal(f"is damaged, or is not JSON ({error})") from None
-            return self._entries_of(document)
+            return self._checked(document)
 
-    def _entries_of(self, document: Any) -> dict[str, Any]:
+    def _checked(self, document: Any) -> dict[str, Any]:
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise self._refusal("is not a tuning record")
         if (version := document.get("version")) != _VERSION:
@@ -89,7 +125,13 @@ class TuningRecord:
                 Plan(**migrated(entry["plan"]))
             except (KeyError, TypeError, ValueError) as error:
                 raise self._refusal(f"is damaged: {key} holds no plan ({error})") from None
-        return entries
+        winners = document.get("winners", {})
+        if not isinstance(winners, dict):
+            raise self._refusal("is damaged: its winners are no table")
+        for key, entry in winners.items():
+            if not (isinstance(entry, dict) and isinstance(entry.get("kernel"), str)):
+                raise self._refusal(f"is damaged: {key} names no kernel")
+        return document
 
     @contextmanager
     def _refusing(self, action: str) -> Iterator[None]:
@@ -103,6 +145,16 @@ class TuningRecord:
 
     def _refusal(self, fault: str) -> RecordError:
         return RecordError(f"{self.path} {fault}. It is unchanged; move it, or name another path.")
+
+
+def as_record(record: TuningRecord | str | os.PathLike[str]) -> TuningRecord:
+    return record if isinstance(record, TuningRecord) else TuningRecord(record)
+
+
+def _contest_key(candidates: Sequence[Candidate], target: TargetLike, sizes: Sizes) -> str:
+    """It changes with any of the kernels, but not with their order or their arguments' names."""
+    kernels = sorted({_key(x.func, target) for x in candidates if x.error is None})
+    return f"{architecture(target)}/{key_of(kernels, sorted(sizes.items()))[:16]}"
 
 
 def _key(func: tirx.PrimFunc, target: TargetLike) -> str:

@@ -18,7 +18,7 @@ from ..target import TargetLike, architecture, device_target
 from ..transform.normalise import is_tile_program
 from .checker import Checker, Inputs, require_plain_tensors
 from .pool import CompilePool, Kernel
-from .record import TuningRecord
+from .record import TuningRecord, as_record
 from .timing import race
 
 _FINALISTS = 5
@@ -55,9 +55,9 @@ def tune(
     if count < 1:
         raise ValueError(f"count is the number of plans to try, so at least 1, not {count}.")
     if record is not None:
-        record = record if isinstance(record, TuningRecord) else TuningRecord(record)
+        record = as_record(record)
         record.check_writable()
-    _require_gpu(target)
+    require_gpu(target)
     require_plain_tensors(func, sizes or {}, inputs or {})
     plans = candidate_plans(func, target, count, sizes)
     trials = measure_plans(
@@ -70,8 +70,7 @@ def tune(
         if trial.failure:
             warnings.warn(f"Tuning skipped {trial.plan}: {trial.failure}", stacklevel=2)
     if record is not None:
-        time = round(best.microseconds, 2)
-        record.store(func, target, best.plan, device=tvm.cuda().device_name, microseconds=time)
+        record.store(func, target, best.plan, **notes_of(best.microseconds))
     return best.plan
 
 
@@ -86,14 +85,14 @@ def measure_plans(
     progress: bool = True,
 ) -> list[Trial]:
     """A trial for each plan: the fastest first, and those that failed last."""
-    _require_gpu(target)
+    require_gpu(target)
     require_plain_tensors(func, sizes or {}, inputs or {})
     checker = Checker(func, tvm.cuda(), sizes or {}, inputs or {})
     with CompilePool() if pool is None else nullcontext(pool) as workers:
         trials = build_and_check(func, target, plans, workers, checker, progress)
     kernels = {trial.plan: trial.kernel for trial in trials if trial.kernel is not None}
     launches = {x: partial(kernels[x], *checker.arguments) for x in plans if x in kernels}
-    timed = [Trial(plan, time, kernel=kernels[plan]) for plan, time in _rank(launches).items()]
+    timed = [Trial(plan, time, kernel=kernels[plan]) for plan, time in rank(launches).items()]
     return timed + [trial for trial in trials if trial.failure]
 
 
@@ -109,47 +108,58 @@ def build_and_check(
 
     The reference is the fallback, or for a tile program, which that cannot build, its default plan.
     """
-    from tqdm.auto import tqdm
-
     reference = pool.build(func, target, fallback=not is_tile_program(func))
     builds = {pool.build(func.with_attr(PLAN_ATTRIBUTE, plan), target): plan for plan in plans}
-    with tqdm(desc="Tuning", total=len(builds), unit="plan", disable=not progress) as bar:
-        checker.expect(pool.load(reference))
-        trials = []
-        for build in as_completed(builds):
-            trials.append(_check(builds[build], build, checker))
-            bar.update()
-    return trials
+    checker.expect(pool.load(reference))
+    kernels, failures = load_and_check(builds, checker, progress)
+    return [Trial(x, failure=failures.get(x), kernel=kernels.get(x)) for x in dict.fromkeys(plans)]
 
 
-def _check(plan: Plan, build: Future[str], checker: Checker) -> Trial:
+def load_and_check[Name](
+    builds: Mapping[Future[str], Name], checker: Checker, progress: bool
+) -> tuple[dict[Name, Kernel], dict[Name, str]]:
+    """The kernels that build, launch and give what `checker` expects, and why the others fail."""
+    from tqdm.auto import tqdm
+
+    done = tqdm(as_completed(builds), "Tuning", len(builds), unit="kernel", disable=not progress)
+    found = {builds[build]: _check(builds[build], build, checker) for build in done}
+    kernels = {name: x for name in builds.values() if not isinstance(x := found[name], str)}
+    return kernels, {name: x for name, x in found.items() if isinstance(x, str)}
+
+
+def _check(name: object, build: Future[str], checker: Checker) -> Kernel | str:
+    """The kernel, or the reason why it fails."""
     if (refusal := build.exception()) is not None:
         reason = (str(refusal).strip() or repr(refusal)).splitlines()[-1]
-        return Trial(plan, failure=f"it does not build: {reason}")
+        return f"it does not build: {reason}"
     kernel = CompilePool.load(build)
     try:
-        fault = checker.fault(kernel)
+        return checker.fault(kernel) or kernel
     except Exception as error:
-        error.add_note(f"This happened while running {plan}.")
-        tvm.cuda().sync()  # A refused launch is survivable. A fault is not, and raises again here.
-        fault = f"it does not launch: {error}"
-    return Trial(plan, failure=fault) if fault else Trial(plan, kernel=kernel)
+        error.add_note(f"This happened while running {name}.")
+        checker.device.sync()  # A refused launch is survivable. A fault raises again here.
+        return f"it does not launch: {error}"
 
 
-def _rank(launches: Mapping[Plan, Kernel]) -> dict[Plan, float]:
+def notes_of(microseconds: float) -> dict[str, object]:
+    """What a record keeps beside a winner, for people."""
+    return {"device": tvm.cuda().device_name, "microseconds": round(microseconds, 2)}
+
+
+def rank[Name](launches: Mapping[Name, Kernel]) -> dict[Name, float]:
     """Times all briefly, then the best few and the first for longer. The winner comes first."""
     if not launches:
         return {}
     heats = race(launches, seconds=0.15, least_rounds=3)
     order = sorted(heats, key=heats.__getitem__)
-    finalists = {plan: launches[plan] for plan in [next(iter(launches)), *order[:_FINALISTS]]}
+    finalists = {name: launches[name] for name in [next(iter(launches)), *order[:_FINALISTS]]}
     final = race(finalists, seconds=0.25, least_rounds=12)
     winner = min(final, key=final.__getitem__)
     times = heats | final
-    return {plan: times[plan] for plan in [winner, *sorted(times, key=times.__getitem__)]}
+    return {name: times[name] for name in [winner, *sorted(times, key=times.__getitem__)]}
 
 
-def _require_gpu(target: TargetLike) -> None:
+def require_gpu(target: TargetLike) -> None:
     present = device_target()
     if present is None:
         raise RuntimeError(
