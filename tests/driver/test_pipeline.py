@@ -136,7 +136,7 @@ def test_a_symbolic_m_gets_a_few_kernels_chosen_by_size():
     report = tvm_tirx.explain(matmul("m", 4096, 4096), HOPPER)
     assert 2 <= len(report.plans) <= MOST_KERNELS
     assert report.plans[0].tile_m * report.plans[0].tile_n < report.plan.tile_m * report.plan.tile_n
-    assert "if m <= " in str(report)
+    assert "if m <= " in repr(report)
 
 
 def sum_of_products(depths, name="x"):
@@ -163,7 +163,7 @@ def test_several_products_become_one_kernel(arch, depths):
 
 def test_a_function_that_no_plan_fits_is_cut_into_several():
     report = tvm_tirx.explain(sum_of_products(range(64, 320, 16)), "sm_90a")
-    assert len(report.plans) > 1 and "shared memory" in str(report).splitlines()[0]
+    assert len(report.plans) > 1 and "shared memory" in repr(report).splitlines()[0]
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])

@@ -1,13 +1,17 @@
 """What `explain` shows and draws, and the command that offers it."""
 
+import re
 from xml.etree import ElementTree
 
 import pytest
+import tvm
 from programs import matmul
 from tvm.script import tirx as T
 
 import tvm_tirx
 from tvm_tirx import cli, tile
+from tvm_tirx.backend.cuda import nvrtc
+from tvm_tirx.report.usage import describe_usage
 
 PROGRAM = "from programs import matmul\nproduct = matmul(256, 256, 128)\n"
 
@@ -80,6 +84,80 @@ def test_a_kernel_with_no_dot_has_details_and_pictures(shape, block, dtype, arch
     assert "shared memory" in (details := report.details()) and "its address" not in details
     for picture in (report.draw_pipeline(), *map(report.draw_swizzle, report.shared_tiles)):
         assert texts(picture)
+
+
+def registers_in(text):
+    return [int(count) for count in re.findall(r"(\d+) registers", text)]
+
+
+def test_each_kernel_has_its_own_registers_and_narrow_accesses():
+    func = copy_in_blocks((64, "n"), (1, 2048), "float16")
+    report = tvm_tirx.explain(func.with_attr("tvm_tirx.plan", {"threads": 128}), "sm_90a")
+    wide, narrow = str(report).split("otherwise")
+    assert "grid [64], " in wide and "narrower" not in wide and "through shared" not in wide
+    assert "narrower than 16 bytes: 2-byte loads of X; 2-byte stores to Y" in narrow
+    for text, name in (wide, "main_kernel"), (narrow, "main_kernel_1"):
+        logged = report.assembler_log.split(f"properties for {name}\n")[1]
+        assert registers_in(text) == registers_in(logged)[:1] and "no spills" in text
+    assert "registers" not in repr(report)
+
+
+def test_spills_and_exchanges_are_printed():
+    @T.prim_func
+    def main(X: T.Buffer((64, 64), "float32"), Y: T.Buffer((64, 64), "float32")):
+        for _ in T.parallel(1):
+            tile.store(Y, [0, 0], tile.load(X, [0, 0], (64, 64)).T)
+
+    report = tvm_tirx.explain(main, "sm_90a")
+    log = report.assembler_log.replace(" 0 bytes spill stores", " 24 bytes spill stores")
+    assert re.search(r"through shared memory: \w+ 64 x 64 float32", str(report))
+    assert "grid [1] (most SMs stay idle)" in str(report)
+    kernels = [report._anatomy.placed]
+    assert describe_usage(log, "main", kernels)[0].endswith("registers, 24 bytes spilled")
+
+
+@pytest.mark.parametrize("arch, rows", [("sm_90a", 64), ("sm_100a", 128)])
+def test_padded_dots_and_copies_by_threads_are_printed(arch, rows):
+    @T.prim_func
+    def main(
+        A: T.Buffer((80, 27), "float16"),
+        B: T.Buffer((27, 32), "float16"),
+        bias: T.Buffer((32,), "float32"),
+        C: T.Buffer((80, 32), "float32"),
+    ):
+        for m in T.parallel(2):
+            y = tile.load(A, [m * 40, 0], (40, 27)) @ tile.load(B, [0, 0], (27, 32))
+            tile.store(C, [m * 40, 0], y + tile.load(bias, [0], (32,)), tile.arange(32) < 7)
+
+    printed = str(tvm_tirx.explain(main, arch))
+    assert f"padded dots: 40 x 32 x 27 runs as {rows} x 32 x 32" in printed
+    assert re.search(r"not TMA: loads of A \(.*multiple of 8.*stores to C \(it has a mask", printed)
+    assert "bias" not in printed
+
+
+def test_a_plain_product_has_nothing_to_complain_of():
+    printed = str(tvm_tirx.explain(matmul(1024, 1024, 256), "sm_90a"))
+    assert re.fullmatch(r" +grid \[\d+, \d+\].* \d+ registers, no spills", printed.splitlines()[-1])
+
+
+def test_a_repack_and_odd_names_do_not_confuse_the_kernels():
+    plan = {"copy_a": "repack", "copy_b": "repack", "split_k": 1}
+    func = matmul(4, 256, 1001).with_attr("tvm_tirx.plan", plan)
+    names = "é.x", "other"
+    mod = tvm.IRModule({name: func.with_attr("global_symbol", name) for name in names})
+    report = tvm_tirx.explain(mod, "sm_90a")
+    logged = report.assembler_log.split("properties for other_kernel_1\n")[1]
+    assert registers_in(printed := str(report)) == registers_in(logged)[:1] * 2
+    assert "repacked by a kernel before it" in printed and "padded dots" in printed
+
+
+def test_a_report_prints_without_nvrtc(monkeypatch):
+    def missing(*_, **__):
+        raise RuntimeError("Cannot find the headers.\nMore.")
+
+    monkeypatch.setattr(nvrtc, "compile_cuda", missing)
+    printed = str(tvm_tirx.explain(copy_in_blocks((4096,), (1024,), "float32"), "sm_90a"))
+    assert "registers unknown: Cannot find the headers." in printed and "More" not in printed
 
 
 def test_explain_and_build(command, tmp_path):

@@ -2,19 +2,22 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from textwrap import indent
 
 from tvm import IRModule, tirx
 
 from ..backend.cuda import nvrtc
-from ..driver import NAME
+from ..driver.builds import cached_build
 from ..driver.compiler import Compilation
 from ..driver.pipeline import Program, bind_target, compile_module, entry_of
 from ..plan import Plan
 from ..problem.graph import as_text
 from ..target import TargetLike
 from .anatomy import Anatomy
+from .costs import describe_costs, describe_grid
 from .pictures import Picture, draw_pipeline, draw_swizzle
+from .usage import describe_usage
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,8 +43,8 @@ class Report:
 
     @cached_property
     def cuda(self) -> str:
-        target = self._entry.source.attrs["target"]
-        built = tirx.build(self._module, target, pipeline=NAME)
+        target = next(iter(self._compilations.values())).source.attrs["target"]
+        built = cached_build(self._module, target)
         return "\n".join(module.inspect_source("cuda") for module in built.imports)
 
     @property
@@ -66,7 +69,7 @@ class Report:
         """The report, and the anatomy of each function's kernel for large, aligned tensors."""
         parts = []
         for name, done in self._compilations.items():
-            parts.append(_describe(name, done))
+            parts.append(_describe(name, done, self._notes(done)))
             for title, lines in _anatomy_of(done).sections().items() if done.variants else ():
                 parts.append(indent(f"{title}:\n" + indent("\n".join(lines), "  "), "  "))
         return "\n".join(parts)
@@ -100,8 +103,28 @@ class Report:
             raise ValueError("the function has no CUDA kernel")
         return nvrtc.compile_cuda(self.cuda)
 
+    def _notes(self, done: Compilation) -> list[list[str]]:
+        """For each of a function's kernels, the lines that say what may make it slow."""
+        if not done.variants:
+            return []
+        anatomies = [Anatomy(done.source, x.program, done.problem) for x in done.variants]
+        kernels = [anatomy.placed for anatomy in anatomies]
+        try:
+            usages = describe_usage(self.assembler_log, done.source.attrs["global_symbol"], kernels)
+        except (ValueError, RuntimeError, ImportError) as error:  # NVRTC may be missing.
+            usages = ["registers unknown: " + str(error).partition("\n")[0]] * len(kernels)
+        return [
+            [f"{describe_grid(anatomy)}, {usage}", *describe_costs(anatomy)]
+            for anatomy, usage in zip(anatomies, usages, strict=True)
+        ]
+
+    def __str__(self) -> str:
+        functions = self._compilations.items()
+        return "\n".join(_describe(name, done, self._notes(done)) for name, done in functions)
+
     def __repr__(self) -> str:
-        return "\n".join(_describe(name, done) for name, done in self._compilations.items())
+        """The problems and the plans alone, which compiles nothing."""
+        return "\n".join(_describe(name, done, []) for name, done in self._compilations.items())
 
 
 def explain(func: Program, target: TargetLike) -> Report:
@@ -120,7 +143,7 @@ def _named[T](what: str, name: str, known: dict[str, T]) -> T:
     return known[name]
 
 
-def _describe(name: str, done: Compilation) -> str:
+def _describe(name: str, done: Compilation, notes: list[list[str]]) -> str:
     target = done.source.attrs["target"]
     heading = f"{name} for {target.attrs.get('arch', target.kind.name)}"
     if done.fallback_reason:
@@ -129,6 +152,9 @@ def _describe(name: str, done: Compilation) -> str:
         names = ", then ".join(part.source.attrs["global_symbol"] for part in done.parts)
         return f"{heading}: {names}. It is not one kernel, because {done.why_in_parts}"
     lines = [str(done.problem or "a tile program")]
-    lines += [f"if {as_text(variant.guard)}: {variant.plan}" for variant in done.variants[:-1]]
-    lines.append(f"{'otherwise: ' * (len(done.variants) > 1)}{done.variants[-1].plan}")
+    cases = [f"if {as_text(variant.guard)}: " for variant in done.variants[:-1]]
+    cases.append("otherwise: " if cases else "")
+    plans = (f"{case}{variant.plan}" for case, variant in zip(cases, done.variants, strict=True))
+    for plan, own in zip_longest(plans, notes, fillvalue=()):
+        lines += [str(plan), *(f"  {note}" for note in own)]
     return f"{heading}:\n" + indent("\n".join(lines), "  ")

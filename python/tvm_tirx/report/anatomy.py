@@ -35,10 +35,17 @@ class Anatomy:
     @cached_property
     def stages(self) -> dict[str, tirx.PrimFunc]:
         """The function after each pass, by its name."""
-        stages = {"tile_program": (func := self.program)}
+        return dict(self._run_passes())
+
+    @cached_property
+    def placed(self) -> Kernel:
+        """The kernel once each tile has its memory and layout, which takes only a few passes."""
+        return Kernel.of(next(f for name, f in self._run_passes() if name == "assign_layouts"))
+
+    def _run_passes(self) -> Iterator[tuple[str, tirx.PrimFunc]]:
+        yield "tile_program", (func := self.program)
         for run in PASSES:
-            stages[run.__name__] = func = run(func)
-        return stages
+            yield run.__name__, (func := run(func))
 
     @cached_property
     def kernel(self) -> Kernel:
