@@ -20,7 +20,7 @@ from .tile_ir import addressing  # noqa: F401  It defines operations.
 def register() -> None:
     tirx.register_tir_pipeline(NAME, _tir_pipeline)
     relax.register_pipeline(NAME)(_relax_pipeline)
-    patch_build(NAME, _build)
+    patch_build(NAME, _build, _explain_failure)
     patch_cuda_compiler()
     patch_printer()
     accept_bfloat16()
@@ -41,6 +41,14 @@ def _relax_pipeline() -> tvm.transform.Pass:
 def _build(mod: Any, target: Any) -> tvm.runtime.Module:
     from .driver.builds import cached_build
     from .driver.dlight_warning import warn_of_dlight
+    from .driver.grid_warning import warn_of_missing_grid
 
     warn_of_dlight(mod, NAME)
+    warn_of_missing_grid(mod, target)
     return cached_build(mod, target)
+
+
+def _explain_failure(mod: Any, pipeline: Any) -> None:
+    from .driver.tile_kernels import refuse_tile_kernels
+
+    refuse_tile_kernels(mod, pipeline)

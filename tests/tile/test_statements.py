@@ -194,6 +194,8 @@ MISTAKES = {
     "y = a.reshape(2, 32, 64) @ a.reshape(2, 32, 64)": r"\(\.\.\., K, N\)",
     "s = 0\ns += tile.sum(x)": "scalar of int32, so it cannot hold a float32",
     "return x": "cannot return a float32 tile",
+    "return x, a": r"cannot return \(a float32 tile",
+    "y = tile.load(A, [0, 0], (8, 8), eviction_policy='last')": "eviction_policy must be one of",
     "tile.static_assert(x.shape[0] == 32, 'short')": "static assertion failed: short",
     "tile.dot(a, a, x)": "changes nothing",
     "C[0, 0] = x": "needs a scalar",
@@ -229,6 +231,50 @@ def test_a_script_prints_what_tvm_reports(parse, capsys, monkeypatch, body, reme
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     tvm.tvm_wrap_excepthook(sys.__excepthook__)(caught.type, caught.value, None)
     assert re.search(rf"{remedy}.*\n.*kernel\.py:6", capsys.readouterr().err)
+
+
+HABITS = {
+    "y = x * A.stride(0)": "there are no pointers",
+    "y = x.to(A.type.element_ty)": r"is `X\.dtype`",
+    "y = tile.load(A)": r"`X\[i\]` reads a scalar",
+    "y = x.float()": r"`x\.to\(dtype\)` converts",
+    "y = x * min(n, 4)": r"write `T\.min`",
+}
+
+
+@pytest.mark.parametrize("body", HABITS)
+def test_a_habit_from_triton_gets_a_hint(parse, body):
+    with pytest.raises(
+        tvm.error.DiagnosticError, match=rf"(?s)kernel\.py:6.*hint: .*{HABITS[body]}"
+    ):
+        parse(body)
+
+
+@pytest.mark.parametrize(
+    "theirs, ours",
+    [
+        ("y = x.to(A.dtype.element_ty)", "y = x.astype('float16')"),
+        ("if n > 0: return None", "if n > 0: return"),
+        (
+            "y = tile.load(A, [n, 0], (8, 8), eviction_policy='evict_last', padding_option='nan')",
+            "y = tile.load(A, [n, 0], (8, 8), eviction='last', padding='nan')",
+        ),
+        ("y = tile.load(A, [n, tile.arange(8)], cache_modifier='.cg')", "y = A[n, tile.arange(8)]"),
+        ("tile.store(C, [n, 0], x, boundary_check=(0, 1))", "tile.store(C, [n, 0], x)"),
+    ],
+)
+def test_a_spelling_of_tritons_means_the_same(parse, theirs, ours):
+    tvm.ir.assert_structural_equal(parse(theirs), parse(ours))
+
+
+def test_calling_a_function_says_how_to_build_it(parse):
+    func, array = parse("tile.store(C, [0, 0], x)"), np.zeros((64, 64), "float32")
+    for tensor in (array, tvm.runtime.tensor(array)):
+        with pytest.raises(TypeError, match=r"cannot run on tensors.*tvm\.compile"):
+            func(tensor, tensor, 1)
+    with pytest.raises(TypeError, match=r"takes no `\[grid\]`.*tvm\.compile"):
+        func[(4,)]
+    assert func(tvm.tirx.const(1)).op.same_as(func)
 
 
 @pytest.mark.parametrize("target", ["llvm", "sm_90a"])

@@ -16,13 +16,24 @@ _EDITOR = "tvm_callback_cuda_postproc"
 _editing = threading.Lock()
 
 
-def patch_build(name: str, ours: Callable[[Any, Any], tvm.runtime.Module]) -> None:
-    """Has `tirx.build` call `ours(mod, target)` for the pipeline of that name alone."""
+def patch_build(
+    name: str, ours: Callable[[Any, Any], tvm.runtime.Module], failed: Callable[[Any, Any], None]
+) -> None:
+    """Has `tirx.build` call `ours(mod, target)` for the pipeline of that name alone.
+
+    When another pipeline raises, `failed(mod, pipeline)` may raise a better error.
+    """
     build = tirx.build
 
     @wraps(build)
     def patched(mod: Any, target: Any = None, pipeline: Any = "default") -> tvm.runtime.Module:
-        return ours(mod, target) if pipeline == name else build(mod, target, pipeline)
+        if pipeline == name:
+            return ours(mod, target)
+        try:
+            return build(mod, target, pipeline)
+        except Exception:
+            failed(mod, pipeline)
+            raise
 
     tirx.build = patched
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any
 
+from tvm import DataType, tirx
 from tvm.ir.expr import Expr, ExprOperand
 from tvm.script.parser.core import dispatch, evaluator
 from tvm.script.parser.core.parser import Parser, VarTable
@@ -42,6 +43,17 @@ def patch_scalars(names: Iterable[str], kind: type, to: Function) -> None:
 
     for name in {f"__{name}__" for name in names} & vars(ExprOperand).keys():
         setattr(ExprOperand, name, _around(getattr(ExprOperand, name), yielding))
+
+
+def patch_functions(call: Function, subscript: Function) -> None:
+    """Wrap `func(...)` and `func[...]` of a `PrimFunc`."""
+    tirx.PrimFunc.__call__ = _around(tirx.PrimFunc.__call__, call)
+    tirx.PrimFunc.__getitem__ = _around(tirx.PrimFunc.__getitem__, subscript)
+
+
+def patch_dtypes() -> None:
+    """Has `X.dtype.element_ty` give the dtype itself, as it gives a pointer's in Triton."""
+    DataType.element_ty = property(lambda dtype: dtype)
 
 
 def _around(original: Function, wrapper: Function) -> Function:

@@ -7,7 +7,7 @@ To add an elementwise function, define it in `maths.py` and export it here. Most
 of those, as in `sorting.py`. For a new operation of the IR, see `docs/architecture.md`.
 """
 
-from . import methods, parser, spellings
+from . import launches, methods, parser, spellings
 from .arrays import (
     arange,
     broadcast,
@@ -83,6 +83,7 @@ from .tensor_maps import (
 )
 from .values import Tile
 
+launches.install()
 methods.install()
 parser.install()
 

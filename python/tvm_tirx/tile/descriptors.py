@@ -68,20 +68,30 @@ def load(
     source: Source,
     origin: Sequence[Operand] | Tile,
     shape: Sequence[int] | None = None,
+    *,
+    padding_option: str = "",
+    eviction_policy: str = "",
+    cache_modifier: str = "",
+    boundary_check: Sequence[int] = (),
     **options: Any,
 ) -> Tile:
     """Load the block of `source` that starts at `origin`. A short `shape` covers the last axes.
 
     With no shape, tiles of indices may stand for the origin, and each element has its own place.
-    The options are `mask`, `other`, `padding`, `eviction` and `cache`.
+    The options are `mask`, `other`, `padding`, `eviction` and `cache`. Triton's `padding_option`
+    and `eviction_policy` are other names for two of them, and its other two change nothing.
     """
     descriptor = _tiled(source)
+    if padding_option:
+        options["padding"] = padding_option
     if shape is None and not descriptor.block_shape:
         if not any(isinstance(index, Tile) for index in indexed.listed(origin)):
             refuse(f"a load from the tensor {descriptor.tensor.name} needs a shape, or indices")
         if extra := sorted(options.keys() - {"mask", "other"}):
             refuse(f"a load by tiles of indices takes only `mask` and `other`, not `{extra[0]}`")
         return indexed.picked(descriptor.tensor, origin, options.get("mask"), options.get("other"))
+    if one_of("eviction_policy", eviction_policy, ("", "evict_first", "evict_last")):
+        options["eviction"] = eviction_policy.removeprefix("evict_")
     wanted = descriptor.block_shape if shape is None else shapes.checked(shape)
     fields = {"box": _box(descriptor, wanted), "origin": _origin(descriptor, origin)}
     return _loaded(descriptor, wanted, fields, **options)
@@ -131,10 +141,14 @@ def store(
     mask: Operand | None = None,
     *,
     reduce: str | None = None,
+    eviction_policy: str = "",
+    cache_modifier: str = "",
+    boundary_check: Sequence[int] = (),
 ) -> None:
     """Write `value` from `origin` on, where `mask` holds and the tensor reaches.
 
     Tiles of indices may stand for the origin. They broadcast with the value and the mask.
+    The last three options are Triton's, and change nothing.
     """
     descriptor = _tiled(target)
     value = _stored(descriptor, value)

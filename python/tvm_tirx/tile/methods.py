@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ..compat.parser import patch_scalars
+from ..compat.parser import patch_dtypes, patch_scalars
 from . import arrays, descriptors, joins, maths, products, reductions, scalars, scans, sorting
 from .source import refuse
 from .values import Tile
@@ -68,6 +68,7 @@ def install() -> None:
     for name in ("store", "gather", "scatter"):
         setattr(descriptors.Descriptor, name, getattr(descriptors, name))
     patch_scalars([*_BINARY, *_COMPARISONS], Tile, to=_scalar_to)
+    patch_dtypes()
 
 
 def _scalar_to(value: ir.Expr, *args: Any, **options: Any) -> ir.Expr:

@@ -27,6 +27,7 @@ from .indexed import has_axes, listed
 from .maths import cast
 from .scalars import has_no_axes, item
 from .source import current_span, emit, refuse
+from .spellings import with_hint
 from .values import Tile, no_pointers
 
 type Function = Callable[..., Any]
@@ -147,15 +148,16 @@ def _define(original: Function, parser: Parser, node: doc.FunctionDef) -> None:
     except DiagnosticError as error:
         if type(error) is not DiagnosticError:
             raise
-        raise ParseError(*error.args).with_traceback(error.__traceback__) from None
+        raise ParseError(with_hint(str(error))).with_traceback(error.__traceback__) from None
     finally:
         _kernel.reset(token)
 
 
 def _return(original: Function, parser: Parser, node: doc.Return) -> None:
     """TVMScript has no `return` without a value, but `return 0` means the same."""
-    if node.value is not None:
-        if isinstance(value := parser.eval_expr(node.value), Tile):
+    value = None if node.value is None else parser.eval_expr(node.value)
+    if value is not None:
+        if any(isinstance(part, Tile) for part in listed(value)):
             refuse(
                 f"a kernel or a `T.inline` cannot return {value}; store it, assign it to a "
                 "parameter, or return it from a plain Python function"

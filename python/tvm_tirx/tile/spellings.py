@@ -40,6 +40,22 @@ _REMEDIES = {
     "PropagateNan": "`maximum` and `minimum` ignore NaN; keep it with `tile.where(x != x, x, y)`",
     "bitonic_merge": "use `tile.sort`",
 }
+_TENSORS = "`tile.load` takes a tensor and an origin or indices, and `X[i]` reads a scalar"
+# By a part of TVM's message.
+_HINTS = {
+    "'Var' object has no attribute 'stride'": f"there are no pointers; {_TENSORS}",
+    "'Var' object has no attribute 'type'": "the dtype of a tensor or a tile is `X.dtype`",
+    "load() missing 1 required positional argument": _TENSORS,
+    "'Tile' object has no attribute": "`x.to(dtype)` converts; docs/tiles.md lists the methods",
+    "Cannot use and / or / not": "for Python's `min` and `max`, write `T.min` and `T.max`",
+    "Type annotation required": 'write `X: T.Buffer((M, N), "float16")`, or `n: T.int32`',
+}
+
+
+def with_hint(message: str) -> str:
+    """The parser's message, and a remedy if it is one that a habit from Triton leads to."""
+    reason = message.partition("\n")[0]
+    return message + "".join(f"\nhint: {hint}" for part, hint in _HINTS.items() if part in reason)
 
 
 def missing(name: str) -> AttributeError:
