@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import gcd
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from ..ir import proves, simplify
 from ..ir.rewrite import operations
 from ..problem.graph import as_text
 from ..tile_ir.addressing import gathered_by_threads, tma_refusal
-from ..tile_ir.ops import Dot, Load, Store, TileOp, shape, tile_ops
+from ..tile_ir.ops import Dot, Elementwise, Load, Store, TileOp, shape, tile_ops
 from ..tile_ir.program import Program
 from ..tile_ir.repack import Repack
 from ..tile_ir.scalars import knowing_scalars
@@ -65,9 +65,9 @@ def _lines(found: Mapping[str, Iterable[str]]) -> list[str]:
 
 def _narrow_accesses(kernel: Kernel) -> Iterator[str]:
     alignment = Alignment(kernel.func.body)
-    for op in kernel.ops:
+    for op in (op for op in kernel.ops if isinstance(op, Elementwise | Store)):
         for run in (run for run in runs_of(op) if run.axes):
-            layout = BlockedLayout.of(kernel.allocations[op.tile]).along(run.axes)  # type: ignore[union-attr]
+            layout = BlockedLayout.of(kernel.allocations[op.tile]).along(run.axes)
             vector = layout.axes[1 if run.along is None else run.along].vector
             if (size := gcd(alignment.width(run), vector) * run.element_bytes) < VECTOR_BYTES:
                 yield f"{size}-byte {'stores to' if run.store else 'loads of'} {run.tensor.name}"
@@ -85,12 +85,13 @@ def _padded_dots(anatomy: Anatomy, plain: Program) -> Iterator[str]:
     ):
         if problem:
             axes = (problem.n, problem.m) if kernel.plan.swap else (problem.m, problem.n)
-            known = (
-                getattr(axis.extent, "value", size) for axis, size in zip(axes, run, strict=False)
-            )
-            wanted = (*map(min, known, wanted), wanted[2])
+            wanted = (*map(_at_most, wanted, (axis.extent for axis in axes)), wanted[2])
         if wanted != run:
             yield "{} x {} x {} runs as {} x {} x {}".format(*wanted, *run)
+
+
+def _at_most(size: int, extent: ir.Expr) -> int:
+    return min(size, extent.value) if isinstance(extent, tirx.IntImm) else size
 
 
 def _copies_by_threads(kernel: Kernel, plain: Program) -> Iterator[str]:
