@@ -7,7 +7,7 @@ from tvm_tirx import tile
 
 def cumsum(M, N, dtype):
     block = min(N, 8192)
-    rows = max(4096 // block, 1)
+    rows = max(2048 // block, 1)
 
     @T.prim_func
     def cumsum(X: T.Buffer((M, N), dtype), Y: T.Buffer((M, N), dtype)):

@@ -6,7 +6,7 @@ from tvm.script import tirx as T
 from tvm_tirx import tile
 
 
-def dropout(N, p, dtype, block=4096):
+def dropout(N, p, dtype, block=2048):
     @T.prim_func
     def dropout(X: T.Buffer((N,), dtype), Seed: T.Buffer((1,), "int64"), Y: T.Buffer((N,), dtype)):
         for n in T.parallel(T.ceildiv(N, block)):

@@ -8,7 +8,7 @@ from tvm_tirx import tile
 
 def embedding_backward(tokens, vocabulary, width, dtype):
     block = min(width, 512)
-    rows = 4096 // block
+    rows = 2048 // block
 
     @T.prim_func
     def embedding_backward(

@@ -18,8 +18,9 @@ def log_sum_exp(x):
 
 
 def linear_cross_entropy(M, N, K, dtype):
-    parts = -(-N // 256)
-    rows = max(2048 // parts, 1)
+    block = 256 if M * N > 2**21 else 128  # so that a small problem has enough work items
+    parts = -(-N // block)
+    rows = max(512 // parts, 1)
 
     @T.prim_func
     def summarise(
@@ -31,15 +32,19 @@ def linear_cross_entropy(M, N, K, dtype):
     ):
         for m in T.parallel(T.ceildiv(M, 128)):
             for n in T.parallel(parts):
-                logits = tile.zeros((128, 256), "float32")
+                logits = tile.zeros((128, block), "float32")
                 for k in range(0, K, 64):
                     x = tile.load(X, [m * 128, k], (128, 64))
-                    logits += tile.dot(x, tile.load(W, [n * 256, k], (256, 64)).T)
-                column, target = n * 256 + tile.arange(256), tile.load(Target, [m * 128], (128,))
+                    logits += tile.dot(x, tile.load(W, [n * block, k], (block, 64)).T)
+                column, target = (
+                    n * block + tile.arange(block),
+                    tile.load(Target, [m * 128], (128,)),
+                )
                 picked = tile.sum(tile.where(column == target[:, None], logits, 0), 1)
-                tile.store(Picked, [m * 128], picked, mask=target // 256 == n)
-                sums = log_sum_exp(tile.where(column < N, logits, -math.inf))
-                tile.store(Sums, [m * 128, n], sums[:, None])
+                tile.store(Picked, [m * 128], picked, mask=target // block == n)
+                if n == parts - 1:
+                    logits = tile.where(column < N, logits, -math.inf)
+                tile.store(Sums, [m * 128, n], log_sum_exp(logits)[:, None])
 
     @T.prim_func
     def join(

@@ -7,7 +7,7 @@ from tvm_tirx import tile
 
 
 def rope(tokens, heads, size, dtype):
-    half, rows = size // 2, max(4096 // (heads * size), 1)
+    half, rows = size // 2, max(2048 // (heads * size), 1)
 
     @T.prim_func
     def rope(

@@ -11,7 +11,7 @@ LOWEST = float(np.finfo("float32").min)  # Minus infinity less itself would be N
 
 
 def softmax(M, N, dtype):
-    rows = max(4096 // N, 1)
+    rows = max(2048 // N, 1)
 
     @T.prim_func
     def softmax(X: T.Buffer((M, N), dtype), Y: T.Buffer((M, N), dtype)):
@@ -24,8 +24,8 @@ def softmax(M, N, dtype):
 
 
 def online_softmax(M, N, dtype):
-    block = min(N, 4096)
-    rows = max(4096 // block, 1)
+    block = min(N, 16384)
+    rows = max(2048 // block, 1)
 
     @T.prim_func
     def online_softmax(X: T.Buffer((M, N), dtype), Y: T.Buffer((M, N), dtype)):

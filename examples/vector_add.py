@@ -5,7 +5,7 @@ from tvm.script import tirx as T
 from tvm_tirx import tile
 
 
-def vector_add(N, dtype, block=4096):
+def vector_add(N, dtype, block=2048):
     @T.prim_func
     def add(X: T.Buffer((N,), dtype), Y: T.Buffer((N,), dtype), Z: T.Buffer((N,), dtype)):
         for n in T.parallel(T.ceildiv(N, block)):

@@ -19,7 +19,8 @@ _COUNTS: Sequence[Any] = range(1, 2**16)
 _POWERS = tuple(1 << power for power in range(SM.max_threads.bit_length()))
 _CHOICES: dict[str, Sequence[Any]] = {
     "tile_m": range(1, 2**31),
-    "tile_n": range(1, 2**31),  # A row kernel's may be a whole row.
+    "tile_n": range(1, 2**31),  # A row kernel's may be a whole row, and so may its step.
+    "tile_k": range(1, 2**31),
     "start_m": range(2**31),
     "start_n": range(2**31),
     "store_stages": range(2**16),
@@ -28,6 +29,8 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "consumers": (1, 2, 3),
     "threads": (0, *_POWERS),
     "items": _POWERS,
+    "lookahead": range(2**31),
+    "occupancy": (1, 2, 3),
     "cta_group": (1, 2),
     "scheduler": ("persistent", "one_shot", "launch_control"),
     "band_axis": ("m", "n"),
@@ -96,6 +99,8 @@ class Plan(tvm_ffi.ObjectConvertible):
         threads: In a kernel with no dot, so many of a CTA hold a work item's tiles, in the blocked
             layout. `split_k` CTAs may share them. With 0, a kernel has roles and fragments.
         items: The work items of one such CTA.
+        lookahead: Each of those asks L2 for the first tiles of the one so many later, if any.
+        occupancy: The CTAs of a tile program with dots that share an SM, which hides their waits.
         start_m, start_n: Tiles are visited from the one that holds this index, and round again.
     """
 
@@ -137,6 +142,8 @@ class Plan(tvm_ffi.ObjectConvertible):
     clip: bool = False
     threads: int = 0
     items: int = 1
+    lookahead: int = 0
+    occupancy: int = 1
 
     def __post_init__(self) -> None:
         check_fields({k: v for k, v in vars(self).items() if v is not DEFAULTS[k]})
@@ -177,7 +184,7 @@ COPY_FIELDS = [f"{name}_{side}" for name in vars(TMA_COPY) for side in "ab"]
 PRODUCT_FIELDS = "swap", "split_k", "stream_k", "prefetch_a", "prefetch_b", "clip"
 TILE_FIELDS = "tile_m", "tile_n", "tile_k"
 # What a kernel in the blocked layout can choose, and what else it is. Other fields are for roles.
-BLOCKED_FIELDS = "threads", "items", "split_k", "dependent_launch"
+BLOCKED_FIELDS = "threads", "items", "lookahead", "split_k", "dependent_launch"
 WITHOUT_ROLES: dict[str, Any] = {"stages": 1, "store_stages": 0, "scheduler": "one_shot"}
 WITHOUT_ROLES |= {
     "copy_a": "none",

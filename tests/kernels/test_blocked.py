@@ -66,6 +66,12 @@ def test_a_row_is_spread_over_a_cluster(machine):
 
 
 @mostly_on_the_gpu
+@pytest.mark.parametrize("plan", [{"threads": 32, "items": 4}, {"threads": 64, "split_k": 2}])
+def test_looking_ahead_changes_nothing(machine, plan):
+    check_softmax(machine, planned(softmax(M, N, 1, 1024), lookahead=4, **plan), (9, 1000))
+
+
+@mostly_on_the_gpu
 @pytest.mark.parametrize(
     "shape, size, shift",
     [
@@ -241,19 +247,21 @@ def test_an_illegal_plan_is_refused(width, plan, reason):
 @pytest.mark.parametrize(
     "machine, rows", [(SIMULATOR, 16), pytest.param(GPU, 2**16, marks=pytest.mark.gpu)]
 )
-def test_a_shared_divisor_gives_exact_quotients(machine, rows):
+@pytest.mark.parametrize("height, threads", [(1, 32), (16, 0)], ids=["blocked", "fragments"])
+def test_a_shared_divisor_gives_exact_quotients(machine, rows, height, threads):
     @T.prim_func
     def main(A: T.Buffer((M, 256), F32), B: T.Buffer((M, 1), F32), Y: T.Buffer((M, 256), F32)):
-        for m in T.parallel(M):
-            tile.store(Y, [m, 0], tile.load(A, [m, 0], (1, 256)) / tile.load(B, [m, 0], (1, 1)))
+        for m in T.parallel(M // height):
+            a = tile.load(A, [m * height, 0], (height, 256))
+            tile.store(Y, [m * height, 0], a / tile.load(B, [m * height, 0], (height, 1)))
 
     rng = np.random.default_rng(0)
     a = (rng.standard_normal((rows, 256)) * 2.0 ** rng.integers(-70, 70, (rows, 1))).astype(F32)
     b = (rng.uniform(-0.2, 1, (rows, 1)) * 2.0 ** rng.integers(-44, 44, (rows, 1))).astype(F32)
-    a[:, ::37] = rng.choice([0.0, -0.0, np.inf, 1e-42, 3e38, 1e-30], a[:, ::37].shape)
+    a[::3, ::37] = rng.choice([0.0, -0.0, np.inf, 1e-42, 3e38, 1e-30], a[::3, ::37].shape)
     b[:4, 0] = 0, np.inf, np.nextafter(np.float32(2), 0), 1e-40
     (y,) = outputs((a.shape, F32))
-    machine.run(planned(main, threads=32), [a, b, y])
+    machine.run(planned(main, threads=threads), [a, b, y])
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(y, a / b)
         np.testing.assert_array_equal(np.signbit(y[y == 0]), np.signbit((a / b)[y == 0]))

@@ -12,17 +12,17 @@ from tvm_tirx import tile
 F16, F32, ITEMS = "float16", "float32", 3
 
 
-def chained(rows):
+def chained(rows, items=ITEMS):
     """As in decoding. Each item's rows lie between those of its neighbours."""
 
     @T.prim_func
     def main(
-        Q: T.Buffer((ITEMS * rows, 64), F16),
+        Q: T.Buffer((items * rows, 64), F16),
         K: T.Buffer((3, 64, 64), F16),
         Bias: T.Buffer((rows, 64), F32),
-        Out: T.Buffer((ITEMS * rows, 64), F32),
+        Out: T.Buffer((items * rows, 64), F32),
     ):
-        for i in T.parallel(ITEMS):
+        for i in T.parallel(items):
             q = tile.load(Q, [i * rows, 0], (rows, 64))
             total, bias = tile.zeros((rows, 64), F32), tile.load(Bias, [0, 0], (rows, 64))
             for n in range(3):
@@ -32,7 +32,7 @@ def chained(rows):
             tile.store(Out, [i * rows, 0], total)
 
     def reference(q, k, bias):
-        scores = q @ k.swapaxes(1, 2) + np.tile(bias, (ITEMS, 1))
+        scores = q @ k.swapaxes(1, 2) + np.tile(bias, (items, 1))
         return np.tensordot([4, 2, 1], (scores - scores.max(2, keepdims=True)) @ k, 1)
 
     return main, reference
@@ -65,7 +65,26 @@ def across_rows(rows):
 @pytest.mark.parametrize("case", [chained, across_rows])
 @pytest.mark.parametrize("machine", [SIMULATOR, ON_GPU], ids=["sim", "gpu"])
 def test_added_rows_change_nothing(machine, case, rows):
-    (func, reference), rng = case(rows), np.random.default_rng(0)
+    check(machine, *case(rows))
+
+
+@pytest.mark.parametrize("machine", [ON_GPU])
+@pytest.mark.parametrize("occupancy", [2, 3])
+def test_ctas_that_share_an_sm(machine, occupancy):
+    func, reference = chained(4, items=1000)
+    plan = {"occupancy": occupancy} if machine.arch == "sm_90a" else {}
+    check(machine, func.with_attr("tvm_tirx.plan", plan), reference)
+
+
+def test_only_many_items_on_hopper_share_an_sm():
+    def occupancy(items, arch):
+        return tvm_tirx.explain(chained(4, items)[0], arch).plan.occupancy
+
+    assert occupancy(1000, "sm_90a") > occupancy(100, "sm_90a") == occupancy(1000, "sm_100a") == 1
+
+
+def check(machine, func, reference):
+    rng = np.random.default_rng(0)
     *inputs, out = (
         guarded(rng.integers(-2, 3, list(map(int, x.shape))).astype(str(x.dtype)))
         for x in func.params

@@ -1,5 +1,7 @@
 """Functions with no contraction, and problems stated with `define_tensor`."""
 
+import json
+
 import numpy as np
 import pytest
 from machines import ALL_CHECKERS, GPU, assert_rounded, mostly_on_the_gpu, poison
@@ -32,7 +34,24 @@ def test_any_size_with_no_step(machine, name, func, sizes):
     check(machine, Schedule(func()).func, PROGRAMS[name][1], ALL_CHECKERS, sizes)
 
 
-def test_a_stream_is_ours_only_if_it_is_steered():
+def test_a_stored_fold_opens(tmp_path):
+    """Release 0.1.0 had the field, and a `tile_n` that was the whole row."""
+    func, path = softmax(), tmp_path / "record.json"
+    schedule = Schedule(func)
+    schedule["max"].rfactor(schedule["max"].split("n", 4, False)[0])
+    tvm_tirx.TuningRecord(path).store(func, "sm_90a", plan := schedule.plan("sm_90a"))
+    document = json.loads(path.read_text())
+    ((_, entry),) = document["entries"].items()
+    old = {name: x for name, x in entry["plan"].items() if name not in ("threads", "items")}
+    entry["plan"] = old = old | {"fold": 4, "tile_n": 640}
+    path.write_text(json.dumps(document))
+    assert tvm_tirx.TuningRecord(path).lookup(func, "sm_90a") == plan
+    assert tvm_tirx.explain(func.with_attr("tvm_tirx.plan", old), "sm_90a").plan == plan
+    with pytest.raises(tvm_tirx.ScheduleError, match="no field 'fold'"):
+        tvm_tirx.explain(func.with_attr("tvm_tirx.plan", {"fold": 4}), "sm_90a")
+
+
+def test_a_row_kernel_is_ours_only_if_it_is_steered():
     x, r = define_tensor((512, 256), name="X"), te.reduce_axis((0, 256), "r")
     squares = te.compute((512,), lambda i: te.sum(f32(x[i, r]) * f32(x[i, r]), r))
     func = define_function(x, te.compute(x.shape, lambda i, j: f32(x[i, j]) / squares[i]))

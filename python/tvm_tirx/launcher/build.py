@@ -43,8 +43,10 @@ def build_launcher(func: tirx.PrimFunc) -> tirx.PrimFunc:
     data = {s.buffer: s.data for s in kernel.host if isinstance(s, tirx.DeclBuffer)}
     encode = [_encode(m, handle, data.get(m.tensor, m.tensor.data)) for m, handle in maps.values()]
     device = seq(_with_launch_steps(kernel, [handle for _, handle in maps.values()]))
-    one_cta_an_sm = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, device)
-    launch = kernel.with_device(device if kernel.plan.threads else one_cta_an_sm).region()
+    bounded = tirx.AttrStmt(
+        0, "tirx.launch_bounds_min_blocks_per_sm", kernel.plan.occupancy, device
+    )
+    launch = kernel.with_device(device if kernel.plan.threads else bounded).region()
     binds = [stmt for stmt in kernel.host if isinstance(stmt, tirx.Bind)]
     body = seq(
         (stmt for stmt in kernel.host if isinstance(stmt, tirx.Bind | tirx.AssertStmt)),

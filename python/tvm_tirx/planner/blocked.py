@@ -1,7 +1,7 @@
 """The plans of a tile program in the blocked layout: how many threads hold a work item's tiles.
 
 More threads start more loads at once, and finish an item sooner. Fewer spend less on shuffles and
-barriers, and leave an SM room for more items. `estimate_team_us` weighs that.
+barriers, and leave an SM room for more items. `team_cost.py` weighs that.
 """
 
 from collections import Counter
@@ -38,7 +38,6 @@ from ..transform.assign_layouts.inference import Dataflow, Layouts
 from ..transform.legalise import legalise
 from ..transform.legalise.block_tiles import why_not_blocked
 from ..transform.tensor_runs import Alignment, wanted_multiples
-from .machines import Machine
 from .work import Fields, Sizes, TeamWork, ceil_div, estimate, options, trips_of
 
 _MOST_VALUES = 256  # of one tile in one thread. Its code is unrolled.
@@ -46,10 +45,6 @@ _LEAST_CTA_THREADS = 128  # A GPU cannot start smaller CTAs as quickly as they e
 _LEAST_SPLIT_ELEMENTS = 4096  # of one CTA in a cluster
 _TYPICAL_BYTES, _LEAST_TYPICAL_ITEMS = 64 << 20, 1024  # where only a launch can tell the grid
 _SPARE_REGISTERS = 20
-_SM_THREADS, _SM_CTAS = 2048, 32
-# In microseconds.
-_INSTRUCTION, _BARRIER, _CLUSTER_BARRIER, _CTA_START = 0.0015, 0.05, 0.7, 0.08
-_STARTING_INSTRUCTIONS = 40
 
 
 def asks_for_roles(fixed: Fields) -> bool:
@@ -143,29 +138,6 @@ class BlockedSpace:
             barriers=sum(trips[op] for op, x in spreads.items() if x.threads > x.lanes),
             registers=_SPARE_REGISTERS + _live_registers(self.program.body, layouts),
         )
-
-
-def most_registers(plan: Plan, arch: str) -> int:
-    shares = hardware.limits(arch).registers // (plan.threads * plan.items)
-    return min(shares, SM.max_thread_registers - 1)
-
-
-def estimate_team_us(plan: Plan, work: TeamWork, machine: Machine, arch: str) -> float:
-    threads, ctas = plan.threads * plan.items, ceil_div(work.items, plan.items) * plan.split_k
-    registers = ceil_div(work.registers, SM.register_step) * SM.register_step
-    fitting = hardware.limits(arch).registers // (threads * registers)
-    resident = max(min(_SM_CTAS, _SM_THREADS // threads, fitting), 1)
-    share = ceil_div(ctas, machine.sms)
-    cta_bytes = work.size_bytes * plan.items / plan.split_k
-    life = work.waits * machine.latency + work.instructions * _INSTRUCTION
-    life += work.barriers * _BARRIER + cta_bytes / machine.store_bytes
-    life += (1 + work.barriers) * _CLUSTER_BARRIER * (plan.split_k > 1)
-    return machine.launch + machine.sharing(
-        max(share / resident, 1) * life,
-        share * threads * (work.instructions + _STARTING_INSTRUCTIONS) / machine.fmas,
-        share * _CTA_START,
-        work.items * work.size_bytes / machine.dram_bytes,
-    )
 
 
 def _live_registers(body: tirx.Stmt, layouts: Layouts) -> int:

@@ -15,6 +15,7 @@ _COPYING_STEPS = 32  # the time of a value that a single warpgroup copies, in in
 _RECEIVED_COLUMNS = 2 * RECEIVED_VALUES  # of one piece, that a warp loads at once
 _STREAMED_SUBTILE = 1.5  # Branches between its subtiles keep them from overlapping.
 _SECTOR_BYTES = 32
+_CROWDING = 2  # The part of a neighbour's work that a CTA waits for is one over this.
 _REPACK_LAUNCH = 1.0  # what one more kernel and its scratch memory add
 _REPACK_SHARE = 0.8  # of `dram_bytes`, that a repack reaches
 
@@ -22,7 +23,8 @@ _REPACK_SHARE = 0.8  # of `dram_bytes`, that a repack reaches
 def estimate_us(plan: Plan, work: Work, machine: Machine) -> float:
     """The microseconds that a call takes, in a stream of calls whose tensors are not in L2."""
     rows, columns = work.cluster_grid(plan)
-    clusters, resident = work.batch * rows * columns, machine.resident_clusters(plan.cluster_size)
+    clusters = work.batch * rows * columns
+    resident = machine.resident_clusters(plan.cluster_size) * plan.occupancy
     waves, left = ceil_div(clusters, resident), clusters % resident
     steps = ceil_div(work.steps, plan.split_k)
     streamers, runs, tail = division_of(left, steps, resident, plan.stream_k) or (0, 1, 0)
@@ -49,7 +51,7 @@ def estimate_us(plan: Plan, work: Work, machine: Machine) -> float:
     macs = work.macs * work.steps * work.batch * work.m / plan.tile_m * work.n / plan.tile_n
     running = machine.sharing(
         (waves - 1) * tile + last_steps * step,
-        dram_bytes / machine.dram_bytes * (1 + machine.idle * (1 - at_once / machine.sms)),
+        dram_bytes / machine.dram_bytes * (1 + machine.idle * max(1 - at_once / machine.sms, 0)),
         all_steps * traffic.split_bytes / machine.split_bytes,
         all_steps * traffic.shared_bytes / machine.powered_bytes + macs / machine.powered_macs,
     )
@@ -130,11 +132,13 @@ def _step(
     loading *= 1 if 2 * ctas > machine.sms else machine.uncrowded
     loading += traffic.zero_bytes * ctas / machine.zero_bytes
     in_flight = max(plan.stages - 1, 0.5)  # The consumers hold one stage.
+    crowd = ceil_div(ctas, machine.sms)  # The CTAs of an SM share its units, but wait together.
     return machine.together(
-        mma,
+        mma
+        + (crowd - 1) * max(work.macs / machine.macs, work.after_dot / machine.fmas) / _CROWDING,
         decoding,
-        traffic.shared_bytes / machine.shared_bytes,
-        loading,
+        crowd * traffic.shared_bytes / machine.shared_bytes,
+        crowd * loading,
         copying_us(traffic.copied_values, machine),
         (machine.latency + loading) / in_flight if refills else 0,
         machine.step + traffic.copies * machine.copy,

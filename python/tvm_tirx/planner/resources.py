@@ -11,6 +11,7 @@ from .machines import machine_of
 from .work import Work
 
 _BOOKKEEPING_BYTES = 1024  # barriers, mailboxes and the padding between rings
+_RESERVED_BYTES = 1024
 _MOST_PARTIAL_BYTES = 64 << 20
 _SLOT_ALIGNMENT_BYTES = hardware.SmemLayoutAtom.K_SW128.period_bytes
 
@@ -29,6 +30,12 @@ def shared_bytes(plan: Plan, work: Work) -> int:
     return rings + work.other_bytes + _BOOKKEEPING_BYTES
 
 
+def shared_limit(plan: Plan, arch: str) -> int:
+    """Of one CTA. The driver keeps some for each further one of an SM."""
+    reserved = (plan.occupancy - 1) * _RESERVED_BYTES
+    return (hardware.limits(arch).shared_bytes - reserved) // plan.occupancy
+
+
 def register_violations(work: Work, arch: str) -> Iterator[str]:
     if work.registers > (limit := work.budget.consumer):
         yield f"a consumer's thread needs {work.registers} registers, and the limit is {limit}"
@@ -41,8 +48,8 @@ def memory_violations(plan: Plan, work: Work, arch: str) -> Iterator[str]:
     limits, need = hardware.limits(arch), plan.accumulators * work.ring_columns + work.other_columns
     if need > (limit := limits.tensor_memory_columns) > 0:
         yield f"it needs {need} columns of tensor memory, and the limit is {limit}"
-    if (need := shared_bytes(plan, work)) > limits.shared_bytes:
-        yield f"it needs {need} bytes of shared memory, and the limit is {limits.shared_bytes}"
+    if (need := shared_bytes(plan, work)) > (limit := shared_limit(plan, arch)):
+        yield f"it needs {need} bytes of shared memory, and the limit is {limit}"
     need = 2 * machine_of(arch).sms * work.sum_bytes * bool(plan.stream_k)
     if need > (limit := _MOST_PARTIAL_BYTES):
         yield f"stream_k may need {need} bytes of scratch memory, and the limit is {limit}"
@@ -52,8 +59,8 @@ def violations(plan: Plan, arch: str) -> Iterator[str]:
     """The rules that the plan breaks whatever the kernel is."""
     if plan.threads:
         yield from _team_violations(plan)
-    elif plan.items > 1:
-        yield f"items={plan.items} needs the blocked layout, and so threads"
+    elif plan.items > 1 or plan.lookahead:
+        yield "items and lookahead need the blocked layout, and so threads"
     elif not has_tensor_memory(arch):
         for name, only in (("cta_group", 1), ("accumulators", 1)):
             if getattr(plan, name) != only:
@@ -72,6 +79,12 @@ def violations(plan: Plan, arch: str) -> Iterator[str]:
         )
     if plan.cluster_m % plan.cta_group:
         yield f"cta_group=2 needs an even cluster_m, not {plan.cluster_m}"
+    if plan.occupancy > 1 and (plan.consumers, plan.cluster_size, has_tensor_memory(arch)) != (
+        1,
+        1,
+        0,
+    ):
+        yield f"occupancy={plan.occupancy} needs Hopper, one consumer and no cluster"
     if plan.ping_pong and plan.consumers != 2:
         yield f"ping_pong needs 2 consumers, not {plan.consumers}"
     if plan.split_k > 1 and (plan.ping_pong or plan.scheduler != "one_shot"):

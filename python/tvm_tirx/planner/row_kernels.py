@@ -30,7 +30,7 @@ from .search import NoPlan
 from .work import Fields, Sizes, Transfer, Work, ceil_div, estimate, options
 
 # In the blocked layout: a usual tile, a step along a long row, and what a cluster can hold.
-_TILE_ELEMENTS, _STEP_ELEMENTS, _MOST_HELD_ELEMENTS = 4096, 16384, 1 << 18
+_TILE_ELEMENTS, _STEP_ELEMENTS, _MOST_HELD_ELEMENTS = 2048, 16384, 1 << 18
 _SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
 _TYPICAL_EXTENT = 512
 _STEP_COLUMNS, _LEAST_FOLDED_COLUMNS = 64, 128
@@ -42,6 +42,7 @@ _ONLY_FOR_DOTS = [
     "cluster_n",
     "cta_group",
     "accumulators",
+    "occupancy",
 ]
 
 
@@ -52,10 +53,11 @@ def blocked_tiles(problem: Problem, sizes: Sizes, fixed: Fields) -> Fields | Non
     if asks_for_roles(fixed) or (problem.steps and fixed.get("tile_n", columns) != columns):
         return None
     is_turned = any(read.access.strides.get(problem.m) == 1 for read in problem.reads)
-    widest = _TILE_ELEMENTS // fixed.get("tile_m", min(rows, _SQUARE if is_turned else _FEW_ROWS))
+    elements = _SQUARE**2 if is_turned else _TILE_ELEMENTS
+    widest = elements // fixed.get("tile_m", min(rows, _SQUARE if is_turned else _FEW_ROWS))
     tile_n = columns if problem.steps else min(columns, max(widest // _SQUARE, 1) * _SQUARE)
     tile_n = fixed.get("tile_n", tile_n)
-    tile_m = fixed.get("tile_m", min(rows, max(_TILE_ELEMENTS // tile_n, 1)))
+    tile_m = fixed.get("tile_m", min(rows, max(elements // tile_n, 1)))
     tile_k = fixed.get("tile_k", tile_n)
     if problem.steps and tile_m * tile_n * len(problem.reads) > _MOST_HELD_ELEMENTS:
         tile_k = fixed.get("tile_k", max(_STEP_ELEMENTS // tile_m, _STEP_COLUMNS))

@@ -11,9 +11,9 @@ from ..errors import ScheduleError
 from ..plan import MAX_SLOTS, Plan
 from ..tile_ir.tensors import LINE_BYTES
 from . import resources
-from .blocked import estimate_team_us, most_registers
 from .cost import estimate_us
 from .machines import machine_of
+from .team_cost import estimate_team_us, lookahead, most_registers
 from .work import Fields, PlanSpace, TeamWork, Work, ceil_div
 
 # More in flight than hides the latency only crowds DRAM, and takes longer to set up.
@@ -77,7 +77,8 @@ def _candidate(space: PlanSpace, chosen: Fields, number: int) -> Candidate | tup
     if isinstance(work, TeamWork):
         spills = max(0, work.registers - most_registers(plan, arch))
         time = estimate_team_us(plan, work, machine_of(arch), arch)
-        return Candidate(False, spills, time, number, plan)
+        ahead = chosen.get("lookahead", lookahead(plan, work, machine_of(arch), arch))
+        return Candidate(False, spills, time, number, replace(plan, lookahead=ahead))
     derived = _rings(plan, work, space, chosen) | _order(plan, work, arch, chosen)
     derived |= _prefetch(plan, work)
     plan = replace(plan, **{name: value for name, value in derived.items() if name not in chosen})
@@ -98,7 +99,7 @@ def _rings(plan: Plan, work: Work, space: PlanSpace, chosen: Fields) -> dict[str
     enough = enough if work.macs else min(max(_BYTES_IN_FLIGHT // stage_bytes, 4), 7)
     if work.macs and _has_one_item(plan, work, space.arch):  # The next kernel may fit beside it.
         enough = min(enough, max(ceil_div(work.steps, plan.split_k), plan.stages))
-    spare = limits.shared_bytes - resources.shared_bytes(plan, work)
+    spare = resources.shared_limit(plan, space.arch) - resources.shared_bytes(plan, work)
     added = 0 if "stages" in chosen else min(max(spare, 0) // stage_bytes, enough - plan.stages)
     subtiles = 1 + (spare - added * work.stage_bytes) // resources.store_stage_bytes(plan)
     two_fit = 2 * work.ring_columns + work.other_columns <= limits.tensor_memory_columns

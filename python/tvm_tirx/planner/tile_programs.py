@@ -102,7 +102,11 @@ class _LegalForm:
             options(fixed, "ping_pong", turns), self._clusters(fixed)
         ):
             for consumers in options(fixed, "consumers", [2] if ping_pong else counts):
-                yield given | cluster | {"consumers": consumers, "ping_pong": ping_pong}, 0
+                outline = given | cluster | {"consumers": consumers, "ping_pong": ping_pong}
+                # A lone consumer that waits for its dots leaves the SM idle meanwhile.
+                is_lone = consumers == 1 and not cluster and self._waits
+                for occupancy in options(fixed, "occupancy", [1, 2, 3] if is_lone else [1]):
+                    yield outline | {"occupancy": occupancy}, 0
 
     def _clusters(self, fixed: Fields) -> Iterator[dict[str, int]]:
         """A cluster wastes a CTA on an axis of one tile, which only Blackwell's pairs are worth."""
@@ -125,6 +129,8 @@ class _LegalForm:
                 yield f"its consumers need a multiple of {unit} rows; {dot.result.name} has {rows}"
         if plan.ping_pong and (self._threads_fill_slots or not self.dots):
             yield "ping_pong needs dots, and no tile that passes between threads"
+        if plan.occupancy > 1 and self._copied:
+            yield f"occupancy={plan.occupancy} leaves no registers for threads that copy operands"
         if plan.cta_group > 1 and (reason := self._why_no_pairs()):
             yield f"cta_group=2 needs {reason}"
 
@@ -134,7 +140,7 @@ class _LegalForm:
         in_registers = [] if has_tensor_memory(self.arch) else [dot.result for dot in self.dots]
         steps = max(trips[op] for op in self.dots or self.ops)
         share = {op: trips[op] / steps for op in self.ops}
-        copied = [op for op in self.ops if isinstance(op, Elementwise) and ops.is_copied_in(op)]
+        copied = self._copied
         loads: list[Load | Elementwise] = [op for op in self.ops if isinstance(op, Load)]
         by_consumers = {op: _instructions(op) for op in self.ops if op not in copied}
         looped = {op: share[op] * count for op, count in by_consumers.items() if trips[op] > 1}
@@ -150,12 +156,12 @@ class _LegalForm:
             n * plan.tile_n,
             tuple(self._load(op, share[op]) for op in loads + copied),
             tuple(_store(op, trips[op]) for op in self.stores),
-            divide_registers(self.arch, plan.consumers, helpers, bool(copied)),
+            divide_registers(self.arch, plan.consumers, helpers, bool(copied), plan.occupancy),
             steps=steps,
             uneven_axis="".join(self.uneven[:1]),
             macs=sum(share[dot] * _macs(dot) for dot in self.dots),
             mma_bytes=sum(share[dot] * self._read_bytes(dot, plan) for dot in self.dots),
-            waits=bool(self.dots) and any(looped.values()),
+            waits=self._waits,
             before_dot=decoding,
             after_dot=(sum(looped.values()) - decoding) / self.parts,  # All but the last overlap.
             epilogue=sum(count for op, count in by_consumers.items() if op not in looped),
@@ -164,6 +170,16 @@ class _LegalForm:
             mma_width=max((shape(dot.result)[1] for dot in self.dots), default=0),
             **self._memory(plan),
         )
+
+    @cached_property
+    def _copied(self) -> list[Elementwise]:
+        return [op for op in self.ops if isinstance(op, Elementwise) and ops.is_copied_in(op)]
+
+    @cached_property
+    def _waits(self) -> bool:
+        """Whether the consumers work between the dots of a loop."""
+        looped = (op for op in self.ops if self._trips[op] > 1 and op not in self._copied)
+        return bool(self.dots) and any(map(_instructions, looped))
 
     @cached_property
     def _threads_fill_slots(self) -> bool:

@@ -95,7 +95,9 @@ class Anatomy:
             return
         warps, consumers = warps_by_role(self.kernel), self.kernel.plan.consumers
         helpers = -(-sum(warps.values()) // WARPGROUP_WARPS) - consumers
-        registers = divide_registers(self.kernel.arch, consumers, helpers, WarpRole.COPIER in warps)
+        registers = divide_registers(
+            self.kernel.arch, consumers, helpers, WarpRole.COPIER in warps, plan.occupancy
+        )
         for role, count in warps.items():
             each = registers.consumer if role is WarpRole.CONSUMER else registers.helper
             yield f"{role}: {count} warp{'s' * (count > 1)}, up to {each} registers a thread"

@@ -60,10 +60,11 @@ def topk(
     levels = (extent - 1).bit_length()
     # A reduction costs about as much as two rounds of the network.
     is_few = 4 * count <= levels * (levels + 1) and dtypes.bits(x.dtype) <= 32
-    keys = _Keys(x.dtype, flag("descending", descending), extent, return_indices or is_few)
+    widest = 32 if is_few and dtypes.is_float(x.dtype) else 64
+    keys = _Keys(x.dtype, flag("descending", descending), extent, return_indices or is_few, widest)
     words = keys.encoded(x, axis)
     if is_few:
-        return keys.decoded([_least_in_turn(words[0], axis, count)], return_indices)
+        return keys.decoded(_least_in_turn(words, axis, count), return_indices)
     words = [sliced(word, axis, slice(count)) for word in _sorted(words, axis)]
     return keys.decoded(words, return_indices)
 
@@ -104,22 +105,26 @@ def _largest(dtype: str) -> int:
 
 @dataclass(frozen=True)
 class _Keys:
-    """Maps the elements along an axis of `extent` to signed integers that ascend, and back."""
+    """Maps the elements along an axis of `extent` to signed integers that ascend, and back.
+
+    A key and its index share a word if they fit in the `widest`. No float has the largest key.
+    """
 
     dtype: str
     descending: bool
     extent: int
     with_indices: bool
+    widest: int = 64
 
     def encoded(self, x: Tile, axis: int) -> Words:
         held: Any = converted(x, self._held)
         key = self._directed(self._ordered(reinterpreted(held, self._signed)))
         if dtypes.is_float(self.dtype):
-            key = where(held != held, _largest(self._signed), key)
+            key = where(held != held, _largest(self._signed) - 1, key)
         if not self.with_indices:
             return [converted(key, dtypes.widened(self._signed))]
         index = broadcast_to(positions(x.shape, axis), x.shape)
-        if (bits := dtypes.bits(self._signed) + self._index_bits) > 64:
+        if (bits := dtypes.bits(self._signed) + self._index_bits) > self.widest:
             return [key, index]
         wide: Any = converted(key, "int32" if bits <= 32 else "int64")
         return [wide << self._index_bits | index]
@@ -186,17 +191,22 @@ def _met(words: Words, axis: int, distance: int) -> Words:
     return [where(stays, key, other_key), where(stays, index, other_index)]
 
 
-def _least_in_turn(keys: Tile, axis: int, count: int) -> Tile:
-    """The `count` least of distinct keys, each found by a reduction over those that are left."""
-    shape = shapes.replaced(keys.shape, axis, count)
+def _least_in_turn(words: Words, axis: int, count: int) -> Words:
+    """The `count` least of distinct keys, each found by reductions over those that are left."""
+    shape, (keys, *indices) = shapes.replaced(words[0].shape, axis, count), words
     left: Any = copied(keys, "keys")
-    found = copied(zeros(shape, keys.dtype), "least", shapes.as_matrix(shape))
+    found = [copied(zeros(shape, x.dtype), "least", shapes.as_matrix(shape)) for x in words]
     place: Any = positions(shape, axis)
 
     def take(turn: ir.Expr) -> None:
-        best = stored(least(left, axis, True))
-        overwrite(found, where(place == turn, best, found))
-        overwrite(left, where(left == best, _largest(keys.dtype), left))
+        best = [stored(least(left, axis, True))]
+        is_best = left == best[0]
+        for index in indices:
+            best.append(stored(least(where(is_best, index, _largest(index.dtype)), axis, True)))
+            is_best = index == best[-1]
+        for word, value in zip(found, best, strict=True):
+            overwrite(word, where(place == turn, value, word))
+        overwrite(left, where(is_best, _largest(keys.dtype), left))
 
     repeated(count, take)
     return found

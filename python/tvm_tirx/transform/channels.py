@@ -13,7 +13,7 @@ from ..ir.operation import Operation, as_operation
 from .kernel import Kernel
 
 STAGING = "staging"  # each warp's subtiles on their way to a TMA store
-INBOX = "inbox"  # partial sums from the other splits of K
+INBOX = "inbox"  # what the cluster's other CTAs send, such as the sums of their splits of K
 TURN = "turn"  # which ping-pong consumer may start on its tile
 WORK = "work"  # the answers of cluster launch control, each of which grants a work item
 CURSOR_OF = "cursor_of"  # a note on the registers that hold one side's slot and phase
@@ -101,9 +101,14 @@ class PassTurn(Operation):
 
 
 class Rendezvous(Operation):
-    """Every thread of the CTA, or of the cluster, waits for the rest."""
+    """Every thread of the CTA, or of the cluster, waits for the rest.
+
+    A cluster's threads may arrive in one of these, and wait in a later one.
+    """
 
     cluster: bool
+    arrives: bool = True
+    waits: bool = True
 
 
 class Slot(Operation):

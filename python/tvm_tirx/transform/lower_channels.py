@@ -94,7 +94,9 @@ def _lower(stmt: tirx.Evaluate, kernel: Kernel, rings: dict[str, "_Ring"]) -> Co
             return rings[op.channel].draining.skip(op.count)
         case ops.Receive():
             full = rings[op.channel].full(op.slot)
-            return elected(_expect(full, op.size_bytes)), T.cuda.mbarrier_wait(full, 0)
+            expects = kernel.warp == 0 if kernel.plan.threads else True  # There, all warps wait.
+            wait = T.cuda.mbarrier_wait(full, 0)
+            return when(expects, elected(_expect(full, op.size_bytes))), wait
         case ops.Drain():
             return rings[op.channel].drain()
         case ops.ReadWork():
@@ -108,9 +110,7 @@ def _lower(stmt: tirx.Evaluate, kernel: Kernel, rings: dict[str, "_Ring"]) -> Co
         case ops.PassTurn():
             return elected(_arrive(rings[ops.TURN].full(1 - kernel.consumer)))
         case SyncConsumers() if kernel.plan.split_k > 1 and kernel.plan.threads:
-            return ptx("barrier.cluster.arrive.release.aligned"), ptx(
-                "barrier.cluster.wait.acquire.aligned"
-            )
+            return [ptx(f"barrier.cluster.{x}.aligned") for x in ("arrive.release", "wait.acquire")]
         case SyncConsumers() if kernel.plan.threads:
             return T.cuda.cta_sync() if kernel.plan.threads > WARP_THREADS else T.cuda.warp_sync()
         case SyncConsumers():
@@ -119,7 +119,7 @@ def _lower(stmt: tirx.Evaluate, kernel: Kernel, rings: dict[str, "_Ring"]) -> Co
             barrier = 1 + kernel.consumer if plan.ping_pong else 1  # 0 is the whole CTA's
             return ptx("bar.sync", constant(barrier, "uint32"), constant(threads, "uint32"))
         case ops.Rendezvous():
-            return _rendezvous(kernel, op.cluster)
+            return _rendezvous(kernel, op)
     return stmt
 
 
@@ -337,13 +337,14 @@ def _read_work(kernel: Kernel, ring: _Ring, op: ops.ReadWork) -> Iterator[Code]:
     yield tirx.BufferStore(op.work, op.otherwise, [0]), when(granted[0] != 0, take)
 
 
-def _rendezvous(kernel: Kernel, cluster: bool) -> Iterator[Code]:
+def _rendezvous(kernel: Kernel, op: ops.Rendezvous) -> Iterator[Code]:
     """Synchronise the CTA or the cluster, and show new barriers to TMA and to the cluster."""
     if kernel.has_tensor_memory:
         yield ptx("tcgen05.fence::before_thread_sync")
-    yield None if kernel.plan.threads else ptx("fence.mbarrier_init.release.cluster")
-    if cluster:
-        yield ptx("barrier.cluster.arrive.relaxed.aligned"), ptx("barrier.cluster.wait.aligned")
+    yield ptx("fence.mbarrier_init.release.cluster") if op.arrives else None
+    if op.cluster:
+        yield ptx("barrier.cluster.arrive.relaxed.aligned") if op.arrives else None
+        yield ptx("barrier.cluster.wait.aligned") if op.waits else None
     else:
         yield T.cuda.cta_sync()
     if kernel.has_tensor_memory:

@@ -80,16 +80,10 @@ def plan_memory(func: tirx.PrimFunc) -> tirx.PrimFunc:
             notes["copy"] = tensor.take(ring.buffer.name, columns, 4)
         placed[ring.buffer] = tirx.AllocBuffer(ring.buffer, notes)
 
-    def place(stmt: tirx.Stmt) -> Code:
-        if isinstance(stmt, tirx.AllocBuffer):
-            return placed.get(stmt.buffer, stmt)
-        channel = as_operation(stmt)
-        if not isinstance(channel, Channel) or channel.drainer == "tma":
-            return stmt
-        size = 2 * channel.slots * SM.barrier_bytes
-        return replace(channel, barriers=shared.take("barriers", size, SM.barrier_bytes))
-
-    device = [place(stmt) for stmt in kernel.device]
+    device = [
+        placed.get(x.buffer, x) if isinstance(x, tirx.AllocBuffer) else _with_barriers(x, shared)
+        for x in kernel.device
+    ]
     attributes = {}
     if tensor.used:
         needed = max(tensor.used, SM.min_tensor_memory_columns)
@@ -101,21 +95,26 @@ def plan_memory(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return kernel.to_func().with_attr(attributes)
 
 
+def _with_barriers(stmt: tirx.Stmt, shared: _Arena) -> Code:
+    channel = as_operation(stmt)
+    if not isinstance(channel, Channel) or channel.drainer == "tma":
+        return stmt
+    size = 2 * channel.slots * SM.barrier_bytes
+    return replace(channel, barriers=shared.take("barriers", size, SM.barrier_bytes))
+
+
 def _for_exchanges(kernel: Kernel, shared: _Arena) -> Kernel:
     """A blocked kernel has no rings. A tile in shared memory has a slot for each item."""
-    tiles, items = (
-        [x for x in kernel.allocations.values() if x.buffer.scope() == "shared"],
-        kernel.plan.items,
-    )
+    tiles = [x for x in kernel.allocations.values() if x.buffer.scope() == "shared"]
+    items = kernel.plan.items
     placed = _overlaid([tile for tile in tiles if EXCHANGE in tile.annotations], shared, items)
     for tile in (tile for tile in tiles if tile.buffer not in placed):
         step = -(-SharedLayout.of(tile).size_bytes // VECTOR_BYTES) * VECTOR_BYTES
         notes = {"offset": shared.take(tile.buffer.name, step * items, VECTOR_BYTES), "step": step}
         placed[tile.buffer] = tirx.AllocBuffer(tile.buffer, {**tile.annotations, **notes})
+    device = seq(_with_barriers(stmt, shared) for stmt in kernel.device)
     shared.check()
-    body = tvm_ffi.structural_map(
-        seq(kernel.device), (tirx.AllocBuffer, lambda x: placed.get(x.buffer, x))
-    )
+    body = tvm_ffi.structural_map(device, (tirx.AllocBuffer, lambda x: placed.get(x.buffer, x)))
     return kernel.with_device(body).with_preamble(_pool(shared.used) if tiles else None)
 
 

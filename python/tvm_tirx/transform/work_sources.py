@@ -58,7 +58,7 @@ class WorkSource:
 
     @property
     def resident(self) -> ir.Expr:
-        return divide(SmCount().call(), self.plan.cluster_size)[0]
+        return divide(SmCount().call() * self.plan.occupancy, self.plan.cluster_size)[0]
 
     def host(self) -> Code:
         strides = self.plan.scheduler == "persistent"

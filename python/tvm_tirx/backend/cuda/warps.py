@@ -33,12 +33,14 @@ class Registers:
 
 
 @cache
-def divide_registers(arch: str, consumers: int, helpers: int, copier: bool) -> Registers:
-    """Divide an SM's registers among consumer and helper warpgroups (PTX ISA, "setmaxnreg")."""
+def divide_registers(
+    arch: str, consumers: int, helpers: int, copier: bool, ctas: int = 1
+) -> Registers:
+    """Divide an SM's registers among its CTAs' warpgroups (PTX ISA, "setmaxnreg")."""
     warpgroups = consumers + helpers
     threads = warpgroups * WARPGROUP_WARPS * WARP_THREADS
     step, most = SM.register_step, SM.max_thread_registers
-    at_launch = limits(arch).registers // threads // step * step
+    at_launch = limits(arch).registers // (ctas * threads) // step * step
     if at_launch >= most:
         return Registers(most - 1, most - 1, most - 1)
     helper = 96 if copier else 40 if consumers < 3 else 32

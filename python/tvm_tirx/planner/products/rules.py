@@ -25,6 +25,8 @@ def _copies(plan: Plan, product: ProductShape) -> Iterator[str]:
     kinds = [plan.copy_kind(side) for side in "ab"]
     if plan.store_stages and not product.stages_stores:
         yield "store_stages must be 0, since the output's dtype cannot be staged"
+    if plan.occupancy > 1:
+        yield f"occupancy={plan.occupancy} needs a tile program"
     if plan.threads:
         yield f"threads={plan.threads} needs a kernel with no dot"
     takes_turns = plan.ping_pong and has_tensor_memory(product.arch)

@@ -65,7 +65,7 @@ def _as_blocked(kernel: Kernel) -> Kernel:
     *definitions, loop = kernel.device
     flow = Dataflow(loop.body, Alignment(kernel.func.body))
     layouts = flow.layouts(kernel.plan.team_threads)
-    loop = map_blocks(loop, lambda body: with_conversions(body, layouts))
+    loop = map_blocks(loop, lambda body: with_conversions(body, layouts, kernel.plan.split_k > 1))
 
     def annotate(stmt: tirx.AllocBuffer) -> tirx.Stmt:
         notes = layouts[stmt.buffer].notes if is_tile(stmt.buffer) else {}

@@ -16,7 +16,7 @@ from math import prod
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir import Code, as_operation, map_blocks, seq, statements
+from ...ir import Code, as_operation, constant, map_blocks, seq, statements
 from ...tile_ir.copies import at_element
 from ...tile_ir.ops import (
     EXCHANGE,
@@ -31,25 +31,32 @@ from ...tile_ir.ops import (
     is_tile,
     shape,
     tile_like,
+    tile_ops,
 )
-from ...tile_ir.program import map_ops
+from ...tile_ir.program import looped_ops, map_ops
 from ..blocked_layout import BlockedLayout, Spread, own_axes, route_of
+from ..channels import INBOX, Receive
 from ..tensor_runs import formulas
 from .inference import Layouts
 
 _MOST_PRIVATE_BYTES = 1024  # Larger exchanges take turns in one place, which costs a barrier more.
 
 
-def with_conversions(body: tirx.Stmt, layouts: Layouts) -> tirx.Stmt:
+def with_conversions(body: tirx.Stmt, layouts: Layouts, is_cluster: bool) -> tirx.Stmt:
     """`layouts` gains the new tiles."""
-    return seq(_with_turns(map_ops(body, _Converter(layouts).convert), is_looped=False))
+    once = set(tile_ops(body)) - set(looped_ops(body)) if is_cluster else set()
+    return seq(_with_turns(map_ops(body, _Converter(layouts, once).convert), is_looped=False))
 
 
 class _Converter:
-    def __init__(self, layouts: Layouts) -> None:
-        self.layouts, self.steps = layouts, count()
+    """A cluster's barrier is slow, so the operations that run `once` use the inbox instead."""
+
+    def __init__(self, layouts: Layouts, once: set[TileOp]) -> None:
+        self.layouts, self.once, self.steps, self.slots = layouts, once, count(), count()
+        self.may_send = False
 
     def convert(self, op: TileOp) -> Code:
+        self.may_send = op in self.once
         if isinstance(op, ReduceWith | Scan):
             layout = self.layouts[op.sources[0]]
             code, sources = self._in_layout(op.sources, layout)
@@ -77,10 +84,16 @@ class _Converter:
         return self._exchange(copies), stmt
 
     def _exchange(self, copies: dict[tirx.Buffer, tirx.Buffer]) -> Code:
-        size = sum(prod(shape(tile)) * tile.dtype.bits // 8 for tile in copies)
-        notes = {EXCHANGE: next(self.steps)} if size > _MOST_PRIVATE_BYTES else {}
-        allocations = [tirx.AllocBuffer(copy, notes) for copy in copies.values()]
+        sizes = [prod(shape(tile)) * tile.dtype.bits // 8 for tile in copies]
         steps = [elementwise(copy, partial(_element, tile)) for tile, copy in copies.items()]
+        is_private = sum(sizes) <= _MOST_PRIVATE_BYTES
+        if self.may_send and is_private and all(tile.dtype.bits >= 32 for tile in copies):
+            slots = {copy: next(self.slots) for copy in copies.values()}
+            allocations = [tirx.AllocBuffer(copy, {INBOX: slot}) for copy, slot in slots.items()]
+            arrivals = zip(slots.values(), sizes, strict=True)
+            return allocations, steps, [Receive(INBOX, constant(x), size) for x, size in arrivals]
+        notes = {} if is_private else {EXCHANGE: next(self.steps)}
+        allocations = [tirx.AllocBuffer(copy, notes) for copy in copies.values()]
         return (allocations, steps, SyncConsumers()) if copies else None
 
     def _new(

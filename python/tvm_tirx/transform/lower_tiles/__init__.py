@@ -82,8 +82,7 @@ def _registers_of(kernel: Kernel, tile: tirx.Buffer) -> tirx.Buffer:
 
 def _as_blocked(kernel: Kernel, team: Team) -> tirx.PrimFunc:
     *definitions, item = kernel.device
-    body = with_launch_wait(item.body, team) if kernel.plan.dependent_launch else item.body
-    item = map_blocks(item, lambda _: _lower_blocked(seq(body), team))
+    item = map_blocks(item, lambda body: _lower_blocked(seq(with_launch_wait(body, team)), team))
     lowered = kernel.with_device(definitions, item).with_preamble(team.memory.declarations)
     return renew_definitions(lowered.to_func())
 

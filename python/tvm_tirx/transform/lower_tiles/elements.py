@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import tvm_ffi
@@ -11,7 +12,7 @@ from ...backend.cuda.warps import STRIP_ROWS
 from ...ir.assertion import fail_assertion
 from ...ir.build import Code, constant, identity, local, ptx_result, unrolled, when
 from ...ir.operation import Operation, as_operation
-from ...ir.rewrite import operations, substitute
+from ...ir.rewrite import operations, substitute, variables
 from ...tile_ir.ops import (
     COMBINERS,
     Elementwise,
@@ -35,6 +36,7 @@ from .memory import (
     write_shared,
 )
 from .mma import TensorCores
+from .quotients import Take, divisions, quotients
 from .subtile import Subtile, every_subtile
 
 type Walk = Callable[[Callable[[Subtile], Code]], Code]  # runs its argument for each subtile
@@ -148,6 +150,11 @@ def compute_subtile(
     # One instruction rounds a pair, in a quarter of the time that a single value takes.
     rounded = isinstance(op.value, tirx.Cast) and (packed or _rounds_to_halves(op))
     formula = op.value.value if rounded else op.value
+    while by_rows := [x for x in divisions([formula]) if _is_by_rows(x, op)]:
+        operands = partial(_operands, by_rows[0], op, number, elements, subtile)
+        code, values = quotients(subtile.values, operands)
+        formula = _replaced(formula, by_rows[0], values[number])
+        yield code
     unpacked = local("unpacked", formula.ty.dtype, subtile.values)
 
     def compute(value: ir.Expr, row: ir.Expr, column: ir.Expr) -> Code:
@@ -174,6 +181,33 @@ def compute_subtile(
     yield tirx.AllocBuffer(unpacked) if packed or rounded else None, subtile.for_each_value(compute)
     yield unrolled(subtile.values // 2, pack, "pair") if packed or rounded else None
     yield cores.write(op.tile, subtile) if packed else None
+
+
+def _is_by_rows(division: tirx.Div, op: Elementwise) -> bool:
+    used = variables([division.b])
+    return shape(op.tile)[1] > 1 and op.row in used and op.column not in used
+
+
+def _operands(
+    division: tirx.Div,
+    op: Elementwise,
+    number: ir.Var,
+    elements: ElementReader,
+    subtile: Subtile,
+    take: Take,
+) -> Code:
+    def of(value: ir.Expr, row: ir.Expr, column: ir.Expr) -> Code:
+        both = substitute(ir.Tuple([division.a, division.b]), op.at(row, column) | {number: value})
+        code, operands = elements.evaluate(both, subtile, value)
+        return code, take(value, operands.fields, subtile.layout.holds(row, column))
+
+    return subtile.for_each_value(of)
+
+
+def _replaced(formula: ir.Expr, old: tirx.Div, new: ir.Expr) -> ir.Expr:
+    return tvm_ffi.structural_map(
+        formula, (tirx.Div, lambda x: new if tvm_ffi.structural_equal(x, old) else x)
+    )
 
 
 def _rounds_to_halves(cast: Elementwise) -> bool:

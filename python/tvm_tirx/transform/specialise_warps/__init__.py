@@ -39,15 +39,16 @@ from ...backend.cuda.warps import (
     divide_registers,
     inbox_strips,
 )
-from ...ir.build import Code, divide, ptx, seq, when
+from ...ir.build import Code, ptx, seq, when
 from ...ir.operation import as_operation
 from ...ir.rewrite import map_blocks, renew_definitions, renew_views, statements, variables
 from ...tile_ir.ops import SumSplits, SyncConsumers, as_tile_op, is_tile, new_tile, shape
 from ...tile_ir.scalars import is_scalar_statement
 from .. import channels
 from ..channels import INBOX, STAGING, TURN, WORK, Channel, Drain, Rendezvous
-from ..kernel import Kernel, defined_id, scope_id
+from ..kernel import Kernel, scope_id
 from .handover import Handovers
+from .one_role import with_one_role
 from .overlap import overlap_dots
 from .prefetch import prefetches
 from .roles import WarpRole, role_of, warps_by_role
@@ -58,7 +59,7 @@ def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
     kernel = Kernel.of(func)
     plan = kernel.plan
     if plan.threads:
-        return _with_one_role(kernel).to_func()
+        return with_one_role(kernel).to_func()
     warps = warps_by_role(kernel)
     warpgroups = -(-sum(warps.values()) // WARPGROUP_WARPS)
     kernel = kernel.with_preamble(
@@ -74,7 +75,11 @@ def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
     }
     consumer, helpers = code.pop(WarpRole.CONSUMER), _dispatch(kernel, warps, code)
     registers = divide_registers(
-        kernel.arch, plan.consumers, warpgroups - plan.consumers, WarpRole.COPIER in warps
+        kernel.arch,
+        plan.consumers,
+        warpgroups - plan.consumers,
+        WarpRole.COPIER in warps,
+        plan.occupancy,
     )
     if registers.consumer > registers.at_launch:
         consumer = ptx("setmaxnreg.inc.sync.aligned.u32", registers.consumer), consumer
@@ -90,28 +95,6 @@ def specialise_warps(func: tirx.PrimFunc) -> tirx.PrimFunc:
         Rendezvous(cluster=True) if kernel.has_tensor_memory and plan.cluster_size > 1 else None,
     )
     return renew_definitions(kernel.to_func())
-
-
-def _with_one_role(kernel: Kernel) -> Kernel:
-    """In the blocked layout, each `item` of a CTA has a team of threads that all do the same."""
-    plan, (*definitions, loop) = kernel.plan, kernel.device
-    own = scope_id("cta_thread", plan.threads * plan.items, "cta", "thread")
-    item, thread = divide(number := defined_id(own), plan.threads)
-    names = {
-        "lane": number % WARP_THREADS,
-        "item": item,
-        "thread": kernel.rank * plan.threads + thread,
-    }
-    once = tirx.Var("once", "int32")
-    work = divide(kernel.names["cta"], plan.split_k)[0] * plan.items + item
-    return kernel.with_device(
-        definitions,
-        own,
-        [tirx.Bind(tirx.Var(name, "int32"), value) for name, value in names.items()],
-        Rendezvous(cluster=True) if plan.split_k > 1 else None,  # before any writes to another
-        # A block of its own keeps the user's names apart from the kernel's.
-        tirx.For(once, 0, 1, tirx.ForKind.SERIAL, seq(tirx.Bind(loop.loop_var, work), loop.body)),
-    )
 
 
 def _role_code(role: WarpRole, loop: tirx.For, body: tirx.Stmt, handovers: Handovers) -> Code:

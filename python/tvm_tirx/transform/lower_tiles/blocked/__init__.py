@@ -14,14 +14,13 @@ from ....tile_ir import ops
 from .accesses import fetch, store
 from .collectives import reduce, scan
 from .elements import Team, assign_elements
-from .quotients import stage_quotients
 
 
 def lower_blocked(op: ops.TileOp, team: Team) -> Code:
     match op:
         case ops.Elementwise():
             code, reader = fetch(op, team)
-            return code, list(stage_quotients(reader)), assign_elements(op, reader)
+            return code, list(reader.divide_ahead()), assign_elements(op, reader)
         case ops.Store():
             code, reader = fetch(op, team)
             return code, store(op, reader)

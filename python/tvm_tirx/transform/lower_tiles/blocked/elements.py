@@ -8,16 +8,32 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ....backend.cuda.warps import WARP_THREADS
-from ....ir import Code, collect, constant, dtype_of, local, ptx, seq, substitute, unrolled, when
+from ....ir import (
+    Code,
+    collect,
+    constant,
+    dtype_of,
+    local,
+    ptx,
+    seq,
+    substitute,
+    unrolled,
+    variables,
+    when,
+)
 from ....tile_ir.ops import Elementwise, is_tile, shape
 from ....tile_ir.tensors import LINE_BYTES, all_of
 from ...blocked_layout import BlockedLayout, Place, Route, own_axes, route_of
-from ...channels import address_in
+from ...channels import INBOX, Barrier, address_in
 from ...kernel import Kernel
 from ...tensor_runs import VECTOR_BYTES, Alignment
 from ..elements import WideProduct, with_instructions
 from ..memory import PAIR_TYPES, GlobalMemory, as_bits, from_lane, halves_of, pack_pair, read_shared
+from ..quotients import Take, divisions, quotients
 from .words import Words
+
+_SEND = "st_async.shared::cluster.mbarrier::complete_tx::bytes"
+_LEAST_SHARED = 4  # values for a reciprocal
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +174,23 @@ class Reader:
                     assert route, "assign_layouts has passed the others through shared memory"
                     yield self._move(read, route)
 
+    def divide_ahead(self) -> Iterator[Code]:
+        """Stage each division in which several of a thread's values have one divisor."""
+        for division in divisions(self.formulas):
+            varying = [axis for axis in (0, 1) if self.place[axis] in variables([division.b])]
+            is_shared = self.layout.values >= _LEAST_SHARED * self.layout.along(varying).values
+            if is_shared and tvm_ffi.StructuralKey(division) not in self.staged:
+                code, values = quotients(self.layout.values, partial(self._operands, division))
+                self.stage(division, values)
+                yield code
+
+    def _operands(self, division: tirx.Div, take: Take) -> Code:
+        def of(element: Element) -> Code:
+            code, operands = self.evaluate([division.a, division.b], element)
+            return code, take(element.register, operands, element.is_held)
+
+        return self.team.each(self.layout, of)
+
     def evaluate(self, values: Sequence[ir.Expr], element: Element) -> tuple[Code, list[ir.Expr]]:
         """Code to run first, and the results."""
         at = dict(zip(self.place, element.indices, strict=True))
@@ -243,20 +276,21 @@ def _write_shared(op: Elementwise, reader: Reader) -> Code:
     team, layout, dtype = reader.team, reader.layout, op.tile.dtype
     registers, ctas = team.registers[op.value.source], team.kernel.plan.split_k
     words = Words.widest(dtype, layout.columns.vector, layout.columns.extent)
+    slot = team.kernel.notes(op.tile).get(INBOX)
+
+    def send(address: ir.Expr, packed: list[ir.Expr], rank: ir.Expr) -> Code:
+        mapping, remote = address_in(rank, address)
+        if slot is None:
+            return mapping, ptx(f"st.shared::cluster{words.suffix}", remote, *packed)
+        other, barrier = address_in(rank, Barrier(INBOX, constant(int(slot))).call())
+        return mapping, other, ptx(f"{_SEND}{words.suffix}", remote, *packed, barrier)
 
     def write(element: Element) -> Iterator[Code]:
-        code, packed = words.pack(
-            [registers[element.moved(1, n).register] for n in range(words.width)]
-        )
+        values = [registers[element.moved(1, n).register] for n in range(words.width)]
+        code, packed = words.pack(values)
         address = team.shared_address(op.tile, *element.indices)
-
-        def send(rank: ir.Expr) -> Code:
-            mapping, remote = address_in(rank, address)
-            return mapping, ptx(f"st.shared::cluster{words.suffix}", remote, *packed)
-
-        writes = (
-            unrolled(ctas, send) if ctas > 1 else ptx(f"st.shared{words.suffix}", address, *packed)
-        )
+        own = ptx(f"st.shared{words.suffix}", address, *packed)
+        writes = unrolled(ctas, partial(send, address, packed)) if ctas > 1 else own
         yield code, when(element.is_held, writes)
 
     return when(team.owns(layout), team.each(layout, write, width=words.width))

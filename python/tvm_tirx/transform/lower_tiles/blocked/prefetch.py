@@ -5,7 +5,7 @@
                                                x = X[m, n * 512 + j]
 
 The first CTAs do the same for their first loads, while the previous kernel ends. L2 is coherent, so
-that is safe whatever the other kernel writes.
+that is safe whatever the other kernel writes. With a `lookahead`, each also asks for a later one's.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,13 +26,15 @@ from ....ir import (
     when,
 )
 from ....ir.build import after_previous_kernel, divide
+from ....ir.rewrite import map_operations
 from ....tile_ir.copies import is_inside
 from ....tile_ir.ops import as_tile_op
+from ....tile_ir.tensors import LINE_BYTES
 from ...tensor_runs import TensorRun, runs_of
+from ...work_sources import Pinned
 from .elements import Team
 
-_BYTES = 128  # that one prefetch brings
-_FIRST_THREADS = 1 << 18  # about as many as a GPU holds at once
+_FIRST_BYTES = 8 << 20  # More would still be on their way when they are loaded.
 
 
 def next_iteration(loop: tirx.For, team: Team) -> Code:
@@ -44,12 +46,27 @@ def next_iteration(loop: tirx.For, team: Team) -> Code:
 
 def with_launch_wait(block: tirx.Stmt, team: Team) -> Code:
     """A work item's body, which waits for the previous kernel before it touches a tensor."""
-    body, plan = statements(block), team.kernel.plan
+    body, plan, cta = statements(block), team.kernel.plan, team.kernel.names["cta"]
     start = next(n for n, x in enumerate(body) if not isinstance(x, tirx.Bind) or _reads(x))
-    is_first = team.kernel.names["cta"] < _FIRST_THREADS // (plan.threads * plan.items)
-    code = [_prefetch(run, team) for run in _known_runs(body[start:])]
-    early = when(is_first, code) if code else None
-    return body[:start], early, after_previous_kernel(), body[start:]
+    runs = list(_known_runs(body[start:]))
+    later = _later_runs(runs, body[:start], cta, plan.lookahead // plan.items * plan.split_k)
+    ahead = [_prefetch(run, team) for run in later] if plan.lookahead else None
+    if not plan.dependent_launch:
+        return body[:start], ahead, body[start:]
+    first_ctas = _FIRST_BYTES * plan.split_k // max(plan.items * sum(x.size_bytes for x in runs), 1)
+    early = when(cta < first_ctas, [_prefetch(run, team) for run in runs]) if runs else None
+    return body[:start], early, after_previous_kernel(), ahead, body[start:]
+
+
+def _later_runs(
+    runs: list[TensorRun], binds: Sequence[tirx.Bind], cta: ir.Var, distance: int
+) -> Iterator[TensorRun]:
+    """Those of the CTA so many later, where they differ. `binds` find a work item's place."""
+    for run in runs:
+        for bind in reversed(binds):
+            run = _at(run, bind.var, map_operations(bind.value, Pinned, lambda op: op.value))
+        if cta in variables(run.element):
+            yield _at(run, cta, cta + distance)
 
 
 def _known_runs(block: Sequence[tirx.Stmt]) -> Iterator[TensorRun]:
@@ -77,7 +94,7 @@ def _at(run: TensorRun, variable: ir.Var, value: ir.Expr) -> TensorRun:
 def _prefetch(run: TensorRun, team: Team) -> Code:
     """The team's threads divide the lines among them, whatever the tile's layout."""
     along, threads = run.along or 0, team.kernel.plan.team_threads
-    step = _BYTES // run.element_bytes
+    step = LINE_BYTES // run.element_bytes
     pieces = -(-run.extents[along] // step)
     count = pieces * prod(run.extents[axis] for axis in run.axes if axis != along)
 
