@@ -94,12 +94,15 @@ def _allocating(func: tirx.PrimFunc, device: torch.device) -> Function:
 
 
 def device_copy(moved_bytes: int) -> dict[str, Contender]:
-    """A copy that reads and writes so many bytes in all, to show what the memory can do."""
+    """A copy that reads and writes so many bytes in all, to show what the memory can do.
+
+    It is a kernel that negates, since `clone` is slower in a graph.
+    """
 
     def source(first: torch.Tensor, *_: torch.Tensor) -> list[torch.Tensor]:
-        return [first.new_zeros(moved_bytes // 2, dtype=torch.uint8)]
+        return [torch.randn(moved_bytes // 8, device=first.device)]
 
-    return {COPY: Contender(lambda _: torch.clone, source, is_checked=False)}
+    return {COPY: Contender(lambda _: torch.neg, source, is_checked=False)}
 
 
 def relax(function: Function, roundings: int = 0, symbolic_axis: int | None = None) -> Contender:

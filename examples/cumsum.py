@@ -6,8 +6,8 @@ from tvm_tirx import tile
 
 
 def cumsum(M, N, dtype):
-    block = min(N, 8192)
-    rows = max(2048 // block, 1)
+    block = min(N, 8192 if M >= 32 else 65536)  # A cluster shares a block of one of few rows.
+    rows = max(2048 // tile.next_power_of_2(block), 1)
 
     @T.prim_func
     def cumsum(X: T.Buffer((M, N), dtype), Y: T.Buffer((M, N), dtype)):

@@ -11,7 +11,7 @@ from tvm_tirx import tile
 
 
 def layer_norm(M, N, dtype, epsilon=1e-5):
-    rows = max(2048 // N, 1)
+    rows = max(2048 // tile.next_power_of_2(N), 1)
 
     @T.prim_func
     def forward(
@@ -36,7 +36,7 @@ def layer_norm(M, N, dtype, epsilon=1e-5):
 
 
 def layer_norm_backward(M, N, dtype):
-    rows = max(2048 // N, 1)
+    rows = max(4096 // tile.next_power_of_2(N), 1)
     shares = min(-(-M // rows), 256)
 
     @T.prim_func

@@ -11,7 +11,7 @@ LOWEST = float(np.finfo("float32").min)  # Minus infinity less itself would be N
 
 
 def softmax(M, N, dtype):
-    rows = max(2048 // N, 1)
+    rows = max(2048 // tile.next_power_of_2(N), 1)
 
     @T.prim_func
     def softmax(X: T.Buffer((M, N), dtype), Y: T.Buffer((M, N), dtype)):
@@ -24,8 +24,8 @@ def softmax(M, N, dtype):
 
 
 def online_softmax(M, N, dtype):
-    block = min(N, 16384)
-    rows = max(2048 // block, 1)
+    block = min(N, 16384 if M >= 64 else 131072)  # A cluster shares a block of one of few rows.
+    rows = max(2048 // tile.next_power_of_2(block), 1)
 
     @T.prim_func
     def online_softmax(X: T.Buffer((M, N), dtype), Y: T.Buffer((M, N), dtype)):

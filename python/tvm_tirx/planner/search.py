@@ -13,7 +13,7 @@ from ..tile_ir.tensors import LINE_BYTES
 from . import resources
 from .cost import estimate_us
 from .machines import machine_of
-from .team_cost import estimate_team_us, lookahead, most_registers
+from .team_cost import estimate_team_us, lookahead, spilled_registers
 from .work import Fields, PlanSpace, TeamWork, Work, ceil_div
 
 # More in flight than hides the latency only crowds DRAM, and takes longer to set up.
@@ -75,7 +75,7 @@ def _candidate(space: PlanSpace, chosen: Fields, number: int) -> Candidate | tup
         return plan, broken
     work = space.work(plan)
     if isinstance(work, TeamWork):
-        spills = max(0, work.registers - most_registers(plan, arch))
+        spills = spilled_registers(plan, work, arch)
         time = estimate_team_us(plan, work, machine_of(arch), arch)
         ahead = chosen.get("lookahead", lookahead(plan, work, machine_of(arch), arch))
         return Candidate(False, spills, time, number, replace(plan, lookahead=ahead))

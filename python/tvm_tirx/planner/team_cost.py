@@ -1,9 +1,7 @@
 """An estimate of the running time of a kernel in the blocked layout.
 
-The figures are a least-squares fit to the kernels of `examples`, under several plans each.
+The figures are fitted so that it ranks plans well, on timings of the kernels of `examples`.
 """
-
-from math import prod
 
 from ..backend.cuda import hardware
 from ..backend.cuda.hardware import SM
@@ -12,37 +10,44 @@ from .machines import Machine
 from .work import TeamWork, ceil_div
 
 _SM_THREADS, _SM_CTAS = 2048, 32
-_STARTING_INSTRUCTIONS = 125
+_STARTING_INSTRUCTIONS = 60
+_REGISTER_MARGIN = 1.25  # by which ptxas may exceed our estimate
 # In microseconds: of one thread, and of an SM for each of its threads.
-_INSTRUCTION, _ISSUE = 0.0005, 1e-6
-_LAUNCH, _WAIT, _BARRIER, _CLUSTER = 0.8, 0.3, 0.1, 1.2
-_LONGEST_TAIL = 2.0  # in which the last CTAs run alone
-_CONTENTION = 1.6  # the power of the norm that combines the times of things that overlap
+_INSTRUCTION, _ISSUE = 0.0006, 2.2e-6
+_LAUNCH, _WAIT, _BARRIER, _CLUSTER = 0.8, 0.2, 0.055, 0.35
+_LONGEST_TAIL = 3.0  # in which the last CTAs run alone
+_CONTENTION = 1.5  # the power of the norm that combines the times of things that overlap
+_BY_REGISTER = 0.0012  # the share that each register adds: long code, and few warps to hide it
+_CTAS_AHEAD = 2  # of one SM
 
 
-def most_registers(plan: Plan, arch: str) -> int:
+def spilled_registers(plan: Plan, work: TeamWork, arch: str) -> int:
     shares = hardware.limits(arch).registers // (plan.threads * plan.items)
-    return min(shares, SM.max_thread_registers - 1)
+    most = min(shares, SM.max_thread_registers - 1)
+    return max(0, round(work.registers * _REGISTER_MARGIN) - most)
 
 
 def estimate_team_us(plan: Plan, work: TeamWork, machine: Machine, arch: str) -> float:
     ctas = ceil_div(work.items, plan.items) * plan.split_k
     share = ceil_div(ctas, machine.resident_clusters(plan.split_k) * plan.split_k)
     instructions, resident = work.instructions + _STARTING_INSTRUCTIONS, _resident(plan, work, arch)
-    issue = prod((plan.threads, plan.items, instructions, _ISSUE))
-    life = work.waits * _WAIT + work.barriers * _BARRIER + _CLUSTER * (plan.split_k > 1)
-    life += instructions * _INSTRUCTION + issue / 2
+    issue = plan.threads * plan.items * instructions * _ISSUE
+    life = work.waits * _WAIT + work.barriers * _BARRIER + instructions * _INSTRUCTION + issue / 2
+    life += (1 + work.waits) * _CLUSTER * (plan.split_k > 1)
     moving = work.items * work.size_bytes / machine.dram_bytes
     times = max(share / resident, 1) * life, share * issue, moving
     running = sum(time**_CONTENTION for time in times) ** (1 / _CONTENTION)
-    return _LAUNCH + running + min(life, _LONGEST_TAIL) * (share > resident)
+    tail = min(life, _LONGEST_TAIL) * (share > resident)
+    return _LAUNCH + running * (1 + _BY_REGISTER * work.registers) + tail
 
 
 def lookahead(plan: Plan, work: TeamWork, machine: Machine, arch: str) -> int:
-    """A wave of work items, if too few CTAs share an SM for some to load while others compute."""
+    """How far to look, if the work items come in waves, and load nothing for much of their time."""
     resident = _resident(plan, work, arch)
-    wave = machine.resident_clusters(plan.split_k) * resident * plan.items
-    return wave if resident <= 2 and work.waits == 1 and work.items > wave else 0
+    for_each_sm = machine.resident_clusters(plan.split_k) * plan.items
+    idles = work.waits == 1 and (work.barriers or resident <= _CTAS_AHEAD)
+    has_waves = work.items > resident * for_each_sm
+    return min(resident, _CTAS_AHEAD) * for_each_sm if idles and has_waves else 0
 
 
 def _resident(plan: Plan, work: TeamWork, arch: str) -> int:

@@ -68,6 +68,7 @@ from .spellings import (
     atomic_or,
     atomic_xor,
     cdiv,
+    next_power_of_2,
     static_assert,
 )
 from .spellings import loop_range as range

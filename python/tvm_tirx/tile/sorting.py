@@ -28,6 +28,7 @@ from .maths import as_mask, maximum, minimum, reinterpreted, subtract, where
 from .reductions import min as least
 from .reductions import sum as total
 from .source import flag, refuse, repeated
+from .spellings import next_power_of_2
 from .storage import copied, overwrite, stored
 from .values import Operand, Tile, converted
 
@@ -77,7 +78,7 @@ def histogram(input: Tile, num_bins: int, mask: Operand | None = None) -> Tile:
     (bins,), size = shapes.checked([num_bins]), prod(x.shape)
     x = converted(x, dtypes.widened(x.dtype))
     counts = (x >= 0) & (x < bins) & broadcast_to(as_mask(True if mask is None else mask), x.shape)
-    run = _power_of_two(min(size, max(bins, _HISTOGRAM_RUN)))
+    run = next_power_of_2(min(size, max(bins, _HISTOGRAM_RUN)))
     runs = -(-size // run)
     x = copied(where(counts, converted(x, "int32"), bins), "counted")
     (ordered,) = _sorted([reshape(padded(reshape(x, size), 0, runs * run, bins), runs, run)], 1)
@@ -93,10 +94,6 @@ def histogram(input: Tile, num_bins: int, mask: Operand | None = None) -> Tile:
 
 def _axis(x: Tile, dim: int | None) -> int:
     return shapes.axis_of(values.checked(x, "what is sorted").shape, -1 if dim is None else dim)
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _largest(dtype: str) -> int:
@@ -167,7 +164,7 @@ class _Keys:
 def _sorted(words: Words, axis: int) -> Words:
     """Merge sorted runs in pairs. Each merge starts by meeting a run with the next one reversed."""
     extent = words[0].shape[axis]
-    size = _power_of_two(extent)
+    size = next_power_of_2(extent)
     words = [stored(padded(word, axis, size, _largest(word.dtype))) for word in words]
     for level in range(size.bit_length() - 1):
         for distance in ((2 << level) - 1, *(1 << lower for lower in reversed(range(level)))):

@@ -14,7 +14,7 @@ import numpy as np
 from tvm import ir, tirx
 
 from ...backend.cuda.warps import WARP_THREADS
-from ...ir import collect, variables
+from ...ir import collect, dtype_of, variables
 from ...ir.numeric import evaluate
 from ...tile_ir.ops import (
     Elementwise,
@@ -220,10 +220,13 @@ def _arithmetic(op: TileOp) -> int:
     if not isinstance(op, Elementwise):
         return int(isinstance(op, Store))
     indices = [x.indices for x in collect([op.value], ir.TensorLoad)]
-    simple, long = (
-        len(collect([op.value], x)) - len(collect(indices, x)) for x in (_SIMPLE, _LONG)
-    )
-    return simple + _LONG_INSTRUCTIONS * long
+
+    def weight(node: ir.Expr) -> int:
+        is_long = isinstance(node, _LONG) and "float" in dtype_of(node)
+        return _LONG_INSTRUCTIONS if is_long else 1
+
+    whole, unpaid = (sum(map(weight, collect(x, _SIMPLE + _LONG))) for x in ([op.value], indices))
+    return whole - unpaid
 
 
 def _access_time(layout: BlockedLayout, run: TensorRun, width: int) -> float:
