@@ -48,7 +48,7 @@ def test_each_size_has_one_kernel_and_by_the_model_no_cliff(n, k, arch, rng):
 def test_any_one_size_may_be_the_symbolic_one(shape):
     report = tvm_tirx.explain(matmul(*shape, trans_a=True, trans_b=False), "sm_90a")
     name = next(size for size in shape if isinstance(size, str))
-    assert f"{name} <= " in str(report)
+    assert f"{name} <= " in repr(report)
 
 
 def test_fixed_fields_hold_for_every_kernel():

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from math import gcd
 
 from tvm import ir, tirx
 
@@ -67,9 +66,8 @@ def _narrow_accesses(kernel: Kernel) -> Iterator[str]:
     alignment = Alignment(kernel.func.body)
     for op in (op for op in kernel.ops if isinstance(op, Elementwise | Store)):
         for run in (run for run in runs_of(op) if run.axes):
-            layout = BlockedLayout.of(kernel.allocations[op.tile]).along(run.axes)
-            vector = layout.axes[1 if run.along is None else run.along].vector
-            if (size := gcd(alignment.width(run), vector) * run.element_bytes) < VECTOR_BYTES:
+            width = alignment.width_in(run, BlockedLayout.of(kernel.allocations[op.tile]))
+            if (size := width * run.element_bytes) < VECTOR_BYTES:
                 yield f"{size}-byte {'stores to' if run.store else 'loads of'} {run.tensor.name}"
 
 

@@ -18,7 +18,7 @@ from ..tile_ir import tensors
 from ..tile_ir.copies import at_element, indices_of
 from ..tile_ir.ops import Elementwise, Store, TileOp, shape, tile_ops
 from ..tile_ir.scalars import is_scalar
-from .blocked_layout import Place
+from .blocked_layout import BlockedLayout, Place
 
 VECTOR_BYTES = 16
 _PLACE = tirx.Var("i", "int32"), tirx.Var("j", "int32")
@@ -123,6 +123,10 @@ class Alignment:
         if not run.starts or (run.store and run.store.reduce and not adds_vectors(run.store)):
             return 1
         return gcd(VECTOR_BYTES // run.element_bytes, *map(self.factor, run.starts))
+
+    def width_in(self, run: TensorRun, layout: BlockedLayout) -> int:
+        """Those that it takes, of a tile in that layout."""
+        return gcd(self.width(run), layout.axes[run.along or 0].vector)
 
     def factor(self, value: ir.Expr, seen: frozenset[ir.Var] = frozenset()) -> int:
         def of(*parts: ir.Expr) -> list[int]:

@@ -47,7 +47,7 @@ class _Access:
         self.layout = reader.layout.along(run.axes)
         self.axis = 1 if run.along is None else run.along
         spread, alignment = self.layout.axes[self.axis], self.team.alignment
-        self.width = gcd(alignment.width(run), spread.vector)
+        self.width = alignment.width_in(run, self.layout)
         self.words = Words(run.tensor.dtype, self.width)
         self.mask = reader.formulas[0] if run.store else tirx.convert(True)
         self.is_masked = reader.place[self.axis] in variables([self.mask])
