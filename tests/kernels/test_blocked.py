@@ -91,6 +91,88 @@ def test_very_long_rows(machine, columns):
     check_softmax(machine, softmax(M, columns, 1, columns), (7, columns))
 
 
+@on_each_machine
+def test_work_items_of_one_cta_exchange_apart(machine):
+    @T.prim_func
+    def main(
+        A: T.Buffer((8, 20, 32), "int16"),
+        B: T.Buffer((8, 20, 32), I32),
+        C: T.Buffer((8, 32, 20), "int16"),
+        D: T.Buffer((8, 32, 20), I32),
+    ):
+        for m in T.parallel(8):
+            tile.store(C, [m, 0, 0], tile.load(A, [m, 0, 0], (20, 32)).T)
+            tile.store(D, [m, 0, 0], tile.load(B, [m, 0, 0], (20, 32)).T)
+
+    a, b = np.random.default_rng(0).integers(-999, 999, (2, 8, 20, 32), I32)
+    c, d = outputs(((8, 32, 20), "int16"), ((8, 32, 20), I32))
+    machine.run(planned(main, threads=32, items=4), [a.astype("int16"), b, c, d], check=True)
+    np.testing.assert_array_equal([c, d], [a.swapaxes(1, 2), b.swapaxes(1, 2)])
+
+
+@T.prim_func
+def shifted_copy(X: T.Buffer((4097,), F32), Y: T.Buffer((4096,), F32)):
+    view = T.decl_buffer((4096,), F32, data=X.ptr_to([1]))
+    for m in T.parallel(4):
+        tile.store(Y, [m * 1024], tile.load(view, [m * 1024], (1024,)))
+
+
+def test_a_view_that_starts_within_its_tensor_is_read_by_elements():
+    sass = sass_of(tvm_tirx.explain(planned(shifted_copy, threads=32), "sm_90a"))
+    assert set(re.findall(r"LDG\S*", sass)) == {"LDG.E"}
+
+
+def picking(height, width, dtype):
+    @T.prim_func
+    def main(X: T.Buffer((4, width), dtype), L: T.Buffer((4,), I32), Y: T.Buffer((4, 2), dtype)):
+        for m in T.parallel(4 // height):
+            x = tile.load(X, [m * height, 0], (height, width))
+            places = tile.load(L, [m * height], (height,))[:, None]
+            tile.store(Y, [m * height, 0], tile.take_along_axis(x, places, 1))
+            tile.store(Y, [m * height, 1], x[:, L[0]][:, None])
+
+    return main
+
+
+@mostly_on_the_gpu
+@pytest.mark.parametrize(
+    "height, width, dtype", [(1, 70_000, F32), (2, 520, BF16), (4, 300, "int8")]
+)
+def test_one_element_of_a_long_row(machine, height, width, dtype):
+    x = (50 * np.random.default_rng(0).standard_normal((4, width))).astype(dtype)
+    places, (y,) = np.array([width - 1, 7, width, 0], I32), outputs(((4, 2), dtype))
+    x[1, 7] = -0.0
+    machine.run(picking(height, width, dtype), [x, places, y], check=True)
+    expected = np.stack([np.pad(x, ((0, 0), (0, 1)))[range(4), places], x[:, -1]], 1)
+    assert y.tobytes() == expected.tobytes()
+
+
+def test_such_a_row_stays_out_of_shared_memory():
+    assert tvm_tirx.explain(picking(1, 128_256, F32), "sm_90a").cubin
+
+
+@on_each_machine
+def test_negative_extents_give_no_work_item(machine):
+    @T.prim_func
+    def main(X: T.Buffer((M, N), F32), Y: T.Buffer((M, N), F32)):
+        for m in T.parallel(M - 4):
+            for n in T.parallel(N - 4):
+                tile.store(Y, [m, n], tile.load(X, [m, n], (1, 1)))
+
+    y = np.zeros((2, 2), F32)
+    machine.run(main, [np.ones_like(y), y])
+    assert not y.any()
+
+
+def test_only_tma_takes_a_maximum_in_16_bits():
+    @T.prim_func
+    def main(X: T.Buffer((256, 64), BF16), Y: T.Buffer((64, 64), BF16)):
+        for m in T.parallel(4):
+            tile.descriptor(Y, (64, 64)).atomic_max([0, 0], tile.load(X, [m * 64, 0], (64, 64)))
+
+    assert "cp.reduce.async.bulk" in tvm_tirx.explain(main, "sm_90a").ptx
+
+
 def drawn_tiles(seed):
     """A tile, a tensor that ends within a tile, a dtype and a plan."""
     draw = random.Random(seed)

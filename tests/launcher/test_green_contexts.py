@@ -10,6 +10,7 @@ from programs import matmul
 from tvm.script import tirx as T
 
 import tvm_tirx
+from tvm_tirx import tile
 
 pytestmark = pytest.mark.gpu
 torch = pytest.importorskip("torch")
@@ -60,6 +61,20 @@ def test_a_product_that_splits_k_over_more_ctas_than_can_run_at_once(sms, flags,
         else:
             kernel(a, b, c)
         assert torch.equal(c.double(), a.double() @ b.double().T)
+
+
+def test_a_row_that_is_spread_over_more_ctas_than_can_run_at_once():
+    @T.prim_func
+    def main(X: T.Buffer((2, 49152), "int32"), Y: T.Buffer((2, 49152), "int32")):
+        for m in T.parallel(2):
+            tile.store(Y, [m, 0], tile.cumsum(tile.load(X, [m, 0], (49152,)), 0))
+
+    assert tvm_tirx.explain(main, GPU.arch).plan.cluster_size > 2
+    x = torch.randint(-9, 10, (2, 49152), dtype=torch.int32, device="cuda")
+    kernel, y = GPU.build(main), torch.full_like(x, -1)
+    with green_context(2, _IGNORE_COSCHEDULING):
+        kernel(*map(tvm_ffi.from_dlpack, (x, y)))
+    assert torch.equal(y.long(), x.cumsum(1))
 
 
 def test_the_fallback_stays_in_the_context():

@@ -154,7 +154,7 @@ def test_it_keeps_the_copies_that_tma_cannot_make(shape):
     assert (plan.copy_a, plan.copy_b) == (default.copy_a, default.copy_b) != ("tma", "tma")
 
 
-@pytest.mark.parametrize("function", [transposed_sum, softmax])
+@pytest.mark.parametrize("function", [transposed_sum, softmax, lambda: softmax(9, 100_000)])
 def test_so_does_that_for_a_row_kernel(function):
     automatic = Schedule.automatic(function(), "sm_90a")
     assert automatic.plan("sm_90a") == Schedule(function()).plan("sm_90a")

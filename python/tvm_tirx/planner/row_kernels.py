@@ -29,10 +29,10 @@ from .resources import copy_kind_violations, slot_bytes
 from .search import NoPlan
 from .work import Fields, Sizes, Transfer, Work, ceil_div, estimate, options
 
-# In the blocked layout: a usual tile, a step along a long row, and what a cluster can hold.
-_TILE_ELEMENTS, _STEP_ELEMENTS, _MOST_HELD_ELEMENTS = 2048, 16384, 1 << 18
+# In the blocked layout: a usual tile, a step along a long row, and what a CTA can hold.
+_TILE_ELEMENTS, _STEP_ELEMENTS, _HELD_ELEMENTS = 2048, 16384, 32768
 _SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
-_TYPICAL_EXTENT = 512
+_TYPICAL_EXTENT, _LARGE_CLUSTER = 512, 8
 _STEP_COLUMNS, _LEAST_FOLDED_COLUMNS = 64, 128
 _MOST_STEP_VALUES = 64  # of one tile, in one thread
 _ONLY_FOR_DOTS = [
@@ -59,7 +59,8 @@ def blocked_tiles(problem: Problem, sizes: Sizes, fixed: Fields) -> Fields | Non
     tile_n = fixed.get("tile_n", tile_n)
     tile_m = fixed.get("tile_m", min(rows, max(elements // tile_n, 1)))
     tile_k = fixed.get("tile_k", tile_n)
-    if problem.steps and tile_m * tile_n * len(problem.reads) > _MOST_HELD_ELEMENTS:
+    held = _HELD_ELEMENTS * fixed.get("split_k", _LARGE_CLUSTER)
+    if problem.steps and tile_m * tile_n * len(problem.reads) > held:
         tile_k = fixed.get("tile_k", max(_STEP_ELEMENTS // tile_m, _STEP_COLUMNS))
     if not problem.steps and tile_n % tile_k:
         tile_n = fixed.get("tile_n", ceil_div(tile_n, tile_k) * tile_k)

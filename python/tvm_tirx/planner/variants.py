@@ -1,5 +1,6 @@
 """The kernels that one function needs, each with the sizes and alignments that it serves."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf, prod
@@ -27,7 +28,7 @@ from .products import ProductSpace
 from .products.describe import describe
 from .products.product import ProductShape
 from .row_kernels import RowSpace, blocked_tiles
-from .search import NoPlan, best_plan
+from .search import Candidate, NoPlan, best_plan, ranked_plans
 from .tile_programs import TileSpace
 from .work import Fields, PlanSpace, Sizes
 
@@ -65,7 +66,7 @@ def fixed_fields(source: Source) -> Fields:
 
 def plan_variants(source: Source, arch: str) -> list[Variant]:
     if blocked := _as_blocked(source, {}, fixed := fixed_fields(source)):
-        return _blocked_variants(blocked, arch, fixed)
+        return _blocked_variants(source, blocked, arch, fixed)
     if not isinstance(source, Problem):
         return _tile_variants(_main_program(source, arch), arch)
     space = space_of(source, arch, {}, fixed)
@@ -125,15 +126,28 @@ def _as_blocked(source: Source, sizes: Sizes, fixed: Fields) -> _Blocked | None:
     return found if found and is_blocked(found.program, fixed) else None
 
 
-def _blocked_variants(blocked: _Blocked, arch: str, fixed: Fields) -> list[Variant]:
-    """One for symbolic sizes that suit 16-byte accesses, and a spare for the others."""
+def _blocked_variants(source: Source, blocked: _Blocked, arch: str, fixed: Fields) -> list[Variant]:
+    """One for sizes that suit 16-byte accesses, and spares for others and for a part of a GPU."""
 
-    def variant(guard: ir.Expr, func: tirx.PrimFunc, is_spare: bool = False) -> Variant:
-        plan = best_plan(BlockedSpace(func, arch, {}, blocked.tiles), fixed)
-        return Variant(guard, plan, func.with_attr(PLAN_ATTRIBUTE, plan), is_spare)
+    def best(program: tirx.PrimFunc, tiles: Fields, fields: Fields) -> Candidate:
+        return ranked_plans(BlockedSpace(program, arch, {}, tiles), fields, 1)[0]
 
-    main = variant(*with_aligned_sizes(blocked.program, arch))
-    return [main] if proves(main.guard) else [main, variant(_ALWAYS, blocked.program, True)]
+    def variant(guard: ir.Expr, program: tirx.PrimFunc, plan: Plan, is_spare: bool) -> Variant:
+        return Variant(guard, plan, program.with_attr(PLAN_ATTRIBUTE, plan), is_spare)
+
+    aligned, main = with_aligned_sizes(blocked.program, arch)
+    variants = [variant(aligned, main, best(main, blocked.tiles, fixed).plan, False)]
+    if not proves(aligned):
+        variants.append(variant(_ALWAYS, blocked.program, best(*blocked, fixed).plan, True))
+    if not any(_needs_room(x.plan, fixed) for x in variants):
+        return variants
+    small = {**fixed, "split_k": _SURE_CLUSTER}
+    with suppress(NoPlan):  # A tile that two CTAs cannot hold has no such spare.
+        spare = _as_blocked(source, {}, small)
+        if spare and not (found := best(*spare, small)).spilled_registers:
+            variants = [_if_it_has_room(x, fixed) for x in variants]
+            variants.append(variant(_ALWAYS, spare.program, found.plan, True))
+    return variants
 
 
 def _product_variants(problem: Problem, product: ProductShape, fixed: Fields) -> list[Variant]:

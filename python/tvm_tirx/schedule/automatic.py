@@ -41,7 +41,8 @@ def _loops(state: State, plan: Plan) -> Iterator[Call]:
     else:
         yield "split", columns, plan.tile_n
     if plan.threads:
-        yield "split", nest.reduced or within[1], plan.tile_k
+        if plan.tile_k != plan.tile_n:
+            yield "split", nest.reduced or within[1], plan.tile_k
         return
     if not plan.ping_pong and not plan.tile_m % plan.consumers:
         yield "split", within[0], plan.consumers, False

@@ -2,13 +2,24 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 from tvm import ir, tirx
 
 from ..compat.parser import patch_dtypes, patch_scalars
-from . import arrays, descriptors, joins, maths, products, reductions, scalars, scans, sorting
+from . import (
+    arrays,
+    descriptors,
+    joins,
+    maths,
+    products,
+    reductions,
+    scalars,
+    scans,
+    sorting,
+    spellings,
+)
 from .source import refuse
 from .values import Tile
 
@@ -67,8 +78,14 @@ def install() -> None:
     Tile.T = property(arrays.transpose)  # type: ignore[attr-defined]
     for name in ("store", "gather", "scatter"):
         setattr(descriptors.Descriptor, name, getattr(descriptors, name))
+    for name in (name for name in vars(spellings) if name.startswith("atomic_")):
+        setattr(descriptors.Descriptor, name, partialmethod(_call, getattr(spellings, name)))
     patch_scalars([*_BINARY, *_COMPARISONS], Tile, to=_scalar_to)
     patch_dtypes()
+
+
+def _call(target: descriptors.Descriptor, function: Function, *args: Any, **options: Any) -> Any:
+    return function(target, *args, **options)
 
 
 def _scalar_to(value: ir.Expr, *args: Any, **options: Any) -> ir.Expr:

@@ -30,13 +30,14 @@ from ..ir import (
     substitute,
     variables,
 )
+from ..ir.host_queries import require
 from ..plan import Plan
 from ..target import architecture
 from ..tile_ir.addressing import gathered_by_threads, row_parts
 from ..tile_ir.ops import Dot, Load, Store, TileOp, shape, tile_like, tile_ops
 from ..tile_ir.program import Program, map_ops, mapped_tensors
 from ..tile_ir.scalars import dependents, runs_in_step
-from ..tile_ir.tensors import all_of
+from ..tile_ir.tensors import MAX_EXTENT, all_of
 from .kernel import Kernel, defined_id, plan_of, scope_id
 from .multicast import multicast_group
 from .work_sources import Pinned, StreamK, WorkSource
@@ -109,7 +110,9 @@ def _to_teams(program: Program, plan: Plan) -> tirx.PrimFunc:
         scope_id("cta", clusters * plan.split_k, "kernel", "cta"),
         tirx.For(work, 0, items, tirx.ForKind.PARALLEL, seq(binds, body)),
     )
-    host = statements([program.views, tirx.Bind(clusters, count)])
+    exact = prod((constant(loop.extent, "int64") for loop in program.grid), start=plan.split_k)
+    fits = require(exact <= MAX_EXTENT, f"The grid has more than {MAX_EXTENT} work items or CTAs.")
+    host = statements([program.views, fits, tirx.Bind(clusters, count)])
     return Kernel(program.func, host, statements(device)).to_func()
 
 

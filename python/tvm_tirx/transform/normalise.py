@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..errors import ScheduleError
-from ..ir import Code, collect, constant, map_blocks, seq, statements, substitute, variables
+from ..ir import Code, collect, constant, map_blocks, proves, seq, statements, substitute, variables
 from ..ir.loops import counted
 from ..tile_ir.hazards import accesses
 from ..tile_ir.ops import (
@@ -45,7 +45,7 @@ def normalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
     while _is_parallel(loop := statements(body)[-1] if statements(body) else body):
         index, before = tirx.Var(loop.loop_var.name, "int32"), statements(body)[:-1]
         _check_repeatable(before, loop)
-        grid.append(_parallel(index, loop.extent))
+        grid.append(_parallel(index, _at_least_zero(loop.extent, func)))
         body = seq(
             before,
             substitute(loop.body, {loop.loop_var: loop.min + index.astype(loop.loop_var.ty)}),
@@ -75,6 +75,13 @@ def with_saturated_origins(body: tirx.Stmt) -> tirx.Stmt:
 
 def _is_parallel(stmt: tirx.Stmt) -> bool:
     return isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.PARALLEL and stmt.step is None
+
+
+def _at_least_zero(extent: ir.Expr, func: tirx.PrimFunc) -> ir.Expr:
+    """The product of two negative extents would count work items."""
+    sizes = variables([x.shape for x in func.params if tirx.is_buffer_var(x)])
+    least = substitute(extent, {size: tirx.max(size, 0) for size in sizes})
+    return extent if proves(least >= 0) else tirx.max(extent, 0)
 
 
 def _parallel(index: tirx.Var, extent: object) -> tirx.For:

@@ -121,23 +121,22 @@ def _for_exchanges(kernel: Kernel, shared: _Arena) -> Kernel:
 def _overlaid(
     exchanges: list[tirx.AllocBuffer], shared: _Arena, slots: int = 1
 ) -> dict[tirx.Buffer, tirx.Stmt]:
-    """Only one step's tiles are exchanged at a time, so each step's start at the same place."""
-    placed, sizes = {}, Counter[int]()
+    """Only one step's tiles are exchanged at a time, so each step's start at the same place.
+
+    Work items pass through the steps in their own time, so each has a slot that holds any step.
+    """
+    offsets, sizes = {}, Counter[int]()
     for ring in exchanges:
-        step = int(ring.annotations[EXCHANGE])
-        size = (
-            -(-SharedLayout.of(ring).size_bytes // _WIDEST_SWIZZLE_PERIOD) * _WIDEST_SWIZZLE_PERIOD
-        )
-        notes = {
-            **ring.annotations,
-            "offset": shared.used + sizes[step],
-            "step": size * (slots > 1),
-        }
-        placed[ring.buffer] = tirx.AllocBuffer(ring.buffer, notes)
-        sizes[step] += size * slots
-    if sizes:
-        shared.take("exchanges between threads", max(sizes.values()), 1)
-    return placed
+        step, period = int(ring.annotations[EXCHANGE]), _WIDEST_SWIZZLE_PERIOD
+        offsets[ring] = shared.used + sizes[step]
+        sizes[step] += -(-SharedLayout.of(ring).size_bytes // period) * period
+    if size := max(sizes.values(), default=0):
+        shared.take("exchanges between threads", size * slots, 1)
+    notes = {"step": size * (slots > 1)}
+    return {
+        ring.buffer: tirx.AllocBuffer(ring.buffer, {**ring.annotations, "offset": at, **notes})
+        for ring, at in offsets.items()
+    }
 
 
 def _bytes_to_a_column(kernel: Kernel) -> dict[tirx.Buffer, int]:

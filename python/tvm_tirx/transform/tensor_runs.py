@@ -12,6 +12,7 @@ from functools import cached_property
 from math import gcd, prod
 
 from tvm import ir, tirx
+from tvm_ffi import structural_equal
 
 from ..ir import collect, constant, dtype_of, simplify, substitute, variables
 from ..tile_ir import tensors
@@ -111,6 +112,11 @@ class Alignment:
 
     def __init__(self, body: tirx.Stmt) -> None:
         self.given = dict(_asserted(body))
+        self._shifted: set[tirx.Buffer] = set()  # views that may start anywhere in a parameter
+        for view in collect(body, tirx.DeclBuffer):
+            owners = (x for x in variables(view.data) - self._shifted if tirx.is_buffer_var(x))
+            if not any(structural_equal(view.data, owner.data) for owner in owners):
+                self._shifted.add(view.buffer)
         self._values: dict[ir.Var, list[ir.Expr]] = defaultdict(list)
         for stmt in collect(body, (tirx.Bind, tirx.BufferStore)):
             if isinstance(stmt, tirx.Bind) or is_scalar(stmt.buffer):
@@ -120,7 +126,8 @@ class Alignment:
 
     def width(self, run: TensorRun) -> int:
         """The elements that one access may take."""
-        if not run.starts or (run.store and run.store.reduce and not adds_vectors(run.store)):
+        is_single = run.store and run.store.reduce and not adds_vectors(run.store)
+        if is_single or not run.starts or run.tensor in self._shifted:
             return 1
         return gcd(VECTOR_BYTES // run.element_bytes, *map(self.factor, run.starts))
 

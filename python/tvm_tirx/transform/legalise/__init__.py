@@ -30,7 +30,7 @@ from ...target import architecture
 from ...tile_ir.mma import ALLOW_TF32
 from ...tile_ir.program import OWN_ELEMENTS, Program
 from .arrange_positions import arrange_positions
-from .block_tiles import block_operations, inline_indices, load_to_registers
+from .block_tiles import block_operations, inline_indices, load_to_registers, pick_by_reduction
 from .choose_copies import choose_copies, follow_hints, read_vectors
 from .decode_narrow_tiles import decode_narrow_tiles
 from .expand_scans import expand_scans
@@ -74,6 +74,7 @@ BLOCKED_STEPS: tuple[Step, ...] = (
     separate_values,
     load_to_registers,
     inline_indices,
+    pick_by_reduction,
     order_accesses,
     block_operations,
 )

@@ -14,7 +14,7 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...ir import Code, collect, variables
+from ...ir import Code, collect, constant, substitute, variables
 from ...tile_ir.hazards import accesses
 from ...tile_ir.ops import (
     COMBINERS,
@@ -31,6 +31,7 @@ from ...tile_ir.ops import (
     Term,
     TileOp,
     elementwise,
+    is_tile,
     shape,
     tile_like,
     tile_ops,
@@ -38,6 +39,8 @@ from ...tile_ir.ops import (
 from ...tile_ir.program import Program, map_ops, mapped_tensors
 from .choose_copies import load_by_threads
 from .inline_tiles import inline_tiles
+
+_LONG_ROW = 256
 
 
 def why_not_blocked(func: tirx.PrimFunc) -> str | None:
@@ -51,6 +54,8 @@ def why_not_blocked(func: tirx.PrimFunc) -> str | None:
             return "an im2col or a swizzled copy"
         if isinstance(op, Load | Store) and op.tensor.dtype.bits < 8:
             return f"a copy of {op.tensor.dtype}"
+        if isinstance(op, Store) and op.reduce in ("min", "max") and op.tensor.dtype.bits == 16:
+            return f"a store of 16 bits with reduce={op.reduce!r}"
     return None
 
 
@@ -81,6 +86,62 @@ def inline_indices(program: Program, arch: str) -> tirx.Stmt:
         )
 
     return inline_tiles(program, arch, is_wanted)
+
+
+def pick_by_reduction(program: Program, arch: str) -> tirx.Stmt:
+    """Take one element of each long row as a sum, so that the row need not pass through memory.
+
+    `x[i, k]` becomes the sum over `j` of the bits of `x[i, j]` where `j == k`.
+    """
+
+    def spell(op: TileOp) -> Code:
+        if not isinstance(op, Elementwise):
+            return op
+        code: list[Code] = []
+        bound = {let.var for let in collect([op.value], tirx.Let)}
+
+        def read(load: ir.TensorLoad) -> ir.Expr:
+            axis = _picked_axis(op, load) if bound.isdisjoint(variables(load)) else None
+            if axis is None:
+                return load
+            steps, value = _picked(op, load, axis)
+            code.append(steps)
+            return value
+
+        value = tvm_ffi.structural_map(op.value, (ir.TensorLoad, read))
+        return code, replace(op, value=value)
+
+    return map_ops(program.body, spell)
+
+
+def _picked_axis(op: Elementwise, load: ir.TensorLoad) -> int | None:
+    if not is_tile(load.source) or str(load.source.dtype) == "bool" or load.source.dtype.bits < 8:
+        return None
+    own, size = shape(op.tile), shape(load.source)
+    for axis, other in ((1, 0), (0, 1)):
+        is_own = own[other] == size[other] and load.indices[other].same_as(
+            (op.row, op.column)[other]
+        )
+        if own[axis] == 1 and size[axis] > _LONG_ROW and (is_own or own[other] == size[other] == 1):
+            return axis
+    return None
+
+
+def _picked(op: Elementwise, load: ir.TensorLoad, axis: int) -> tuple[Code, ir.Expr]:
+    source, bits = load.source, load.source.dtype.bits
+    word, raw = f"int{max(bits, 32)}", f"int{bits}" if bits >= 32 else f"uint{bits}"
+    terms, total = tile_like(source, dtype=word), tile_like(source, shape(op.tile), word)
+
+    def term(*place: ir.Expr) -> ir.Expr:
+        own = op.at(*(constant(0) if at == axis else x for at, x in enumerate(place)))
+        held = tirx.reinterpret(raw, source[place]).astype(word)
+        return tirx.Select(
+            place[axis] == substitute(load.indices[axis], own), held, constant(0, word)
+        )
+
+    code = map(tirx.AllocBuffer, (terms, total)), elementwise(terms, term)
+    value = tirx.reinterpret(source.dtype, total[op.row, op.column].astype(raw))
+    return (code, Reduce(total, terms, "sum", axis)), value
 
 
 def block_operations(program: Program, arch: str) -> tirx.Stmt:
