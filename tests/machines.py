@@ -97,6 +97,20 @@ class Cpu:
             arg[...] = unpack(data, str(arg.dtype)) if is_packed else data.view(arg.dtype)
 
 
+def in_fragments(func):
+    """The layout that a tile program would have if it had a dot."""
+    return func.with_attr("tvm_tirx.plan", {"threads": 0})
+
+
+class InFragments:
+    def __init__(self, machine):
+        self.machine = machine
+
+    def run(self, func, args, check=False):
+        planned = "tvm_tirx.plan" in func.attrs
+        self.machine.run(func if planned else in_fragments(func), args, check)
+
+
 SIMULATOR, GPU, CPU = Simulator(), Gpu(), Cpu()
 ON_GPU = pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)
 on_each_machine = pytest.mark.parametrize("machine", [pytest.param(SIMULATOR, id="sim"), ON_GPU])

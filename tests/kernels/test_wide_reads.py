@@ -2,7 +2,7 @@
 
 import numpy as np
 from binaries import assert_lean, sass_of
-from machines import ALL_CHECKERS, guarded, on_each_machine
+from machines import ALL_CHECKERS, guarded, in_fragments, on_each_machine
 from tvm import tirx
 from tvm.script import tirx as T
 
@@ -29,7 +29,7 @@ def test_pairs_that_are_whole_unaligned_or_cut_by_an_edge(machine):
     x = rng.integers(-99, 99, (80, 48)).astype("bfloat16")
     rows, bias = (guarded(rng.integers(-99, 99, x).astype("float16")) for x in ((50, 86), 85))
     y = np.full((4, 128, 80), np.nan, "float32")
-    machine.run(shifted_sum, [x, rows[:, :85], bias, y], check=ALL_CHECKERS)
+    machine.run(in_fragments(shifted_sum), [x, rows[:, :85], bias, y], check=ALL_CHECKERS)
     added = np.pad(rows[:, :85], (2, 99)) + np.pad(bias, (2, 99))
     for actual, at in zip(y, range(0, 20, 5), strict=True):
         turned = np.pad(x.T.astype("float32"), ((0, 80), (0, 0)))
@@ -37,7 +37,7 @@ def test_pairs_that_are_whole_unaligned_or_cut_by_an_edge(machine):
 
 
 def test_the_reads_are_wide():
-    report = tvm_tirx.explain(shifted_sum, "sm_90a")
+    report = tvm_tirx.explain(in_fragments(shifted_sum), "sm_90a")
     assert_lean(report)
     assert "ld.global.b32" in report.ptx
     assert "LDSM.16.MT88.4" in (sass := sass_of(report)) and "LDS.U16" not in sass

@@ -4,11 +4,12 @@
 """
 
 import os
+from dataclasses import replace
 
 import pytest
 import tvm
 from drawing import draw, naming
-from machines import CPU, GPU, SIMULATOR
+from machines import CPU, GPU, SIMULATOR, in_fragments
 from serial_threads import THREADS
 
 from tvm_tirx.target import device_target
@@ -78,6 +79,9 @@ def test_on_the_gpu(batch):
         torch.cuda.synchronize()  # Copying back empty tensors does not wait.
 
     programs = {f"drawn_{i}": draw(kind, f"{SEED} {batch} {i}") for i, kind in enumerate(BATCH)}
+    if batch % 2:
+        tiles = programs[name := f"drawn_{BATCH.index('tiles')}"]
+        programs[name] = replace(tiles, func=in_fragments(tiles.func))
     library = build_together(programs)
     for name, drawn in programs.items():
         drawn.check(lambda arguments, name=name: run(library[name], arguments))

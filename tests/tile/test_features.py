@@ -4,7 +4,7 @@ from itertools import cycle, product
 
 import pytest
 import triton_cases  # noqa: F401  It adds to the cases.
-from machines import ALL_CHECKERS, CPU, GPU, SIMULATOR
+from machines import ALL_CHECKERS, CPU, GPU, SIMULATOR, InFragments, in_fragments
 from tile_cases import CASES
 
 import tvm_tirx
@@ -24,8 +24,9 @@ def test_on_llvm(name):
 
 @each_case
 @pytest.mark.gpu
-def test_on_the_gpu(name):
-    CASES[name].check(GPU)
+@pytest.mark.parametrize("machine", [GPU, InFragments(GPU)], ids=["default", "fragments"])
+def test_on_the_gpu(machine, name):
+    CASES[name].check(machine)
 
 
 @pytest.mark.parametrize("name", SIMULATED)
@@ -35,4 +36,6 @@ def test_in_the_simulator(name):
 
 @pytest.mark.parametrize("name, arch", ASSEMBLED)
 def test_it_assembles(name, arch):
-    assert tvm_tirx.explain(CASES[name].func, arch).cubin
+    func = CASES[name].func
+    assert (report := tvm_tirx.explain(func, arch)).cubin
+    assert not report.plan.threads or tvm_tirx.explain(in_fragments(func), arch).cubin

@@ -14,6 +14,7 @@ from dataclasses import replace
 import tvm_ffi
 from tvm import ir, tirx
 
+from ...descriptors.signature import declared_types
 from ...ir import Code, collect, constant, substitute, variables
 from ...tile_ir.hazards import accesses
 from ...tile_ir.ops import (
@@ -44,7 +45,9 @@ _LONG_ROW = 256
 
 
 def why_not_blocked(func: tirx.PrimFunc) -> str | None:
-    """What the program has that only TMA or the tensor cores can do."""
+    """What the program has that needs TMA or the tensor cores, or asks for them."""
+    if declared_types(func):
+        return "a descriptor among its parameters"
     if mapped_tensors(func.body):
         return "a tensor map of its own"
     for op in tile_ops(func.body):
