@@ -164,6 +164,29 @@ def test_negative_extents_give_no_work_item(machine):
     assert not y.any()
 
 
+def test_nothing_is_divided_ahead_of_an_empty_loop():
+    def prefetches(is_divided):
+        @T.prim_func
+        def main(X: T.Buffer((M, 512), F32), Y: T.Buffer((M, 512), F32), count: T.int32):
+            for m in T.parallel(M):
+                for _ in range(count):
+                    x = tile.load(X, [m // (count if is_divided else 2), 0], (512,))
+                    tile.store(Y, [m, 0], x, reduce="add")
+
+        return "prefetch" in tvm_tirx.explain(main, "sm_90a").ptx
+
+    assert prefetches(False) and not prefetches(True)
+
+
+def test_a_transpose_stays_in_one_cta():
+    @T.prim_func
+    def main(X: T.Buffer((256, 128), BF16), Y: T.Buffer((128, 256), BF16)):
+        for m in T.parallel(2):
+            tile.store(Y, [0, m * 128], tile.load(X, [m * 128, 0], (128, 128)).T)
+
+    assert tvm_tirx.explain(main, "sm_90a").plan.split_k == 1
+
+
 def test_only_tma_takes_a_maximum_in_16_bits():
     @T.prim_func
     def main(X: T.Buffer((256, 64), BF16), Y: T.Buffer((64, 64), BF16)):

@@ -42,7 +42,7 @@ from .work import Fields, Sizes, TeamWork, ceil_div, estimate, options, trips_of
 
 _MOST_VALUES = 256  # of one tile in one thread. Its code is unrolled.
 _LEAST_CTA_THREADS = 128  # A GPU cannot start smaller CTAs as quickly as they end.
-_LEAST_SPLIT_ELEMENTS = 4096  # of one CTA in a cluster
+_LEAST_SPLIT_ELEMENTS, _MOST_CTA_ELEMENTS = 4096, 32768  # of one CTA: in a cluster, and alone
 _TYPICAL_BYTES, _LEAST_TYPICAL_ITEMS = 64 << 20, 1024  # where only a launch can tell the grid
 _SPARE_REGISTERS = 20
 
@@ -87,6 +87,7 @@ class BlockedSpace:
         func = _legalised(func, arch)
         self.program = program = Program.of(func)
         self.flow = Dataflow(program.body, Alignment(func.body))
+        self.collectives = [op for op in self.flow.ops if isinstance(op, ReduceWith | Scan)]
         self.trips = trips_of(program.body, sizes)
         self.in_step = all(runs_in_step(program.body, loop.loop_var) for loop in program.grid)
         self.layouts = cache(self.flow.layouts)
@@ -97,16 +98,13 @@ class BlockedSpace:
         """The most threads come first, so that theirs is the limit that a refusal names."""
         size, least = prod(shape(self.flow.tiles[0])), 1 if self.in_step else WARP_THREADS
         counts = [n for n in _powers(SM.max_threads) if least <= n < 2 * max(size, least)]
-        clusters = _powers(hardware.limits(self.arch).max_cluster)
+        # A cluster pays for a reduction. Any other exchange would send all of a tile to each CTA.
+        is_shared = bool(self.collectives) or size > _MOST_CTA_ELEMENTS
+        clusters = _powers(hardware.limits(self.arch).max_cluster if is_shared else 1)
         clusters = [n for n in clusters if n == 1 or size > n * _LEAST_SPLIT_ELEMENTS]
-        for threads, split in product(
-            options(fixed, "threads", counts), options(fixed, "split_k", clusters)
-        ):
-            is_first = (threads, split) == (
-                fixed.get("threads", counts[0]),
-                fixed.get("split_k", clusters[0]),
-            )
-            if is_first or size <= _MOST_VALUES * threads * split:
+        teams = product(options(fixed, "threads", counts), options(fixed, "split_k", clusters))
+        for number, (threads, split) in enumerate(teams):
+            if not number or size <= _MOST_VALUES * threads * split:
                 items = max(_LEAST_CTA_THREADS // threads, 1) if self.in_step and split == 1 else 1
                 yield self.given | {"threads": threads, "split_k": split, "items": items}, 0
 
@@ -126,8 +124,7 @@ class BlockedSpace:
     def work(self, plan: Plan) -> TeamWork:
         layouts, flow, trips = self.layouts(plan.team_threads), self.flow, self.trips
         runs = [(op, run) for op in flow.ops for run, _ in flow.runs[op]]
-        collectives = [op for op in flow.ops if isinstance(op, ReduceWith | Scan)]
-        spreads = {op: layouts[op.sources[0]].axes[op.axis] for op in collectives}
+        spreads = {op: layouts[op.sources[0]].axes[op.axis] for op in self.collectives}
         size_bytes = sum(trips[op] * run.size_bytes for op, run in runs)
         extents = [estimate(loop.extent, self.sizes, 0) for loop in self.program.grid]
         return TeamWork(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from tvm import ir, sym, tirx
@@ -159,18 +160,23 @@ def estimate(extent: ir.Expr, sizes: Sizes, typical: int) -> int:
     return max(1, value.value) if isinstance(value, tirx.IntImm) else typical
 
 
-def trips_of(block: tirx.Stmt, sizes: Sizes, trips: int = 1) -> dict[TileOp, int]:
+def trips_of(block: tirx.Stmt, sizes: Sizes) -> dict[TileOp, int]:
     """Each operation in `block`, with how often a work item runs it."""
     found: dict[TileOp, int] = {}
-    for stmt in statements(block):
-        if op := as_tile_op(stmt):
-            found[op] = trips
-            continue
-        times = TYPICAL_TRIPS if isinstance(stmt, tirx.While) else 1
-        if isinstance(stmt, tirx.For):
-            most = sym.Analyzer().const_int_bound(stmt.extent).max_value
-            times = estimate(
-                stmt.extent, sizes, max(most, 1) if most <= _MOST_TRIPS else TYPICAL_TRIPS
-            )
-        map_blocks(stmt, lambda body: found.update(trips_of(body, sizes, trips * times)))  # noqa: B023
+
+    def visit(inner: tirx.Stmt, trips: int) -> None:
+        for stmt in statements(inner):
+            if op := as_tile_op(stmt):
+                found[op] = trips
+            else:
+                map_blocks(stmt, partial(visit, trips=trips * _times(stmt, sizes)))
+
+    visit(block, 1)
     return found
+
+
+def _times(stmt: tirx.Stmt, sizes: Sizes) -> int:
+    if not isinstance(stmt, tirx.For):
+        return TYPICAL_TRIPS if isinstance(stmt, tirx.While) else 1
+    most = sym.Analyzer().const_int_bound(stmt.extent).max_value
+    return estimate(stmt.extent, sizes, max(most, 1) if most <= _MOST_TRIPS else TYPICAL_TRIPS)

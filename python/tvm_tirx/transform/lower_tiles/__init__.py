@@ -95,10 +95,14 @@ def _lower_blocked(block: tirx.Stmt, team: Team) -> Iterator[Code]:
             registers = team.registers.get(stmt.buffer)
             yield None if registers is None else tirx.AllocBuffer(registers)
         elif isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.SERIAL:
-            ahead = next_iteration(stmt, team)
-            yield kept_rolled(map_blocks(stmt, lambda x: (ahead, _lower_blocked(x, team))))  # noqa: B023
+            yield _lower_blocked_loop(stmt, team)
         else:
             yield _lower_scalars(stmt, team.memory, lambda body: _lower_blocked(body, team))
+
+
+def _lower_blocked_loop(loop: tirx.For, team: Team) -> Code:
+    body = next_iteration(loop, team), _lower_blocked(loop.body, team)
+    return kept_rolled(map_blocks(loop, lambda _: body))
 
 
 def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterator[Code]:

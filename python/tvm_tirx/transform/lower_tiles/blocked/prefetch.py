@@ -79,8 +79,15 @@ def _known_runs(block: Sequence[tirx.Stmt]) -> Iterator[TensorRun]:
         elif isinstance(stmt, tirx.For):
             runs = (_at(x, stmt.loop_var, constant(0)) for x in _known_runs(statements(stmt.body)))
         for run in runs:
-            if not _reads(run.element.indices) and bound.isdisjoint(variables(run.element)):
+            is_known = not _reads(run.element.indices) and bound.isdisjoint(variables(run.element))
+            if is_known and not _may_divide_by_zero(run.element):
                 yield run
+
+
+def _may_divide_by_zero(element: ir.Expr) -> bool:
+    """Ahead of an empty loop, that would let NVRTC take the divisor for nonzero."""
+    divisions = collect([element], (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod))
+    return any(variables([division.b]) for division in divisions)
 
 
 def _reads(node: object) -> bool:
