@@ -10,6 +10,7 @@ from machines import (
     assert_guards_intact,
     assert_rounded,
     guarded,
+    in_fragments,
     mostly_on_the_gpu,
     on_each_machine,
     poison,
@@ -18,6 +19,7 @@ from machines import (
 from programs import arguments, matmul
 from tvm.script import tirx as T
 
+import tvm_tirx
 from tvm_tirx import tile
 
 everywhere = pytest.mark.parametrize(
@@ -137,3 +139,32 @@ def test_halves_of_one_shared_tile(machine):
     poison(c)
     machine.run(main, args)
     assert_rounded(c, product_of(a, b), 128)
+
+
+def chased(depth):
+    def chase(table, places):
+        for _ in range(depth):
+            places = tile.load(table, [places])
+        return places
+
+    @T.prim_func
+    def main(Next: T.Buffer((50,), "int32"), Y: T.Buffer((64,), "int32")):
+        for m in T.parallel(2):
+            tile.store(Y, [m * 32], chase(Next, m * 32 + tile.arange(32)))
+
+    return in_fragments(main)
+
+
+@on_each_machine
+def test_gathers_by_gathers(machine):
+    table, y = np.random.default_rng(0).integers(0, 60, 50, "int32"), np.full(64, -1, "int32")
+    machine.run(chased(6), [table, y])
+    places = np.arange(64)
+    for _ in range(6):
+        places = np.pad(table, (0, 14))[places]
+    np.testing.assert_array_equal(y, places)
+
+
+def test_their_code_grows_with_their_depth_and_no_faster():
+    few, many = (len(tvm_tirx.explain(chased(depth), "sm_90a").cuda) for depth in (4, 8))
+    assert many < 2 * few

@@ -34,7 +34,7 @@ from .values import Operand, Tile, converted
 
 type Words = list[Any]  # tiles of integers that together are a key, the most significant first
 
-_HISTOGRAM_RUN = 256  # Runs of so many elements are sorted and counted side by side.
+_HISTOGRAM_RUN = 64  # Runs of so many elements are sorted and counted side by side.
 
 
 def sort(

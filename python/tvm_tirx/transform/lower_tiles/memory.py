@@ -1,12 +1,14 @@
 """Per-thread loads and stores of global and shared memory, and moves of bits between lanes."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from ...errors import ScheduleError
-from ...ir.build import Code, constant, local, ptx, ptx_result, when
+from ...ir import collect
+from ...ir.build import Code, constant, local, ptx, ptx_result, shared, when
 from ...tile_ir import tensors
 from ...tile_ir.ops import is_tile
 from ..channels import held_offset
@@ -14,6 +16,7 @@ from ..kernel import Kernel
 from ..layouts import SharedLayout
 
 _WIDE_UNSIGNED = "uint32", "uint64"  # A `reinterpret` marks what is read as data, not an index.
+_FEW_READS = 4
 PAIR_TYPES = {"float16": "f16x2", "bfloat16": "bf16x2"}
 _INTEGERS = {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"}
 _SUMS = {"float16": "noftz.f16", "bfloat16": "noftz.bf16", "float32": "f32", "float64": "f64"}
@@ -39,11 +42,17 @@ class GlobalMemory:
         def read(load: ir.TensorLoad) -> ir.Expr:
             if is_tile(load.source) or load.source.scope() != "global":
                 return load
-            inside, offset = _locate(load.source, load.indices)
-            element, zero = self._flat_view(load.source)[offset], tirx.const(0, load.source.dtype)
-            return tirx.if_then_else(inside, element, zero)
+            # A check repeats its index, so gathers by gathers would grow with each level.
+            is_nested = any(len(collect([x], ir.TensorLoad)) > _FEW_READS for x in load.indices)
+            checked = partial(self._checked_read, load.source)
+            return shared(checked, *load.indices) if is_nested else checked(*load.indices)
 
         return tvm_ffi.structural_map(value, (ir.TensorLoad, read))
+
+    def _checked_read(self, tensor: tirx.Buffer, *indices: ir.Expr) -> ir.Expr:
+        inside, offset = _locate(tensor, indices)
+        element, zero = self._flat_view(tensor)[offset], tirx.const(0, tensor.dtype)
+        return tirx.if_then_else(inside, element, zero)
 
     def read_bits(self, register: ir.TensorLoad, element: ir.TensorLoad) -> Code:
         """Load an element's bits, or zero if outside, with no branch so that loads overlap."""
