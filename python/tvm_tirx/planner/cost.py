@@ -15,7 +15,7 @@ _COPYING_STEPS = 32  # the time of a value that a single warpgroup copies, in in
 _RECEIVED_COLUMNS = 2 * RECEIVED_VALUES  # of one piece, that a warp loads at once
 _STREAMED_SUBTILE = 1.5  # Branches between its subtiles keep them from overlapping.
 _SECTOR_BYTES = 32
-_CROWDING = 2  # The part of a neighbour's work that a CTA waits for is one over this.
+_CROWDING = 0.5  # the part of a neighbour's work that a CTA waits for
 _REPACK_LAUNCH = 1.0  # what one more kernel and its scratch memory add
 _REPACK_SHARE = 0.8  # of `dram_bytes`, that a repack reaches
 
@@ -133,9 +133,9 @@ def _step(
     loading += traffic.zero_bytes * ctas / machine.zero_bytes
     in_flight = max(plan.stages - 1, 0.5)  # The consumers hold one stage.
     crowd = ceil_div(ctas, machine.sms)  # The CTAs of an SM share its units, but wait together.
+    neighbour = max(work.macs / machine.macs, work.after_dot / machine.fmas)
     return machine.together(
-        mma
-        + (crowd - 1) * max(work.macs / machine.macs, work.after_dot / machine.fmas) / _CROWDING,
+        mma + (crowd - 1) * neighbour * _CROWDING,
         decoding,
         crowd * traffic.shared_bytes / machine.shared_bytes,
         crowd * loading,

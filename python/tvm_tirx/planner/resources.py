@@ -79,11 +79,8 @@ def violations(plan: Plan, arch: str) -> Iterator[str]:
         )
     if plan.cluster_m % plan.cta_group:
         yield f"cta_group=2 needs an even cluster_m, not {plan.cluster_m}"
-    if plan.occupancy > 1 and (plan.consumers, plan.cluster_size, has_tensor_memory(arch)) != (
-        1,
-        1,
-        0,
-    ):
+    is_lone = plan.consumers == plan.cluster_size == 1 and not has_tensor_memory(arch)
+    if plan.occupancy > 1 and not is_lone:
         yield f"occupancy={plan.occupancy} needs Hopper, one consumer and no cluster"
     if plan.ping_pong and plan.consumers != 2:
         yield f"ping_pong needs 2 consumers, not {plan.consumers}"

@@ -165,9 +165,8 @@ class Dataflow:
         moved = Counter[int]()
         for (tile, own), scale in self._linked_with(axis).items():
             for run, width in (x for x in self.accesses[tile] if x[0].along == own):
-                moved[max(int(width / scale), 1)] += run.size_bytes * (
-                    _LOOP_WEIGHT if run in self._in_loops else 1
-                )
+                weight = _LOOP_WEIGHT if run in self._in_loops else 1
+                moved[max(int(width / scale), 1)] += weight * run.size_bytes
         return moved
 
     def _linked_with(self, first: Axis) -> dict[Axis, Fraction]:

@@ -22,6 +22,7 @@ type Values = Sequence[ir.Expr]
 def reduce(op: ReduceWith, team: Team) -> Code:
     layout = team.layouts[op.sources[0]]
     spread, combine = layout.axes[op.axis], _Combine(op.combiner, team)
+    has_idle = spread.extent <= (spread.threads - 1) * spread.vector
 
     def reduce_line(line: Element) -> Iterator[Code]:
         totals, start = _values(team, op.tiles, line), replace(line, layout=layout)
@@ -38,12 +39,9 @@ def reduce(op: ReduceWith, team: Team) -> Code:
             code, others = _shuffled(totals, "bfly", distance * spread.stride)
             left, right, is_held = totals, others, tirx.convert(True)
             # Both lanes of a pair must get the same bits, and the upper may hold only padding.
-            if (
-                has_idle := spread.extent <= (spread.threads - 1) * spread.vector
-            ) or not combine.commutes:
-                left, right = (
-                    _chosen(digit & distance == 0, *x) for x in ((left, right), (right, left))
-                )
+            if has_idle or not combine.commutes:
+                is_lower = digit & distance == 0
+                left, right = _chosen(is_lower, left, right), _chosen(is_lower, right, left)
             if has_idle:
                 is_held = ((digit | distance) & -distance) * spread.vector < spread.extent
             yield code, combine.into(totals, left, right, is_held, left)

@@ -216,10 +216,8 @@ class Reader:
         return read_shared(self.team.shared_address(load.source, *place), load.source.dtype)
 
     def _move(self, read: ir.TensorLoad, route: Route) -> Code:
-        source, moved = (
-            self.team.layouts[read.source],
-            local("moved", read.ty.dtype, self.layout.values),
-        )
+        source, threads = self.team.layouts[read.source], self.team.kernel.plan.threads
+        moved = local("moved", read.ty.dtype, self.layout.values)
 
         def locate(element: Element) -> tuple[ir.Expr, ir.Expr]:
             """The register that holds what the element reads, and the lane."""
@@ -233,11 +231,7 @@ class Reader:
             register, lane = locate(replace(element, thread=constant(route.sample)))
             value = self.team.registers[read.source][register]
             if route.shuffle:
-                own = (
-                    self.team.kernel.lane
-                    // self.team.kernel.plan.threads
-                    * self.team.kernel.plan.threads
-                )
+                own = self.team.kernel.lane // threads * threads
                 lane = lane ^ route.sample if route.shuffle == "bfly" else own + locate(element)[1]
                 code, value = from_lane(value, route.shuffle, lane & WARP_THREADS - 1)
                 yield code
