@@ -10,13 +10,14 @@ from tvm import tirx
 
 from .backend.cuda.hardware import SM, SWIZZLE_BYTES
 from .errors import ScheduleError
+from .ir.powers import powers_up_to
 
 PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE = "tvm_tirx.plan", "tvm_tirx.schedule"
 MAX_SLOTS = 16  # of one ring; more hides no more latency
 FOLDS = 1, 2, 4, 8, 16  # the rows of a tile in fragments that may hold one of a row kernel's
 
 _COUNTS: Sequence[Any] = range(1, 2**16)
-_POWERS = tuple(1 << power for power in range(SM.max_threads.bit_length()))
+_POWERS = tuple(powers_up_to(SM.max_threads))
 _CHOICES: dict[str, Sequence[Any]] = {
     "tile_m": range(1, 2**31),
     "tile_n": range(1, 2**31),  # A row kernel's may be a whole row, and so may its step.

@@ -13,6 +13,7 @@ from tvm import ir, tirx
 
 from ..ir import Code, constant, divide, local, ptx, simplify, unrolled, when
 from ..ir.build import after_previous_kernel
+from ..ir.powers import next_power_of_2
 from ..ir.rewrite import operations
 from ..tile_ir import float32
 from ..tile_ir.copies import digits
@@ -61,7 +62,7 @@ class _Job:
     @property
     def width(self) -> int:
         words = self.words_a_row.value if isinstance(self.words_a_row, tirx.IntImm) else _THREADS
-        return min(_THREADS, 1 << (int(words) - 1).bit_length())
+        return min(_THREADS, next_power_of_2(int(words)))
 
     @property
     def height(self) -> int:

@@ -18,6 +18,7 @@ from ..backend.cuda.warps import WARP_THREADS
 from ..errors import ScheduleError
 from ..ir import map_blocks, seq, statements
 from ..ir.host_queries import check
+from ..ir.powers import powers_up_to
 from ..plan import BLOCKED_FIELDS, DEFAULTS, PLAN_ATTRIBUTE, TILE_FIELDS, WITHOUT_ROLES, Plan
 from ..target import resolve_target
 from ..tile_ir.ops import (
@@ -42,7 +43,7 @@ from .work import Fields, Sizes, TeamWork, ceil_div, estimate, options, trips_of
 
 _MOST_VALUES = 256  # of one tile in one thread. Its code is unrolled.
 _LEAST_CTA_THREADS = 128  # A GPU cannot start smaller CTAs as quickly as they end.
-_LEAST_SPLIT_ELEMENTS, _MOST_CTA_ELEMENTS = 4096, 32768  # of one CTA: in a cluster, and alone
+_LEAST_SPLIT_ELEMENTS, MOST_CTA_ELEMENTS = 4096, 32768  # of one CTA: in a cluster, and alone
 _TYPICAL_BYTES, _LEAST_TYPICAL_ITEMS = 64 << 20, 1024  # where only a launch can tell the grid
 _SPARE_REGISTERS = 20
 
@@ -97,10 +98,12 @@ class BlockedSpace:
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         """The most threads come first, so that theirs is the limit that a refusal names."""
         size, least = prod(shape(self.flow.tiles[0])), 1 if self.in_step else WARP_THREADS
-        counts = [n for n in _powers(SM.max_threads) if least <= n < 2 * max(size, least)]
+        counts = [
+            n for n in powers_up_to(SM.max_threads)[::-1] if least <= n < 2 * max(size, least)
+        ]
         # A cluster pays for a reduction. Any other exchange would send all of a tile to each CTA.
-        is_shared = bool(self.collectives) or size > _MOST_CTA_ELEMENTS
-        clusters = _powers(hardware.limits(self.arch).max_cluster if is_shared else 1)
+        is_shared = bool(self.collectives) or size > MOST_CTA_ELEMENTS
+        clusters = powers_up_to(hardware.limits(self.arch).max_cluster if is_shared else 1)[::-1]
         clusters = [n for n in clusters if n == 1 or size > n * _LEAST_SPLIT_ELEMENTS]
         teams = product(options(fixed, "threads", counts), options(fixed, "split_k", clusters))
         for number, (threads, split) in enumerate(teams):
@@ -165,7 +168,3 @@ def _live_registers(body: tirx.Stmt, layouts: Layouts) -> int:
         words = layouts[tile].values * ceil_div(tile.dtype.bits, 32)
         held.update(dict.fromkeys(range(first, last), words))
     return max(held.values(), default=0)
-
-
-def _powers(most: int) -> list[int]:
-    return [1 << power for power in reversed(range(most.bit_length()))]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..backend.cuda.warps import STRIP_ROWS, SUBTILE_ROW_BYTES, WARPGROUP_WARPS
 from ..plan import Plan
 from ..tile_ir.stream_k import RECEIVED_VALUES
-from ..tile_ir.tensors import LINE_BYTES
+from ..tile_ir.tensors import LINE_BYTES, SECTOR_BYTES
 from ..transform.work_sources import division_of
 from .machines import Machine
 from .work import Transfer, Work, ceil_div
@@ -14,7 +14,6 @@ from .work import Transfer, Work, ceil_div
 _COPYING_STEPS = 32  # the time of a value that a single warpgroup copies, in instructions
 _RECEIVED_COLUMNS = 2 * RECEIVED_VALUES  # of one piece, that a warp loads at once
 _STREAMED_SUBTILE = 1.5  # Branches between its subtiles keep them from overlapping.
-_SECTOR_BYTES = 32
 _CROWDING = 0.5  # the part of a neighbour's work that a CTA waits for
 _REPACK_LAUNCH = 1.0  # what one more kernel and its scratch memory add
 _REPACK_SHARE = 0.8  # of `dram_bytes`, that a repack reaches
@@ -107,7 +106,7 @@ def _traffic(plan: Plan, work: Work, machine: Machine, rows: int, columns: int) 
         fetched += filled * (1 + machine.split_line * (lines - 1)) / sharers**machine.multicast
         cold += filled / sharers / load.reuse / readers**machine.shared_miss
         cuts = (LINE_BYTES - load.alignment_bytes) / LINE_BYTES
-        cuts += load.alignment_bytes < _SECTOR_BYTES
+        cuts += load.alignment_bytes < SECTOR_BYTES
         split += filled * cuts * (1 + machine.narrow_box * (span < LINE_BYTES)) / sharers**2
         received += size if down else size / plan.cta_group
         copies += load.times * load.row_bytes / span
@@ -164,7 +163,7 @@ def _epilogue(plan: Plan, work: Work, machine: Machine) -> tuple[float, float]:
         strips = store.times * store.rows / STRIP_ROWS / warps / min(plan.split_k, 2)
         subtiles += strips * ceil_div(store.row_bytes, SUBTILE_ROW_BYTES)
         row_bytes = STRIP_ROWS * store.bits // 8 if store.turned else store.row_bytes
-        misaligned = gcd(row_bytes, store.alignment_bytes, _SECTOR_BYTES) < _SECTOR_BYTES
+        misaligned = gcd(row_bytes, store.alignment_bytes, SECTOR_BYTES) < SECTOR_BYTES
         awkward = store.turned / 2 + misaligned + 2 * (plan.store_stages == 0 or store.by_threads)
         slowdown = 1 + machine.partial_sector * awkward
         size += store.size_bytes * _filled(store, plan, work) * slowdown

@@ -23,14 +23,14 @@ from ..tile_ir.registers import CONSUMER_ROWS
 from ..tile_ir.repack import REPACK
 from ..tiling.row_kernels import Folded, fold_of
 from ..tiling.views import MatrixView
-from .blocked import asks_for_roles
+from .blocked import MOST_CTA_ELEMENTS, asks_for_roles
 from .products.describe import check_sizes, grid_sizes, may_stage
 from .resources import copy_kind_violations, slot_bytes
 from .search import NoPlan
 from .work import Fields, Sizes, Transfer, Work, ceil_div, estimate, options
 
-# In the blocked layout: a usual tile, a step along a long row, and what a CTA can hold.
-_TILE_ELEMENTS, _STEP_ELEMENTS, _HELD_ELEMENTS = 2048, 16384, 32768
+# In the blocked layout: a usual tile, and a step along a long row.
+_TILE_ELEMENTS, _STEP_ELEMENTS = 2048, 16384
 _SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
 _TYPICAL_EXTENT, _LARGE_CLUSTER = 512, 8
 _STEP_COLUMNS, _LEAST_FOLDED_COLUMNS = 64, 128
@@ -59,7 +59,7 @@ def blocked_tiles(problem: Problem, sizes: Sizes, fixed: Fields) -> Fields | Non
     tile_n = fixed.get("tile_n", tile_n)
     tile_m = fixed.get("tile_m", min(rows, max(elements // tile_n, 1)))
     tile_k = fixed.get("tile_k", tile_n)
-    held = _HELD_ELEMENTS * fixed.get("split_k", _LARGE_CLUSTER)
+    held = MOST_CTA_ELEMENTS * fixed.get("split_k", _LARGE_CLUSTER)
     if problem.steps and tile_m * tile_n * len(problem.reads) > held:
         tile_k = fixed.get("tile_k", max(_STEP_ELEMENTS // tile_m, _STEP_COLUMNS))
     if not problem.steps and tile_n % tile_k:

@@ -76,7 +76,7 @@ def plan_variants(source: Source, arch: str) -> list[Variant]:
     assert isinstance(space, RowSpace)
     variants = [Variant(space.guard(plan), plan, row_kernel_program(source, plan))]
     if not proves(variants[0].guard):
-        direct = {"threads": 0, "copy_a": "none", "copy_b": "none", "store_stages": 0}
+        direct = {"copy_a": "none", "copy_b": "none", "store_stages": 0}
         plan = best_plan(space, direct | {"dependent_launch": plan.dependent_launch})
         variants.append(Variant(_ALWAYS, plan, row_kernel_program(source, plan), is_spare=True))
     return variants

@@ -7,6 +7,7 @@ To add an elementwise function, define it in `maths.py` and export it here. Most
 of those, as in `sorting.py`. For a new operation of the IR, see `docs/architecture.md`.
 """
 
+from ..ir.powers import next_power_of_2
 from . import launches, methods, parser, spellings
 from .arrays import (
     arange,
@@ -68,7 +69,6 @@ from .spellings import (
     atomic_or,
     atomic_xor,
     cdiv,
-    next_power_of_2,
     static_assert,
 )
 from .spellings import loop_range as range

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial, partialmethod
+from functools import partial
 from typing import Any
 
 from tvm import ir, tirx
@@ -79,13 +79,9 @@ def install() -> None:
     for name in ("store", "gather", "scatter"):
         setattr(descriptors.Descriptor, name, getattr(descriptors, name))
     for name in (name for name in vars(spellings) if name.startswith("atomic_")):
-        setattr(descriptors.Descriptor, name, partialmethod(_call, getattr(spellings, name)))
+        setattr(descriptors.Descriptor, name, _method(getattr(spellings, name)))
     patch_scalars([*_BINARY, *_COMPARISONS], Tile, to=_scalar_to)
     patch_dtypes()
-
-
-def _call(target: descriptors.Descriptor, function: Function, *args: Any, **options: Any) -> Any:
-    return function(target, *args, **options)
 
 
 def _scalar_to(value: ir.Expr, *args: Any, **options: Any) -> ir.Expr:

@@ -12,6 +12,7 @@ from typing import Any
 from tvm import ir
 
 from ..ir import constant
+from ..ir.powers import next_power_of_2
 from . import dtypes, shapes, values
 from .arrays import (
     arange,
@@ -28,7 +29,6 @@ from .maths import as_mask, maximum, minimum, reinterpreted, subtract, where
 from .reductions import min as least
 from .reductions import sum as total
 from .source import flag, refuse, repeated
-from .spellings import next_power_of_2
 from .storage import copied, overwrite, stored
 from .values import Operand, Tile, converted
 

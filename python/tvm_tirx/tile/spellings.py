@@ -70,11 +70,6 @@ def cdiv(x: Any, div: Any) -> Any:
     return -(-x // div) if isinstance(x, int) and isinstance(div, int) else tirx.ceildiv(x, div)
 
 
-def next_power_of_2(n: int) -> int:
-    """The least power of two that is at least `n`, which is a Python integer."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
 def loop_range(start: Any, end: Any = None, step: Any = None, **hints: Any) -> Any:
     """A loop like Python's `range`. Hints such as `num_stages` are left to the plan."""
     return T.serial(start, end, step=step)

@@ -12,6 +12,7 @@ from ..ir import collect, constant, proves, simplify
 
 FP4 = "float4_e2m1fn"
 LINE_BYTES = 128  # of L2
+SECTOR_BYTES = 32  # the least part of a line that L2 moves
 MAX_EXTENT = 2**31 - 2**16  # TMA takes 32-bit coordinates, and a tile may overhang
 
 

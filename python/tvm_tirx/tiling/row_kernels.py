@@ -22,7 +22,7 @@ from ..ir import Code, constant, proves, seq, serial, substitute, variables
 from ..plan import FOLDS, Plan
 from ..problem import Access, Problem, ProblemAxis, Read
 from ..problem.graph import EpilogueStep
-from ..tile_ir.ops import Reduce, elementwise, new_tile, tile_like
+from ..tile_ir.ops import COMBINERS, Reduce, elementwise, new_tile, tile_like
 from .epilogue import unrounded
 from .grid import Tiling
 from .views import MatrixView, view_of
@@ -116,7 +116,7 @@ class _RowWriter:
 
     def reduce(self, step: EpilogueStep) -> Iterator[Code]:
         dtype = "int32" if "int" in str(step.result.ty) else "float32"
-        combine = tirx.Add if step.combine == "sum" else tirx.Max
+        combine = COMBINERS[step.combine]
         nothing = tirx.const(0 if step.combine == "sum" else -float("inf"), dtype)
         running, width = self._new_tile("running", dtype), self.folded.columns.extent
 

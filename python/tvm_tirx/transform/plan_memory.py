@@ -20,6 +20,7 @@ from ..backend.cuda.hardware import SM
 from ..backend.cuda.warps import mma_rows
 from ..errors import ScheduleError
 from ..ir import Code, as_operation, seq
+from ..ir.powers import next_power_of_2
 from ..tile_ir.ops import EXCHANGE, Dot, is_tile, shape
 from .channels import STAGING, Channel, channels_of
 from .kernel import Kernel
@@ -87,7 +88,7 @@ def plan_memory(func: tirx.PrimFunc) -> tirx.PrimFunc:
     attributes = {}
     if tensor.used:
         needed = max(tensor.used, SM.min_tensor_memory_columns)
-        attributes[TENSOR_MEMORY_COLUMNS] = 1 << (needed - 1).bit_length()
+        attributes[TENSOR_MEMORY_COLUMNS] = next_power_of_2(needed)
         attributes[TENSOR_MEMORY_MAILBOX] = shared.take("tensor-memory address", 4, 4)
     shared.check()
     tensor.check()

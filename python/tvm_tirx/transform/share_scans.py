@@ -24,6 +24,7 @@ from tvm import ir, tirx
 from ..backend.cuda.warps import WARP_THREADS
 from ..ir import Code, collect, constant, local, map_blocks, seq, statements, substitute, variables
 from ..ir.build import assign, ptx_result, serial, unrolled, when
+from ..ir.powers import powers_up_to
 from ..ir.scalars import is_register
 from ..tile_ir.ops import as_tile_op, tiles_in
 from .kernel import Kernel
@@ -154,7 +155,7 @@ class _Scan:
             lambda i: assign(own, own[0] + substitute(term, {self.loop.loop_var: i}))
         )
         yield assign(before, own[0])
-        for distance in (1 << power for power in range((self._lanes - 1).bit_length())):
+        for distance in powers_up_to(self._lanes - 1):
             fetch, other = from_lane(before[0], "idx", tirx.max(self.lane - distance, 0))
             yield fetch, when(self.lane >= distance, assign(before, before[0] + other))
         yield assign(before, before[0] - own[0])

@@ -17,6 +17,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...ir import Code, as_operation, constant, map_blocks, seq, statements
+from ...ir.powers import next_power_of_2
 from ...tile_ir.copies import at_element
 from ...tile_ir.ops import (
     EXCHANGE,
@@ -215,7 +216,7 @@ def _by_warps(spread: Spread) -> Spread:
 
 def _by_lanes(spread: Spread, extent: int) -> Spread:
     """One run of that extent, over the lanes of the axis."""
-    lanes = min(spread.lanes, 1 << (extent - 1).bit_length())
+    lanes = min(spread.lanes, next_power_of_2(extent))
     return Spread(extent, -(-extent // lanes), lanes, spread.stride if lanes > 1 else 1)
 
 

@@ -16,6 +16,7 @@ from tvm import ir, tirx
 from ...backend.cuda.warps import WARP_THREADS
 from ...ir import collect, dtype_of, variables
 from ...ir.numeric import evaluate
+from ...ir.powers import next_power_of_2
 from ...tile_ir.ops import (
     Elementwise,
     ReduceWith,
@@ -29,14 +30,13 @@ from ...tile_ir.ops import (
     written_tiles,
 )
 from ...tile_ir.program import looped_ops
-from ...tile_ir.tensors import LINE_BYTES
+from ...tile_ir.tensors import LINE_BYTES, SECTOR_BYTES
 from ..blocked_layout import BlockedLayout, Spread
 from ..tensor_runs import Alignment, TensorRun, formulas, runs_of
 
 type Axis = tuple[tirx.Buffer, int]
 type Layouts = dict[tirx.Buffer, BlockedLayout]
 
-_SECTOR_BYTES = 32
 _LEAST_SHARE = 4  # A slice that is so many times shorter than its tile is better converted.
 _LOOP_WEIGHT = 8
 # In the time of simple instructions: a shuffle, a line of L1, and passing through shared memory.
@@ -129,11 +129,11 @@ class Dataflow:
                 stride, free = max((1, other.stride), (above, threads // above), key=lambda x: x[1])
             enough = 1 << max(prod(extents) // threads, 1).bit_length() - 1
             vector = (
-                min(self._vector((tile, axis)), enough, _covering(extents[axis]))
+                min(self._vector((tile, axis)), enough, next_power_of_2(extents[axis]))
                 if axis == minor
                 else 1
             )
-            count = min(free, _covering(-(-extents[axis] // vector)))
+            count = min(free, next_power_of_2(-(-extents[axis] // vector)))
             spreads[axis] = Spread(extents[axis], vector, count, stride if count > 1 else 1)
         return BlockedLayout(*filter(None, spreads))
 
@@ -142,7 +142,7 @@ class Dataflow:
         if layout.rows.mask & layout.columns.mask or layout.values > 2 * first_values:
             return False
         return not any(
-            _adjoining(layout.axes[run.along or 0]) * run.element_bytes < _SECTOR_BYTES
+            _adjoining(layout.axes[run.along or 0]) * run.element_bytes < SECTOR_BYTES
             and _adjoining(layout.axes[run.along or 0]) < run.extents[run.along or 0]
             and _adjoining(layout.axes[1 - (run.along or 0)]) > 1
             for run, _ in self.accesses[tile]
@@ -242,7 +242,3 @@ def _access_time(layout: BlockedLayout, run: TensorRun, width: int) -> float:
 def _adjoining(spread: Spread) -> int:
     """The neighbouring elements that a warp holds at once."""
     return spread.vector * (spread.lanes if spread.stride == 1 else 1)
-
-
-def _covering(count: int) -> int:
-    return 1 << (count - 1).bit_length()

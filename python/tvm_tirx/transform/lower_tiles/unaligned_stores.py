@@ -11,6 +11,7 @@ from tvm.script import tirx as T
 
 from ...backend.cuda.warps import WARP_THREADS
 from ...ir.build import Code, constant, local, pinned, ptx, ptx_result
+from ...ir.powers import next_power_of_2
 from ...tile_ir.copies import indices_of
 from ...tile_ir.ops import Store
 from ...tile_ir.tensors import element_offset, strides
@@ -26,7 +27,7 @@ def store_along_rows(
 ) -> Iterator[Code]:
     """The warp has just put the subtile at `start`. The origin is one of a generated program."""
     kernel, bits, order = subtile.layout.kernel, op.tensor.dtype.bits, -1 if op.transpose else 1
-    lanes = min(WARP_THREADS, 1 << (staged.columns - 1).bit_length())  # along one row
+    lanes = min(WARP_THREADS, next_power_of_2(staged.columns))  # along one row
     rows, columns = range(0, staged.rows, WARP_THREADS // lanes), range(0, staged.columns, lanes)
     places, (pin, lane) = list(product(rows, columns)), pinned("lane", kernel.lane)
     down, along = within = lane >> lanes.bit_length() - 1, lane & lanes - 1

@@ -10,6 +10,7 @@ from tvm import ir, tirx
 
 from ....ir import Code, constant, local, unrolled, when
 from ....ir.operation import as_operation
+from ....ir.powers import powers_up_to
 from ....tile_ir.ops import Combiner, ReduceWith, Scan, Term
 from ...blocked_layout import Spread
 from ..elements import with_instructions
@@ -35,7 +36,7 @@ def reduce(op: ReduceWith, team: Team) -> Code:
         yield _assigned(totals, _values(team, op.sources, start))
         yield start.along(op.axis, take)
         digit = constant(spread.digit(team.thread))
-        for distance in _distances(spread):
+        for distance in powers_up_to(spread.lanes - 1):
             code, others = _shuffled(totals, "bfly", distance * spread.stride)
             left, right, is_held = totals, others, tirx.convert(True)
             # Both lanes of a pair must get the same bits, and the upper may hold only padding.
@@ -81,7 +82,7 @@ def scan(op: Scan, team: Team) -> Code:
         yield _assigned(_values(team, op.tiles, at(0)), _values(team, op.sources, at(0)))
         yield unrolled(spread.vector - 1, extend)
         totals = _values(team, op.tiles, at(spread.vector - 1))
-        for distance in _distances(spread):
+        for distance in powers_up_to(spread.lanes - 1):
             code, others, exists = from_before(distance)
             yield code, combine.into(totals, others, totals, exists, totals)
         if spread.lanes > 1 and spread.vector > 1:
@@ -145,7 +146,3 @@ def _shuffled(values: Values, mode: str, lanes: int) -> tuple[Code, Values]:
 
 def _holds(spread: Spread, index: ir.Expr) -> ir.Expr:
     return index < spread.extent if spread.is_padded else tirx.convert(True)
-
-
-def _distances(spread: Spread) -> list[int]:
-    return [1 << power for power in range(spread.lanes.bit_length() - 1)]
