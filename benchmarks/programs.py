@@ -16,6 +16,16 @@ def placeholders(dtype: str = DTYPE, **shapes: tuple) -> list[te.Tensor]:
     return [te.placeholder(shape, dtype, name) for name, shape in shapes.items()]
 
 
+def reduced(reducer: Callable, shape: tuple, over: tuple, term: Callable[..., Expr]) -> te.Tensor:
+    """The reduction of `term(*index, *steps)` over axes of the sizes in `over`."""
+    steps = [te.reduce_axis((0, size), "r") for size in over]
+    return te.compute(shape, lambda *i: reducer(term(*i, *(r.var for r in steps)), steps), "total")
+
+
+def rounded(shape: tuple, element: Callable[..., Expr], name: str = "Y") -> te.Tensor:
+    return te.compute(shape, lambda *index: element(*index).astype(DTYPE), name)
+
+
 def contraction(
     m: int, n: int, k: int, term: Callable[..., Expr], name: str = "total"
 ) -> te.Tensor:

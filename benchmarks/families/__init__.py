@@ -8,6 +8,7 @@ FAMILIES = (
     "fusion",
     "formats",
     "rows",
+    "chains",
     "schedules",
     "tiles",
     "experts",

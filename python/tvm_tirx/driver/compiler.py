@@ -1,8 +1,9 @@
 """Takes one function down to explicit TIRx, or finds why it must take the fallback."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache, cached_property, reduce
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 from tvm import tirx
 
@@ -12,15 +13,18 @@ from ..fallback.tiles import tiles_to_loops
 from ..ir import Code, collect, is_explicit_tirx, seq, variables
 from ..launcher.argument_checks import argument_checks, race_checks
 from ..launcher.build import join_variants
+from ..launcher.graph_checks import length_checks
 from ..plan import PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE, Plan
+from ..planner.graphs import CutGraph, one_kernel_of
 from ..planner.search import NoPlan, ranked_plans
+from ..planner.streams.variants import StreamKernel
 from ..planner.variants import Source, Variant, fixed_fields, plan_variants, space_of
 from ..planner.work import Sizes
-from ..problem import Problem, recognise, recognise_any
+from ..problem import Problem, recognise
 from ..target import TargetLike, accelerated_arch, resolve_target
 from ..tile_ir.tensors import MAX_EXTENT
 from ..transform.normalise import is_tile_program, normalise
-from .partition import Partition, partition
+from .partition import Partition, as_part, partition
 from .passes import PASSES
 
 
@@ -30,11 +34,18 @@ class Compilation:
 
     source: tirx.PrimFunc
     variants: tuple[Variant, ...] = ()
-    problem: Problem | None = None
+    planned: Source | None = None
     fallback_reason: str | None = None
-    partition: Partition | None = None
     parts: tuple["Compilation", ...] = ()
-    why_in_parts: str | None = None
+    graph: CutGraph | None = None  # of which this is the first kernel
+
+    @property
+    def problem(self) -> Problem | None:
+        return self.planned if isinstance(self.planned, Problem) else None
+
+    @cached_property
+    def partition(self) -> Partition | None:
+        return Partition(self.source, [x.source for x in self.parts]) if self.parts else None
 
     @property
     def is_explicit(self) -> bool:
@@ -62,7 +73,10 @@ class Compilation:
 
     @property
     def checks(self) -> Code:
-        return argument_checks(self.variants[-1].program, self.problem)
+        overlaps = self.graph.checks() if self.graph else None
+        if isinstance(self.planned, StreamKernel):
+            return length_checks(self.planned.stream), overlaps
+        return argument_checks(self.variants[-1].program, self.problem), overlaps
 
 
 def compile_function(func: tirx.PrimFunc) -> Compilation:
@@ -70,12 +84,16 @@ def compile_function(func: tirx.PrimFunc) -> Compilation:
     whole = _compile_whole(func)
     if not (whole.fallback_reason and _may_be_cut(func)):
         return whole
-    compile_once = cache(_compile_whole)
-    cut = partition(func, lambda part: compile_once(part).fallback_reason is None)
-    if cut is None:
-        return whole
-    parts = tuple(map(compile_once, cut.parts))
-    return Compilation(func, partition=cut, parts=parts, why_in_parts=whole.fallback_reason)
+    runs = map(_compile_whole, partition(func, _is_dense))
+    parts = tuple(part for run in runs for part in run.parts or [run])
+    return Compilation(func, parts=parts) if any(part.variants for part in parts) else whole
+
+
+def _is_dense(func: tirx.PrimFunc) -> bool:
+    try:
+        return bool(CutGraph.of(func, accelerated_arch(func.attrs["target"])))
+    except Unsupported:
+        return False
 
 
 def _may_be_cut(func: tirx.PrimFunc) -> bool:
@@ -98,17 +116,42 @@ def _compile_whole(func: tirx.PrimFunc) -> Compilation:
         arch = accelerated_arch(func.attrs["target"])
         if not tiled and "global_symbol" not in func.attrs:
             raise Unsupported("it is private, so it has no launcher")
-        source = _source(func, arch)
-        problem = source if isinstance(source, Problem) else None
-        return Compilation(
-            problem.func if problem else func, tuple(plan_variants(source, arch)), problem
-        )
+        if tiled:
+            return replace(_one_kernel(*_source(func, arch), arch), source=func)
+        if {SCHEDULE_ATTRIBUTE, PLAN_ATTRIBUTE} & set(func.attrs.keys()):
+            return _one_kernel(*_source(func, arch), arch)
+        with suppress(Unsupported, NoPlan):
+            return _one_kernel(recognise(func), None, arch)
+        return _by_its_graph(func, arch)
     except (Unsupported, NoPlan) as reason:
         steered = {"given a schedule": SCHEDULE_ATTRIBUTE, "given a plan": PLAN_ATTRIBUTE}
         asked = ["a tile program"] * tiled + [x for x in steered if steered[x] in func.attrs]
         if not asked:
             return Compilation(func, fallback_reason=str(reason))
         raise ScheduleError(f"the function is {asked[0]}, but {reason}") from None
+
+
+def _one_kernel(source: Source, graph: CutGraph | None, arch: str) -> Compilation:
+    func = source if isinstance(source, tirx.PrimFunc) else source.func
+    return Compilation(func, tuple(plan_variants(source, arch)), source, graph=graph)
+
+
+def _by_its_graph(func: tirx.PrimFunc, arch: str, has_chains: bool = True) -> Compilation:
+    graph = CutGraph.of(func, arch, has_chains)
+    sources, parts = list(graph.sources()), []
+    for number, source in enumerate(sources):
+        if len(sources) > 1:
+            source = replace(source, func=as_part(source.func, f"kernel_{number}"))
+        try:
+            parts.append(_one_kernel(source, None if number else graph, arch))
+            if has_chains and isinstance(source, StreamKernel) and source.stream.dots:
+                _ = parts[-1].lowered  # Only that shows whether its tiles fit an SM.
+        except ScheduleError as reason:
+            if not has_chains:
+                raise Unsupported(str(reason)) from None
+            return _by_its_graph(func, arch, has_chains=False)
+    is_alone = len(parts) == 1
+    return parts[0] if is_alone else Compilation(func, parts=tuple(parts))
 
 
 def _as_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -132,7 +175,7 @@ def candidate_plans(
     check_examples(func, sizes or {})
     try:
         arch = accelerated_arch(resolved := resolve_target(target))
-        source = _source(record_descriptors(func).with_attr("target", resolved), arch)
+        source, _ = _source(record_descriptors(func).with_attr("target", resolved), arch)
         fixed = fixed_fields(source)
         ranked = ranked_plans(space_of(source, arch, sizes or {}, fixed), fixed, count)
     except Unsupported as reason:
@@ -160,12 +203,12 @@ def check_examples(func: tirx.PrimFunc, sizes: Sizes) -> None:
             )
 
 
-def _source(func: tirx.PrimFunc, arch: str) -> Source:
-    """What the planner starts from: a normalised tile program, or else the function's problem."""
+def _source(func: tirx.PrimFunc, arch: str) -> tuple[Source, CutGraph | None]:
+    """What the planner starts from, for a function that is to be one kernel, and any graph."""
     if is_tile_program(func):
-        return normalise(func)
+        return normalise(func), None
     if SCHEDULE_ATTRIBUTE in func.attrs:
         from ..schedule import with_scheduled_plan  # Most builds need not pay for loading it.
 
         func = with_scheduled_plan(func, arch)
-    return (recognise_any if PLAN_ATTRIBUTE in func.attrs else recognise)(func)
+    return one_kernel_of(func, arch)

@@ -1,15 +1,15 @@
-"""Cut a function that is no single problem into several, which pass tensors through scratch."""
+"""Cut a function into runs of dense loop nests and of others, which pass tensors through scratch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
-from itertools import pairwise
+from functools import cached_property
+from itertools import groupby, pairwise
 
 from tvm import ir, s_tir, tirx
 
-from ..ir import collect, seq, statements, variables
+from ..ir import seq, statements, variables
 
-MAX_NESTS, _MAX_NESTS_A_KERNEL = 128, 12
+MAX_NESTS, _MAX_NESTS_A_RUN = 512, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,28 +32,33 @@ class Partition:
 
 
 def partition(
-    func: tirx.PrimFunc, accelerated: Callable[[tirx.PrimFunc], bool]
-) -> Partition | None:
-    """Runs of the function's loop nests, each accelerated or between two that are.
-
-    A part that was `accelerated` is the very object that was asked about.
-    """
+    func: tirx.PrimFunc, is_dense: Callable[[tirx.PrimFunc], bool]
+) -> list[tirx.PrimFunc]:
+    """Runs of the function's loop nests, each dense or between two that are. Empty if just one."""
     nests = _Nests.of(func)
     if nests is None or not 1 < len(nests.nests) <= MAX_NESTS:
-        return None
-    cuts, start, count = {0}, 0, len(nests.nests)
-    part = cache(nests.part)
-    while start < count:
-        reach = range(min(count, start + _MAX_NESTS_A_KERNEL), start, -1)
-        ends = [end for end in reach if nests.may_contract(start, end)]
-        # The best end leaves least to pass on, and then is the latest.
-        ends_by_merit = sorted(ends, key=lambda end: nests.bits_passed_on(start, end))
-        end = next((end for end in ends_by_merit if accelerated(part(start, end))), None)
-        cuts |= {start, end} if end else set()
-        start = end or start + 1
+        return []
+    count, cuts = len(nests.nests), {0}
+    are_dense = [is_dense(nests.part(at, at + 1)) for at in range(count)]
+
+    def halve(start: int, end: int) -> None:
+        """Nests that are dense alone may still not be together."""
+        cuts.add(start)
+        is_whole = end - start == count or end - start > _MAX_NESTS_A_RUN
+        if end - start > 1 and (is_whole or not is_dense(nests.part(start, end))):
+            halve(start, (start + end) // 2)
+            halve((start + end) // 2, end)
+
+    for dense, group in groupby(range(count), are_dense.__getitem__):
+        start, *others = group
+        halve(start, start + 1 + len(others) * dense)
     edges = sorted(cuts | {count})
-    parts = [part(start, end) for start, end in pairwise(edges)]
-    return Partition(func, parts) if len(parts) > 1 else None
+    return [nests.part(start, end) for start, end in pairwise(edges)] if len(edges) > 2 else []
+
+
+def as_part(func: tirx.PrimFunc, suffix: str) -> tirx.PrimFunc:
+    symbol = f"{func.attrs['global_symbol']}_{suffix}"
+    return func.with_attr("global_symbol", symbol).without_attr("tirx.is_entry_func")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,15 +85,6 @@ class _Nests:
     def _used(self) -> list[set[ir.Var]]:
         return list(map(variables, self.nests))
 
-    @cached_property
-    def _accumulates(self) -> list[bool]:
-        stores = (collect(nest, tirx.BufferStore) for nest in self.nests)
-        return [any(x.buffer in variables(x.value) for x in found) for found in stores]
-
-    def may_contract(self, start: int, end: int) -> bool:
-        """A quick test, which spares most runs the recogniser."""
-        return any(self._accumulates[start:end])
-
     def part(self, start: int, end: int) -> tirx.PrimFunc:
         inside = set().union(*self._used[start:end])
         outside = set().union(*self._used[:start], *self._used[end:])
@@ -101,11 +97,4 @@ class _Nests:
         else:
             body = seq(map(tirx.AllocBuffer, own), body)
         part = tirx.PrimFunc([*self.func.params, *shared], body, attrs=self.func.attrs)
-        symbol = f"{self.func.attrs['global_symbol']}_from_nest_{start}"
-        return part.with_attr("global_symbol", symbol).without_attr("tirx.is_entry_func")
-
-    def bits_passed_on(self, start: int, end: int) -> int:
-        """For one element of each temporary that the nests write and later ones use."""
-        written = {store.buffer for store in collect(self.nests[start:end], tirx.BufferStore)}
-        later = set().union(*self._used[end:])
-        return sum(t.dtype.bits for t in self.temporaries if t in written & later)
+        return as_part(part, f"from_nest_{start}")

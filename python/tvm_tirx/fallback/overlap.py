@@ -4,15 +4,16 @@ Threads and reordered loops would otherwise give a result that depends on their 
 """
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import dropwhile, product
 
 from tvm import ir, tirx
 from tvm.tirx import Buffer, BufferStore, PrimFunc, Stmt
 
-from ..ir import Code, collect, variables
+from ..ir import Code, collect, seq, variables
 from ..launcher.overlap import inputs_apart, outputs_apart
 from . import syntax
 from .independence import hoist_independent
+from .loops import aliased_buffers
 
 
 def overlap_checks(func: PrimFunc, aliased: set[Buffer]) -> Iterator[Code]:
@@ -30,6 +31,15 @@ def overlap_checks(func: PrimFunc, aliased: set[Buffer]) -> Iterator[Code]:
     for output, source in product(outputs, (tensor for tensor in used if tensor not in written)):
         is_plain = aliased.isdisjoint([output, source])
         yield inputs_apart(output, source, is_plain and _is_elementwise(func.body, output, source))
+
+
+def is_read_in_time(func: PrimFunc, output: Buffer, source: Buffer) -> bool:
+    """Whether plain loops give the same result if the source is the output itself."""
+    nests = list(dropwhile(lambda nest: output not in variables(nest), tirx.stmt_list(func.body)))
+    is_plain = aliased_buffers(func).isdisjoint([output, source])
+    return is_plain and (
+        source not in variables(nests) or _is_elementwise(seq(nests), output, source)
+    )
 
 
 def _is_elementwise(body: Stmt, output: Buffer, source: Buffer) -> bool:

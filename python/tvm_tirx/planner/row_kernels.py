@@ -1,7 +1,6 @@
-"""The plans of a row kernel. Memory bounds it, so its tiles need only keep DRAM busy.
+"""The plans of a row kernel with roles, whose schedule stages its tensors in shared memory.
 
-By default it takes the blocked layout, with `blocked_tiles`. A schedule that stages its tensors in
-shared memory needs roles, and has a `RowSpace`.
+Memory bounds it, so its tiles need only keep DRAM busy. Without roles it is a stream.
 """
 
 from collections.abc import Iterator
@@ -23,16 +22,10 @@ from ..tile_ir.registers import CONSUMER_ROWS
 from ..tile_ir.repack import REPACK
 from ..tiling.row_kernels import Folded, fold_of
 from ..tiling.views import MatrixView
-from .blocked import MOST_CTA_ELEMENTS, asks_for_roles
 from .products.describe import check_sizes, grid_sizes, may_stage
 from .resources import copy_kind_violations, slot_bytes
-from .search import NoPlan
-from .work import Fields, Sizes, Transfer, Work, ceil_div, estimate, options
+from .work import Fields, Sizes, Transfer, Work, options
 
-# In the blocked layout: a usual tile, and a step along a long row.
-_TILE_ELEMENTS, _STEP_ELEMENTS = 2048, 16384
-_SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
-_TYPICAL_EXTENT, _LARGE_CLUSTER = 512, 8
 _STEP_COLUMNS, _LEAST_FOLDED_COLUMNS = 64, 128
 _MOST_STEP_VALUES = 64  # of one tile, in one thread
 _ONLY_FOR_DOTS = [
@@ -44,29 +37,6 @@ _ONLY_FOR_DOTS = [
     "accumulators",
     "occupancy",
 ]
-
-
-def blocked_tiles(problem: Problem, sizes: Sizes, fixed: Fields) -> Fields | None:
-    """The tile of a work item and the columns of a step, unless the fixed fields need roles."""
-    _check(problem)
-    rows, columns = (estimate(x.extent, sizes, _TYPICAL_EXTENT) for x in (problem.m, problem.n))
-    if asks_for_roles(fixed) or (problem.steps and fixed.get("tile_n", columns) != columns):
-        return None
-    is_turned = any(read.access.strides.get(problem.m) == 1 for read in problem.reads)
-    elements = _SQUARE**2 if is_turned else _TILE_ELEMENTS
-    widest = elements // fixed.get("tile_m", min(rows, _SQUARE if is_turned else _FEW_ROWS))
-    tile_n = columns if problem.steps else min(columns, max(widest // _SQUARE, 1) * _SQUARE)
-    tile_n = fixed.get("tile_n", tile_n)
-    tile_m = fixed.get("tile_m", min(rows, max(elements // tile_n, 1)))
-    tile_k = fixed.get("tile_k", tile_n)
-    held = MOST_CTA_ELEMENTS * fixed.get("split_k", _LARGE_CLUSTER)
-    if problem.steps and tile_m * tile_n * len(problem.reads) > held:
-        tile_k = fixed.get("tile_k", max(_STEP_ELEMENTS // tile_m, _STEP_COLUMNS))
-    if not problem.steps and tile_n % tile_k:
-        tile_n = fixed.get("tile_n", ceil_div(tile_n, tile_k) * tile_k)
-    if not problem.steps and tile_n % tile_k:
-        raise NoPlan(f"tile_n={tile_n} must be a multiple of a step's {tile_k} columns")
-    return {"tile_m": tile_m, "tile_n": tile_n, "tile_k": tile_k}
 
 
 def _check(problem: Problem) -> None:

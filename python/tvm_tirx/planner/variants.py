@@ -4,16 +4,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvm import ir, tirx
 
-from ..backend.cuda.warps import WARP_THREADS
 from ..errors import ScheduleError
 from ..ir import constant, proves, simplify, variables
 from ..ir.host_queries import MaxCluster
 from ..ir.rewrite import map_operations
-from ..plan import PLAN_ATTRIBUTE, WITHOUT_ROLES, Plan, requested_fields
+from ..plan import PLAN_ATTRIBUTE, Plan, requested_fields
 from ..problem import Problem
 from ..tile_ir.ops import Dot, OwnSteps, ScaledDot, tile_ops
 from ..tile_ir.program import Program
@@ -27,12 +26,13 @@ from .portfolio import Choice, Span, portfolio
 from .products import ProductSpace
 from .products.describe import describe
 from .products.product import ProductShape
-from .row_kernels import RowSpace, blocked_tiles
+from .row_kernels import RowSpace
 from .search import Candidate, NoPlan, best_plan, ranked_plans
+from .streams.variants import StreamKernel, Tiled
 from .tile_programs import TileSpace
 from .work import Fields, PlanSpace, Sizes
 
-type Source = Problem | tirx.PrimFunc  # the latter a user's tile program, normalised
+type Source = Problem | StreamKernel | tirx.PrimFunc  # the last a user's tile program, normalised
 
 _SURE_CLUSTER = 2  # CTAs: no part of a GPU is smaller than one pair of SMs
 _ALWAYS = tirx.const(True, "bool")
@@ -49,26 +49,27 @@ class Variant:
 
 
 def space_of(source: Source, arch: str, sizes: Sizes, fixed: Fields) -> PlanSpace:
-    if blocked := _as_blocked(source, sizes, fixed):
-        return BlockedSpace(
-            with_aligned_sizes(blocked.program, arch)[1], arch, sizes, blocked.tiles
-        )
-    if not isinstance(source, Problem):
-        return TileSpace(_main_program(source, arch), arch, sizes)
-    if not source.contractions:
+    if isinstance(source, Problem):
+        if source.contractions:
+            return ProductSpace(describe(source, arch, sizes))
         return RowSpace(source, arch, sizes)
-    return ProductSpace(describe(source, arch, sizes))
+    source = source.at(sizes, arch) if isinstance(source, StreamKernel) else source
+    program, tiles = _tiled(source, arch, fixed)
+    if is_blocked(program, fixed):
+        return BlockedSpace(with_aligned_sizes(program, arch)[1], arch, sizes, tiles)
+    return TileSpace(_main_program(program, arch), arch, sizes)
 
 
 def fixed_fields(source: Source) -> Fields:
-    return requested_fields(source.func if isinstance(source, Problem) else source)
+    return requested_fields(source if isinstance(source, tirx.PrimFunc) else source.func)
 
 
 def plan_variants(source: Source, arch: str) -> list[Variant]:
-    if blocked := _as_blocked(source, {}, fixed := fixed_fields(source)):
-        return _blocked_variants(source, blocked, arch, fixed)
+    fixed = fixed_fields(source)
+    if isinstance(source, StreamKernel) and not fixed:
+        return _by_classes(source, arch)
     if not isinstance(source, Problem):
-        return _tile_variants(_main_program(source, arch), arch)
+        return _program_variants(source, arch, fixed)
     space = space_of(source, arch, {}, fixed)
     if isinstance(space, ProductSpace):
         return _product_variants(source, space.product, fixed)
@@ -80,6 +81,29 @@ def plan_variants(source: Source, arch: str) -> list[Variant]:
         plan = best_plan(space, direct | {"dependent_launch": plan.dependent_launch})
         variants.append(Variant(_ALWAYS, plan, row_kernel_program(source, plan), is_spare=True))
     return variants
+
+
+def _by_classes(kernel: StreamKernel, arch: str) -> list[Variant]:
+    """Only the shortest and the longest rows have spares, which serve those between too."""
+    classes = list(kernel.classes(arch))
+    found = []
+    for number, (guard, one) in enumerate(classes):
+        variants = _program_variants(one, arch, {}, has_spares=number in (0, len(classes) - 1))
+        found += [replace(x, guard=simplify(all_of([guard, x.guard]))) for x in variants]
+    return found
+
+
+def _program_variants(
+    source: StreamKernel | tirx.PrimFunc, arch: str, fixed: Fields, has_spares: bool = True
+) -> list[Variant]:
+    tiled = _tiled(source, arch, fixed)
+    if is_blocked(tiled.program, fixed):
+        return _blocked_variants(source, tiled, arch, fixed, has_spares)
+    return _tile_variants(_main_program(tiled.program, arch), arch)
+
+
+def _tiled(source: StreamKernel | tirx.PrimFunc, arch: str, fixed: Fields) -> Tiled:
+    return source.tiled(arch, fixed) if isinstance(source, StreamKernel) else Tiled(source, {})
 
 
 def _main_program(func: tirx.PrimFunc, arch: str) -> tirx.PrimFunc:
@@ -110,23 +134,9 @@ def _tile_variants(func: tirx.PrimFunc, arch: str) -> list[Variant]:
     return [replace(main, guard=all_of([*doubts.values()])), replace(spare, is_spare=True)]
 
 
-class _Blocked(NamedTuple):
-    program: tirx.PrimFunc
-    tiles: Fields  # that a row kernel was written with
-
-
-def _as_blocked(source: Source, sizes: Sizes, fixed: Fields) -> _Blocked | None:
-    """The source as a tile program that takes the blocked layout, if it is one."""
-    found = None
-    if not isinstance(source, Problem):
-        found = _Blocked(source, {})
-    elif not source.contractions and (tiles := blocked_tiles(source, sizes, fixed)):
-        plan = Plan(**tiles, **WITHOUT_ROLES, threads=WARP_THREADS)
-        found = _Blocked(row_kernel_program(source, plan), tiles)
-    return found if found and is_blocked(found.program, fixed) else None
-
-
-def _blocked_variants(source: Source, blocked: _Blocked, arch: str, fixed: Fields) -> list[Variant]:
+def _blocked_variants(
+    source: StreamKernel | tirx.PrimFunc, blocked: Tiled, arch: str, fixed: Fields, has_spares: bool
+) -> list[Variant]:
     """One for sizes that suit 16-byte accesses, and spares for others and for a part of a GPU."""
 
     def best(program: tirx.PrimFunc, tiles: Fields, fields: Fields) -> Candidate:
@@ -136,15 +146,15 @@ def _blocked_variants(source: Source, blocked: _Blocked, arch: str, fixed: Field
         return Variant(guard, plan, program.with_attr(PLAN_ATTRIBUTE, plan), is_spare)
 
     aligned, main = with_aligned_sizes(blocked.program, arch)
-    variants = [variant(aligned, main, best(main, blocked.tiles, fixed).plan, False)]
-    if not proves(aligned):
+    variants = [variant(aligned, main, best(main, blocked.fields, fixed).plan, False)]
+    if has_spares and not proves(aligned):
         variants.append(variant(_ALWAYS, blocked.program, best(*blocked, fixed).plan, True))
     if not any(_needs_room(x.plan, fixed) for x in variants):
         return variants
     small = {**fixed, "split_k": _SURE_CLUSTER}
     with suppress(NoPlan):  # A tile that two CTAs cannot hold has no such spare.
-        spare = _as_blocked(source, {}, small)
-        if spare and not (found := best(*spare, small)).spilled_registers:
+        spare = _tiled(source, arch, small)
+        if not (found := best(*spare, small)).spilled_registers:
             variants = [_if_it_has_room(x, fixed) for x in variants]
             variants.append(variant(_ALWAYS, spare.program, found.plan, True))
     return variants

@@ -7,7 +7,7 @@ set of loops (`space.py`), each sum is matched to a matrix product (`product.py`
 `Unsupported` with the reason.
 """
 
-from .graph import (
+from .problem import (
     Access,
     Contraction,
     Output,

@@ -1,28 +1,51 @@
 """Checks that the outputs can be computed tile by tile, in any order."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from ..errors import Unsupported
 from .memory import Write
 from .product import factorise
 from .space import Space, affine
 from .sparsity import byte_of
-from .tensor import overlaps
-from .value import IF_THEN_ELSE, Apply, Element, Reduction, Sum, Unknown, Value
+from .tensor import SymbolicTensor, overlaps
+from .value import (
+    IF_THEN_ELSE,
+    SUM_DTYPES,
+    WIDE_FLOATS,
+    Apply,
+    Element,
+    Gather,
+    Maximum,
+    Minimum,
+    Reduction,
+    Sum,
+    Unknown,
+    Value,
+)
 
 
-def check_writes(writes: Sequence[Write], needs_a_sum: bool) -> None:
-    """Check that every output has a closed form, whose accesses are all in bounds."""
+def check_closed_forms(writes: Sequence[Write]) -> None:
     if unknowns := [node for write in writes for node in write.value.find(Unknown)]:
         raise Unsupported(unknowns[0].reason)
-    if needs_a_sum and not any(write.value.find(Sum) for write in writes):
-        raise Unsupported("the function's outputs contain no sum of products")
     for write in writes:
         if not write.value.loops.union(*(x.loops for x in write.indices)) <= write.finished:
             raise Unsupported("a variable is used outside the loop that defines it")
+
+
+def check_writes(
+    writes: Sequence[Write], needs_a_sum: bool, guarded: Set[SymbolicTensor] = frozenset()
+) -> None:
+    """Check that every output has one closed form, whose accesses are all in bounds."""
+    check_closed_forms(writes)
+    if needs_a_sum and not any(write.value.find(Sum) for write in writes):
+        raise Unsupported("the function's outputs contain no sum of products")
+    for write in writes:
+        if sum(other.tensor is write.tensor for other in writes) > 1:
+            raise Unsupported(f"different parts of {write.tensor} are written in different ways")
         if write.tensor.is_left_by(write.indices):
             raise Unsupported(f"{write.tensor} is written out of bounds")
-        _check_loads(write.value)
+        _check_kinds(write.value)
+        _check_loads(write.value, guarded)
         _check_empty_sums(write)
 
 
@@ -54,8 +77,21 @@ def check_operands(space: Space) -> None:
             raise Unsupported(f"{load.tensor} is both an output and an operand of a contraction")
 
 
-def _check_loads(value: Value) -> None:
-    unconditional = set(value.nodes(_always_evaluated))
+def _check_kinds(value: Value) -> None:
+    for node in value.nodes():
+        if isinstance(node, Gather):
+            raise Unsupported(f"an index of {node.tensor} depends on data")
+        if isinstance(node, Sum) and node.dtype not in SUM_DTYPES.values():
+            raise Unsupported(f"a sum is carried in {node.dtype}, not float32 or int32")
+        if isinstance(node, Minimum | Maximum) and (
+            isinstance(node, Minimum) or node.dtype not in WIDE_FLOATS
+        ):
+            raise Unsupported("it reduces, but not by a plain sum or a maximum of floats")
+
+
+def _check_loads(value: Value, guarded: Set[SymbolicTensor]) -> None:
+    loads = (x for x in value.nodes(_always_evaluated) if isinstance(x, Element))
+    unconditional = {load for load in loads if load.tensor not in guarded}
     for node in value.find(Element):
         for load in (node, *map(byte_of, node.bit_pairs)):
             if not load.tensor.is_parameter:

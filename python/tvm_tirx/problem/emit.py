@@ -3,12 +3,13 @@
 import functools
 import operator
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
 
 from ..errors import Unsupported
-from . import graph
+from . import problem
 from .dot import DotProduct
 from .index import Atom, BitPair, Division, Index, Loop, Symbol
 from .maxima import steps_to_maxima
@@ -21,7 +22,7 @@ from .value import Apply, Element, Integer, Reduction, Scalar, Sum, Value
 from .windows import WindowMatrix
 
 
-def emit(func: tirx.PrimFunc, roles: Roles) -> graph.Problem:
+def emit(func: tirx.PrimFunc, roles: Roles) -> problem.Problem:
     space, emitter = roles.space, _Emitter()
     outer = (loop for loop in space.loops if loop not in (roles.m, roles.n))
     batch = tuple(emitter.axis(loop, f"b{i}") for i, loop in enumerate(outer))
@@ -29,16 +30,16 @@ def emit(func: tirx.PrimFunc, roles: Roles) -> graph.Problem:
     results = {total: emitter.result(dot, roles, total.dtype) for total, dot in roles.dots.items()}
     values = [_with_results(value, results) if results else value for _, value in space.outputs]
     runs = space.blocks
-    blocks = graph.Blocks(emitter.axis(runs.index, "block"), runs.size) if runs else None
+    blocks = problem.Blocks(emitter.axis(runs.index, "block"), runs.size) if runs else None
     reads = tuple(map(emitter.read, roles.reads))
     reductions = [] if results else [x for x in space.nodes() if isinstance(x, Reduction)]
     steps = tuple(map(emitter.step, steps_to_maxima(values) if blocks else reductions))
     outputs = tuple(
-        graph.Output(emitter.access(target), emitter.value(value), space.is_by_block(target))
+        problem.Output(emitter.access(target), emitter.value(value), space.is_by_block(target))
         for (target, _), value in zip(space.outputs, values, strict=True)
     )
     contractions = tuple(emitter.contractions.values())
-    return graph.Problem(func, batch, m, n, contractions, outputs, steps, blocks, reads)
+    return problem.Problem(func, batch, m, n, contractions, outputs, steps, blocks, reads)
 
 
 def _with_results(root: Value, results: dict[Sum, Value]) -> Value:
@@ -59,19 +60,16 @@ class _Emitter:
     """Converts symbolic values to TVM's, and reuses equal axes, accesses and contractions."""
 
     def __init__(self) -> None:
-        self.axes: dict[Loop, graph.ProblemAxis] = {}
+        self.axes: dict[Loop, problem.ProblemAxis] = {}
         self.summed: dict[str, dict[Index, Loop]] = defaultdict(dict)
-        self.scales: dict[object, graph.Scale] = {}
-        self.sparsities: dict[object, graph.Sparsity] = {}
-        self.accesses: dict[object, graph.Access] = {}
-        self.contractions: dict[object, graph.Contraction] = {}
+        self.scales: dict[object, problem.Scale] = {}
+        self.sparsities: dict[object, problem.Sparsity] = {}
+        self.accesses: dict[object, problem.Access] = {}
+        self.contractions: dict[object, problem.Contraction] = {}
         self.named: dict[Value, Var] = {}  # From here on, expressions use these variables.
 
-    def axis(self, loop: Loop, name: str) -> graph.ProblemAxis:
-        extent = self.index(loop.extent)
-        if not loop.extent.is_nonnegative:
-            extent = tirx.max(extent, tirx.const(0, "int64"))
-        self.axes[loop] = graph.ProblemAxis(Var(name, "int64"), extent)
+    def axis(self, loop: Loop, name: str) -> problem.ProblemAxis:
+        self.axes[loop] = problem.ProblemAxis(Var(name, "int64"), size_of(loop.extent))
         return self.axes[loop]
 
     def result(self, dot: DotProduct, roles: Roles, dtype: str) -> Value:
@@ -85,27 +83,27 @@ class _Emitter:
         key = (a, b, k, dtype, formats)
         if key not in self.contractions:
             result = Var(f"sum{len(self.contractions) or ''}", dtype)
-            self.contractions[key] = graph.Contraction(a, b, k, result, *formats)
+            self.contractions[key] = problem.Contraction(a, b, k, result, *formats)
         return Scalar(dtype, self.contractions[key].result)
 
-    def access(self, load: Element) -> graph.Access:
+    def access(self, load: Element) -> problem.Access:
         if not isinstance(load.tensor, WindowMatrix):
             return self._strided(load.tensor, *affine(load))
         pixel = load.indices[0].affine()
         assert pixel is not None  # since the address is affine
         return self._strided(load.tensor, *pixel)
 
-    def read(self, load: Element) -> graph.Read:
+    def read(self, load: Element) -> problem.Read:
         value = self.value(load)
         self.named[load] = Var(f"read{len(self.named)}", load.dtype)
-        return graph.Read(self.named[load], value, self.access(load))
+        return problem.Read(self.named[load], value, self.access(load))
 
-    def step(self, node: Value) -> graph.EpilogueStep:
+    def step(self, node: Value) -> problem.EpilogueStep:
         combine = "sum" if isinstance(node, Sum) else "max" if isinstance(node, Reduction) else ""
         value = self.value(node.children[0] if combine else node)
         namesakes = sum(var.name.startswith(combine or "step") for var in self.named.values())
         self.named[node] = Var(f"{combine or 'step'}{namesakes or ''}", node.dtype)
-        return graph.EpilogueStep(self.named[node], value, combine)
+        return problem.EpilogueStep(self.named[node], value, combine)
 
     def value(self, root: Value) -> Expr:
         """The expression, with a `Let` for each computation that is used more than once."""
@@ -125,56 +123,52 @@ class _Emitter:
         return body
 
     def index(self, index: Index) -> Expr:
-        terms = [
-            functools.reduce(operator.mul, [*map(self._atom, atoms), tirx.const(scale, "int64")])
-            for atoms, scale in index.lightest().terms.items()
-        ]
-        return functools.reduce(operator.add, terms, tirx.const(0, "int64"))
+        return polynomial(index.lightest(), self._atom)
 
-    def _summed_axis(self, loop: Loop, name: str) -> graph.ProblemAxis:
+    def _summed_axis(self, loop: Loop, name: str) -> problem.ProblemAxis:
         known = self.summed[name]
         if loop.extent not in known:
             self.axis(loop, f"{name}{len(known) or ''}")
         self.axes[loop] = self.axes[known.setdefault(loop.extent, loop)]
         return self.axes[loop]
 
-    def _strided(self, tensor: SymbolicTensor, offset: Index, by_loop: Strides) -> graph.Access:
+    def _strided(self, tensor: SymbolicTensor, offset: Index, by_loop: Strides) -> problem.Access:
         strides = {self.axes[loop]: stride for loop, stride in by_loop.items()}
         key = (tensor, offset, frozenset(strides.items()))
         if key not in self.accesses:
             emitted = {axis: self.index(stride) for axis, stride in strides.items()}
             windows = self._windows(tensor) if isinstance(tensor, WindowMatrix) else None
-            self.accesses[key] = graph.Access(tensor.buffer, self.index(offset), emitted, windows)
+            self.accesses[key] = problem.Access(tensor.buffer, self.index(offset), emitted, windows)
         return self.accesses[key]
 
-    def _windows(self, matrix: WindowMatrix) -> graph.Windows:
+    def _windows(self, matrix: WindowMatrix) -> problem.Windows:
         shape = tuple(map(self.index, matrix.image_shape))
         strides = tuple(map(self.index, matrix.image_strides))
-        return graph.Windows(shape, strides, self.index(matrix.image_offset), matrix.slides)
+        return problem.Windows(shape, strides, self.index(matrix.image_offset), matrix.slides)
 
-    def _scale(self, scale: BlockScale) -> graph.Scale:
+    def _scale(self, scale: BlockScale) -> problem.Scale:
         index = self._summed_axis(scale.index, "s").var
         shared = Index.of(self.summed["s"][scale.index.extent])
         tiled = self._strided(*scale.tiles) if scale.tiles else None
         key = (scale.value.substitute({scale.index: shared}), scale.block, index, tiled)
-        emitted = graph.Scale(self.value(scale.value), index, scale.block, tiled)
+        emitted = problem.Scale(self.value(scale.value), index, scale.block, tiled)
         return self.scales.setdefault(key, emitted)
 
-    def _sparsity(self, dot: DotProduct) -> graph.Sparsity | None:
+    def _sparsity(self, dot: DotProduct) -> problem.Sparsity | None:
         if dot.positions is None:
             return None
         side = "a" if dot.a is dot.positions.sparse else "b"
         kept = self._summed_axis(dot.positions.kept, "kept")
         position_bytes = self._summed_axis(dot.positions.byte, "byte")
         key = (side, kept, self.access(dot.positions.load), position_bytes)
-        return self.sparsities.setdefault(key, graph.Sparsity(*key))
+        return self.sparsities.setdefault(key, problem.Sparsity(*key))
 
-    def _prologue(self, decoder: Decoder) -> graph.Prologue:
+    def _prologue(self, decoder: Decoder) -> problem.Prologue:
         stored = self._summed_axis(decoder.codes.elements, "element")
         place = self.axis(decoder.place, "place").var
         groups = {var: self._scale(scale) for var, scale in decoder.groups.items()}
         formula = decoder.element, place, groups, self.value(decoder.value)
-        return graph.Prologue(decoder.side, stored, decoder.codes.packing, *formula)
+        return problem.Prologue(decoder.side, stored, decoder.codes.packing, *formula)
 
     def _atom(self, atom: Atom) -> Expr:
         if isinstance(atom, Loop):
@@ -195,10 +189,29 @@ class _Emitter:
                 return self.index(node.index).astype(node.dtype)
             case Element():
                 return tirx.BufferLoad(node.tensor.buffer, list(map(self.index, node.indices)))
-            case Apply(operator=tirx.Cast):
-                return tirx.Cast(node.dtype, *operands)
-            case Apply(operator=str() as name):
-                return ir.Call(ir.Op.get(name), operands, ret_ty=ir.PrimType(node.dtype))
-            case Apply(operator=type() as kind):
-                return kind(*operands)
+            case Apply():
+                return applied(node, operands)
         raise AssertionError(f"a {type(node).__name__} is left in an output")
+
+
+def polynomial(index: Index, atom: Callable[[Atom], Expr], dtype: str = "int64") -> Expr:
+    terms = [
+        functools.reduce(operator.mul, [*map(atom, atoms), tirx.const(scale, dtype)])
+        for atoms, scale in index.terms.items()
+    ]
+    return functools.reduce(operator.add, terms, tirx.const(0, dtype))
+
+
+def size_of(extent: Index) -> Expr:
+    """The number of iterations of a loop with this extent, as int64."""
+    size = _Emitter().index(extent)
+    return size if extent.is_nonnegative else tirx.max(size, tirx.const(0, "int64"))
+
+
+def applied(node: Apply, operands: list[Expr]) -> Expr:
+    """The node's operation on these operands, with nothing folded."""
+    if node.operator is tirx.Cast:
+        return tirx.Cast(node.dtype, *operands)
+    if isinstance(node.operator, str):
+        return ir.Call(ir.Op.get(node.operator), operands, ret_ty=ir.PrimType(node.dtype))
+    return node.operator(*operands)

@@ -13,9 +13,18 @@ from .index import Index, Symbol
 from .memory import Memory
 from .sparsity import as_bit_pair
 from .tensor import Indices, SymbolicTensor, compact_strides
-from .value import FALSE, IF_THEN_ELSE, TRUE, Apply, Element, Integer, Operator, Scalar, Value
+from .value import (
+    IF_THEN_ELSE,
+    INDEX_DTYPES,
+    Apply,
+    Element,
+    Gather,
+    Integer,
+    Operator,
+    Scalar,
+    Value,
+)
 
-INDEX_DTYPES = ("int32", "int64")
 _DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.RShift)
 _LOW_MASKS = {2**bits - 1 for bits in range(32)}
 _WITHOUT_EFFECT = (0, 1)  # CallEffectKind's kExprAnnotation and kPure
@@ -44,14 +53,14 @@ class Evaluator:
             raise Unsupported(f"{view} is not a view of a contiguous buffer of the same dtype")
         self.tensors[buffer], self.views[buffer] = base, view
 
-    def element(
-        self, buffer: Expr, indices: list[Expr], memory: Memory
-    ) -> tuple[SymbolicTensor, Indices]:
-        """The tensor and the indices that an access means, seen through any view."""
+    def place(self, buffer: Expr, indices: list[Expr], memory: Memory) -> list[Value]:
         if buffer not in self.tensors:
             raise Unsupported("an access is to something other than a declared buffer")
+        return [self.value(index, memory).rewrite(_with_bit_pairs) for index in indices]
+
+    def element(self, buffer: Expr, values: list[Value]) -> tuple[SymbolicTensor, Indices]:
+        """The tensor and the indices that an access at a `place` means, seen through any view."""
         tensor = self.tensors[buffer]
-        values = (self.value(index, memory).rewrite(_with_bit_pairs) for index in indices)
         place = tuple(_as_index(value, f"an index of {tensor}") for value in values)
         if buffer not in self.views:
             return tensor, place
@@ -74,14 +83,10 @@ class Evaluator:
         match expr:
             case Var() if expr in self.variables:
                 return self.variables[expr]
-            case tirx.IntImm() if dtype in INDEX_DTYPES:
-                return Integer(dtype, Index.of(expr.value))
-            case tirx.IntImm() if dtype == "bool":
-                return TRUE if expr.value else FALSE
             case tirx.IntImm() | tirx.FloatImm():
-                return Scalar(dtype, expr)
+                return Value.constant(expr.value, dtype)
             case ir.TensorLoad():
-                return memory.read(*self.element(expr.source, expr.indices, memory))
+                return self._load(expr, memory)
             case tirx.Let():
                 self.variables[expr.var] = self.value(expr.value, memory)
                 return self.value(expr.body, memory)
@@ -97,6 +102,17 @@ class Evaluator:
         if is_hashing(expr) or _divides_a_seed(operator, operands):
             return Apply.folded(dtype, operator, operands)
         return _integer(dtype, operator, operands) or Apply.folded(dtype, operator, operands)
+
+    def gathered(self, tensor: SymbolicTensor, memory: Memory) -> SymbolicTensor | None:
+        """A tensor that holds all of this one's present contents, for a `Gather` to read."""
+        return None
+
+    def _load(self, load: ir.TensorLoad, memory: Memory) -> Value:
+        place = self.place(load.source, load.indices, memory)
+        if load.source not in self.views and not all(isinstance(x, Integer) for x in place):
+            if source := self.gathered(self.tensors[load.source], memory):
+                return Gather(source.dtype, source, tuple(place))
+        return memory.read(*self.element(load.source, place))
 
     def _describe(self, buffer: tirx.Buffer, memory: Memory) -> SymbolicTensor:
         def fixed(expr: Expr) -> Index:
@@ -116,7 +132,7 @@ class Evaluator:
 def _as_index(value: Value, what: str) -> Index:
     if isinstance(value, Integer):
         return value.index
-    if value.find(Element):
+    if value.find(Element) or value.find(Gather):
         raise Unsupported(f"{what} depends on data")
     raise Unsupported(f"{what} is not plain int32 or int64 arithmetic, or overflows its type")
 

@@ -10,26 +10,28 @@ from tvm import ir, s_tir, tirx
 from ..errors import Unsupported
 from ..ir import collect, variables
 from .evaluate import Evaluator
-from .index import ONE, ZERO, Index, Loop, factorise
+from .index import ZERO, Index, Loop, factorise
 from .memory import Memory, Write
+from .ranges import loop_range
 from .summarise import summarise
 from .tensor import digits_of_store
-from .value import FALSE, TRUE, Apply, Integer, Value
+from .value import FALSE, STARTS, TRUE, Integer, Value
 
 MAX_STORES = 128
 
 
-def execute(func: tirx.PrimFunc) -> list[Write]:
-    """The final contents of the parameters that the function writes, in their order."""
-    if len(collect(func.body, tirx.BufferStore)) > MAX_STORES:
-        raise Unsupported(f"the function has more than {MAX_STORES} stores")
-    executor, memory = _Executor(func), Memory()
-    parameters = list(executor.tensors.values())
-    executor.run(func.body, memory)
-    return [memory.writes[tensor] for tensor in parameters if tensor in memory.writes]
+class Executor(Evaluator):
+    def execute(self, body: tirx.Stmt) -> list[Write]:
+        """The final contents of the parameters that the function writes, in their order."""
+        if len(collect(body, tirx.BufferStore)) > MAX_STORES:
+            raise Unsupported(f"the function has more than {MAX_STORES} stores")
+        parameters, memory = list(self.tensors.values()), Memory()
+        self.run(body, memory)
+        return [write for tensor in parameters for write in memory.writes.get(tensor, ())]
 
+    def commit(self, write: Write, memory: Memory) -> None:
+        memory.write(write)
 
-class _Executor(Evaluator):
     def run(self, stmt: tirx.Stmt | None, memory: Memory) -> None:
         match stmt:
             case None:
@@ -42,9 +44,10 @@ class _Executor(Evaluator):
             case s_tir.SBlockRealize():
                 self._block(stmt, memory)
             case tirx.BufferStore():
-                tensor, indices = self.element(stmt.buffer, stmt.indices, memory)
-                value = self.value(stmt.value, memory)
-                memory.write(Write(tensor, indices, digits_of_store(tensor, indices), value))
+                place = self.place(stmt.buffer, stmt.indices, memory)
+                tensor, indices = self.element(stmt.buffer, place)
+                digits, value = digits_of_store(tensor, indices), self.value(stmt.value, memory)
+                self.commit(Write(tensor, indices, digits, value), memory)
             case tirx.IfThenElse():
                 condition = self.value(stmt.condition, memory)
                 self._branch(condition, stmt.then_case, stmt.else_case, memory)
@@ -67,17 +70,18 @@ class _Executor(Evaluator):
         stmt = _with_fixed_extent(stmt)
         name = stmt.loop_var.name
         what = f"the range of the loop over `{name}`"
-        start, span = self.index(stmt.min, memory, what), self.index(stmt.extent, memory, what)
-        step = ONE if stmt.step is None else self.index(stmt.step, memory, what)
-        if span.loops or (step.constant or 0) < 1:
-            raise Unsupported(f"{what} varies with an outer loop, or its step is not a constant")
-        extents = self._fused_extents(stmt, (span + step - 1) // step, memory)
+        step = 1 if stmt.step is None else self.index(stmt.step, memory, what).constant
+        if not step:
+            raise Unsupported(f"the step of the loop over `{name}` is not a constant")
+        span = loop_range(stmt, step, lambda bound: self.index(bound, memory, what), what)
+        extents = self._fused_extents(stmt, span.count, memory)
         loops = [Loop(name, extent) for extent in extents if extent != 1]
         count = ZERO
         for loop in loops:
             count = count * loop.extent + loop
-        self.variables[stmt.loop_var] = Integer(str(stmt.loop_var.ty.dtype), start + count * step)
-        self._nest(loops, stmt.body, memory)
+        position = span.start + count * step
+        self.variables[stmt.loop_var] = Integer(str(stmt.loop_var.ty.dtype), position)
+        self._nest(loops, span.includes(position), stmt.body, memory)
 
     def _fused_extents(self, stmt: tirx.For, extent: Index, memory: Memory) -> list[Index]:
         """Split a fused loop's extent at each divisor by which its body divides its variable."""
@@ -89,17 +93,17 @@ class _Executor(Evaluator):
         ]
         return factorise(extent, [d.index for d in divisors if isinstance(d, Integer)])
 
-    def _nest(self, loops: list[Loop], body: tirx.Stmt, memory: Memory) -> None:
+    def _nest(self, loops: list[Loop], guard: Value, body: tirx.Stmt, memory: Memory) -> None:
         # A buffer that is not known yet is allocated in the body, and lives for one iteration.
         stored = (store.buffer for store in collect(body, tirx.BufferStore))
         carried = frozenset(self.tensors[buffer] for buffer in stored if buffer in self.tensors)
         scopes = [memory]
         for loop in loops:
             scopes.append(Memory(scopes[-1], loop, carried))
-        self.run(body, scopes[-1])
+        self._branch(guard, body, None, scopes[-1])
         for loop in reversed(loops):
             for write in summarise(loop, scopes.pop(), scopes[-1]):
-                scopes[-1].write(write)
+                self.commit(write, scopes[-1])
 
     def _block(self, realize: s_tir.SBlockRealize, memory: Memory) -> None:
         block = realize.block
@@ -111,10 +115,8 @@ class _Executor(Evaluator):
         for axis, binding in zip(block.iter_vars, realize.iter_values, strict=True):
             self.variables[axis.var] = position = self.value(binding, memory)
             if axis.iter_type == tirx.IterVar.CommReduce:
-                at_start = Apply.folded(
-                    "bool", tirx.EQ, (position, self.value(axis.dom.min, memory))
-                )
-                is_first = Apply.folded("bool", tirx.And, (is_first, at_start))
+                at_start = position.apply(tirx.EQ, self.value(axis.dom.min, memory))
+                is_first = is_first.apply(tirx.And, at_start.apply(STARTS))
         for buffer in block.alloc_buffers:
             self.allocate(buffer, memory)
         self._branch(is_first, block.init, None, memory)
@@ -130,13 +132,11 @@ class _Executor(Evaluator):
         self.run(then, taken)
         self.run(otherwise, skipped)
         merged = []
-        for tensor, write in (skipped.writes | taken.writes).items():
-            if not write.covers(skipped.writes.get(tensor, write)):
-                raise Unsupported(f"the branches of a condition write different parts of {tensor}")
-            values = (branch.read(tensor, write.indices) for branch in (taken, skipped))
+        for write in (*skipped.all_writes, *taken.all_writes):
+            values = (branch.read(write.tensor, write.indices) for branch in (taken, skipped))
             merged.append(replace(write, value=condition.choose(*values)))
         for write in merged:
-            memory.write(write)
+            self.commit(write, memory)
 
 
 def _with_fixed_extent(loop: tirx.For) -> tirx.For:

@@ -13,15 +13,17 @@ from .divisions import ceildiv, simplified
 from .index import Index, Loop
 from .product import is_short
 from .tensor import magnitude
-from .value import SUM_DTYPES, Apply, Integer, Sum, Value
+from .value import SUM_DTYPES, TRUE, Apply, Integer, Sum, Value
+
+_JOINTS = {True: (tirx.And, tirx.BitwiseAnd), False: (tirx.Or, tirx.BitwiseOr)}
 
 
 def excesses_of(condition: Value, holds: bool = True) -> list[Index] | None:
     """The excesses of the condition, or of its negation. None if it has no such form."""
     match condition:
-        case Apply(operator=tirx.Not, operands=(inner,)):
+        case Apply(operator=tirx.Not | tirx.BitwiseNot, operands=(inner,)):
             return excesses_of(inner, not holds)
-        case Apply(operator=joint, operands=(x, y)) if joint is (tirx.And if holds else tirx.Or):
+        case Apply(operator=joint, operands=(x, y)) if joint in _JOINTS[holds]:
             left, right = excesses_of(x, holds), excesses_of(y, holds)
             return None if left is None or right is None else left + right
         case Apply(operator=compare, operands=(Integer(index=a), Integer(index=b))):
@@ -38,6 +40,11 @@ def excesses_beyond(index: Index, size: Index) -> list[Index]:
 
 def is_negative(excess: Index) -> bool:
     return (excess * -1 - 1).is_nonnegative
+
+
+def below_zero(excess: Index) -> Value:
+    """The condition that an excess stands for."""
+    return TRUE if is_negative(excess) else Integer("int64", excess).apply(tirx.LT, 0)
 
 
 def guard_of(term: Value) -> tuple[list[Index], Value] | None:

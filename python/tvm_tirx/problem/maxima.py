@@ -38,7 +38,7 @@ def space_with_maxima(writes: Sequence[Write]) -> Space:
 
 def _block_size(maxima: list[Maximum]) -> int:
     for maximum in maxima:
-        if maximum.term.find(Maximum):
+        if maximum.term.find(Maximum) or len(maximum.over) > 1:
             raise Unsupported("a maximum runs along several loops, or depends on another")
         if not maximum.term.find(Sum):
             raise Unsupported("a maximum is taken of something other than the sums")

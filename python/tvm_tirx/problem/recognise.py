@@ -1,32 +1,55 @@
 """The entry points, which run the steps from plain loops to a `Problem`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
 
+from tvm import tirx
 from tvm.tirx import PrimFunc
 
 from ..errors import Unsupported
 from .check import check_independence, check_operands, check_writes
 from .emit import emit
-from .execute import execute
-from .graph import Problem
+from .execute import Executor
 from .guards import without_tail_guard
 from .maxima import space_with_maxima
+from .memory import Write
+from .problem import Problem
 from .roles import assign_roles, row_kernel_of
+from .tensor import SymbolicTensor
+from .value import RUNS, STARTS, TRUE, Apply, Sum, Value
 from .windows import with_windows
 
 
 def recognise(func: PrimFunc) -> Problem:
     """The contractions and epilogue that `func` provably computes; else raises `Unsupported`."""
-    with _bounded_depth():
-        writes = [replace(w, value=w.value.rewrite(without_tail_guard)) for w in execute(func)]
-        writes = [replace(w, value=with_windows(w.value)) for w in writes]
-        check_writes(writes, needs_a_sum=True)
-        space = space_with_maxima(writes)
-        check_operands(space)
-        check_independence(space)
-        return emit(func, assign_roles(space))
+    with bounded_depth():
+        return product_of(func, Executor(func).execute(func.body))
+
+
+def product_of(
+    func: PrimFunc, writes: Sequence[Write], guarded: Set[SymbolicTensor] = frozenset()
+) -> Problem:
+    """The problem that makes the writes. A condition may have kept loads of `guarded` in bounds."""
+    writes = [replace(w, value=w.value.rewrite(without_tail_guard)) for w in _as_sums(writes)]
+    writes = [replace(w, value=with_windows(w.value)) for w in writes]
+    check_writes(writes, needs_a_sum=True, guarded=guarded)
+    space = space_with_maxima(writes)
+    check_operands(space)
+    check_independence(space)
+    return emit(func, assign_roles(space))
+
+
+def _as_sums(writes: Sequence[Write]) -> list[Write]:
+    """The tensor cores start each sum, at zero, even if it is empty."""
+
+    def rule(node: Value) -> Value:
+        match node:
+            case Apply(operator=tirx.Add, operands=(start, Sum() as total)) if start.is_zero():
+                return total
+        return TRUE if node.is_a(RUNS) else node.children[0] if node.is_a(STARTS) else node
+
+    return [replace(write, value=write.value.rewrite(rule)) for write in writes]
 
 
 def recognise_any(func: PrimFunc) -> Problem:
@@ -35,8 +58,9 @@ def recognise_any(func: PrimFunc) -> Problem:
         return recognise(func)
     except Unsupported as no_product:
         try:
-            with _bounded_depth():
-                check_writes(writes := execute(func), needs_a_sum=False)
+            with bounded_depth():
+                writes = _as_sums(Executor(func).execute(func.body))
+                check_writes(writes, needs_a_sum=False)
                 row_kernel = row_kernel_of(writes)
                 check_independence(row_kernel.space)
                 return emit(func, row_kernel)
@@ -46,7 +70,7 @@ def recognise_any(func: PrimFunc) -> Problem:
 
 
 @contextmanager
-def _bounded_depth() -> Iterator[None]:
+def bounded_depth() -> Iterator[None]:
     try:
         yield
     except RecursionError:

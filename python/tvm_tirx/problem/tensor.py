@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import gcd
 
 from tvm.tirx import Buffer
 
@@ -68,10 +69,26 @@ def _digits(tensor: SymbolicTensor, index: Index) -> Digits:
     digits = sorted(affine[1].items(), key=lambda digit: magnitude(digit[1]))
     span = ONE
     for loop, stride in digits:
-        if not (stride - span).is_nonnegative:
-            raise Unsupported(f"the writes to {tensor} may overlap or run backwards")
-        span = stride * loop.extent
+        step = stride if stride.is_nonnegative else stride * -1
+        if not (step - span).is_nonnegative:
+            raise Unsupported(f"the writes to {tensor} may overlap")
+        span = step * loop.extent
     return digits[::-1]
+
+
+def are_apart(first: Indices, second: Indices) -> bool:
+    """Whether no values of the loops, chosen anew for each, make the two indices equal."""
+    is_empty = any(loop.extent == 0 for index in (*first, *second) for loop in index.loops)
+    return not is_empty and any(map(_never_equal, first, second))
+
+
+def _never_equal(a: Index, b: Index) -> bool:
+    for low, high in ((a, b), (b, a)):
+        last, first = low.bound(upper=True), high.bound(upper=False)
+        if last is not None and first is not None and (first - last - 1).is_nonnegative:
+            return True
+    step = gcd(*(scale for x in (a, b) for atoms, scale in x.terms.items() if atoms))
+    return step > 1 and (a.terms.get((), 0) - b.terms.get((), 0)) % step != 0
 
 
 def magnitude(stride: Index) -> tuple[int, int]:

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self
+from functools import cache, cached_property, reduce
+from typing import Any, ClassVar, Self
 
-from tvm import tirx
+from tvm import DataType, tirx
 from tvm.ir import Expr
 
+from ..arithmetic.seal import round_constant
 from ..errors import Unsupported
+from ..ir.build import identity
 from .index import BitPair, Index, Interned, Loop, Substitution
 from .tensor import Indices, SymbolicTensor
 
 MAX_NODES = 256
 IF_THEN_ELSE = "prim.if_then_else"
+# Conditions: that a loop of this extent runs, and one of `T.init`, which holds even if it does not.
+RUNS, STARTS = "runs", "starts"
+INDEX_DTYPES = ("int32", "int64")
 
 WIDE_FLOATS = {"float16", "bfloat16", "float32"}
 # The dtype that carries a sum, by the dtype in which the source writes it.
@@ -43,7 +48,13 @@ class Value(metaclass=Interned):
         return self
 
     def cast(self, dtype: str) -> Value:
-        return self if self.dtype == dtype else Apply(dtype, tirx.Cast, (self,))
+        return self if self.dtype == dtype else Apply.folded(dtype, tirx.Cast, (self,))
+
+    def apply(self, operator: Operator, *others: Value | float) -> Value:
+        """An operation on this and the others. A number takes this one's dtype."""
+        operands = (x if isinstance(x, Value) else Value.constant(x, self.dtype) for x in others)
+        dtype = "bool" if operator in _TESTS else self.dtype
+        return Apply.folded(dtype, operator, (self, *operands))
 
     def choose(self, then: Value, otherwise: Value) -> Value:
         return Apply.folded(then.dtype, IF_THEN_ELSE, (self, then, otherwise))
@@ -56,9 +67,21 @@ class Value(metaclass=Interned):
                 return bool(constant.value == 0)
         return isinstance(self, Integer) and self.index == 0
 
+    @property
+    def number(self) -> float | None:
+        """The value, if it is a constant."""
+        return None
+
+    @property
+    def bits(self) -> int:
+        return int(DataType(self.dtype).bits)
+
+    def is_a(self, *operators: Operator) -> bool:
+        return isinstance(self, Apply) and self.operator in operators
+
     def is_choice(self) -> bool:
         """Whether its children are a condition and the two values that it chooses from."""
-        return isinstance(self, Apply) and self.operator in (IF_THEN_ELSE, tirx.Select)
+        return self.is_a(IF_THEN_ELSE, tirx.Select)
 
     def nodes(self, children: Children = lambda node: node.children) -> list[Value]:
         """Each node of the graph once, after its children."""
@@ -81,17 +104,18 @@ class Value(metaclass=Interned):
         """The nodes, less those that lie only below one of this kind."""
         return self.nodes(lambda node: () if isinstance(node, kind) else node.children)
 
-    def rewrite(self, rule: Callable[[Value], Value]) -> Any:
-        """Apply a rule to each node, children first."""
-        done: dict[Value, Value] = {}
-        for node in self.nodes():
-            children = tuple(done[child] for child in node.children)
-            done[node] = rule(node if children == node.children else node.with_children(children))
+    def rewrite(self, rule: Callable[[Value], Value], given: Mapping[Any, Value] = {}) -> Any:
+        """Apply a rule to each node, children first, but for those whose results are `given`."""
+        done = dict(given)
+        for node in self.nodes(lambda node: () if node in given else node.children):
+            if node not in given:
+                children = tuple(done[child] for child in node.children)
+                is_same = children == node.children
+                done[node] = rule(node if is_same else node.with_children(children))
         return done[self]
 
     def replaced(self, changes: Mapping[Any, Value]) -> Value:
-        """Replace nodes of the graph. None of them may lie below another."""
-        return self.rewrite(lambda node: changes.get(node, node))
+        return self.rewrite(lambda node: node, changes)
 
     def substitute(self, values: Substitution) -> Self:
         return self.map_indices(lambda index: index.substitute(values)) if values else self
@@ -106,8 +130,17 @@ class Value(metaclass=Interned):
         return self.rewrite(rule)
 
     @staticmethod
-    def zero(dtype: str) -> Value:
-        return Scalar(dtype, tirx.const(0, dtype))
+    def constant(number: float, dtype: str) -> Value:
+        if dtype in INDEX_DTYPES:
+            return Integer(dtype, Index.of(int(number)))
+        if "float" not in dtype:
+            return _constant(str(int(number)), dtype)
+        return _constant(repr(round_constant(tirx.FloatImm(dtype, number)).value), dtype)
+
+
+@cache  # Equal constants must be one node. As text, -0 is not 0, and NaN is NaN.
+def _constant(text: str, dtype: str) -> Value:
+    return Scalar(dtype, tirx.const(float(text) if "float" in dtype else int(text), dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +148,10 @@ class Scalar(Value):
     """A constant or a scalar parameter."""
 
     expr: Expr
+
+    @property
+    def number(self) -> float | None:
+        return self.expr.value if isinstance(self.expr, tirx.FloatImm | tirx.IntImm) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +163,10 @@ class Integer(Value):
     @cached_property
     def loops(self) -> frozenset[Loop]:
         return self.index.loops
+
+    @property
+    def number(self) -> float | None:
+        return self.index.constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,6 +191,21 @@ class Element(Value):
 
 
 @dataclass(frozen=True, eq=False)
+class Gather(Value):
+    """A load, of the value at the start of the call, at indices that are no polynomials."""
+
+    tensor: SymbolicTensor
+    operands: tuple[Value, ...]
+
+    @property
+    def children(self) -> tuple[Value, ...]:
+        return self.operands
+
+    def with_children(self, children: tuple[Value, ...]) -> Value:
+        return Gather(self.dtype, self.tensor, children)
+
+
+@dataclass(frozen=True, eq=False)
 class Apply(Value):
     operator: Operator
     operands: tuple[Value, ...]
@@ -163,7 +219,7 @@ class Apply(Value):
 
     @staticmethod
     def folded(dtype: str, operator: Operator, operands: tuple[Value, ...]) -> Value:
-        """Build an operation, folding the conditions that loop ranges decide and a sum's `0 +`."""
+        """Build an operation, folding the conditions that loop ranges decide, and constants."""
         match operator, operands:
             case (tirx.EQ, (Integer(index=a), Integer(index=b))) if (a - b).constant is not None:
                 return TRUE if a == b else FALSE
@@ -171,10 +227,18 @@ class Apply(Value):
                 return TRUE
             case (tirx.LE, (Integer(index=a), Integer(index=b))) if (b - a).is_nonnegative:
                 return TRUE
-            case (tirx.Add, (initial, Sum() as total)) if initial.is_zero():
-                return total
             case (tirx.And, (left, right)) if TRUE in operands:
                 return right if left is TRUE else left
+            case (tirx.And, _) if FALSE in operands:
+                return FALSE
+            case (_, (Integer(index=a),)) if operator == RUNS and (a - 1).is_nonnegative:
+                return TRUE
+            case (_, (condition,)) if operator == STARTS and condition in (TRUE, FALSE):
+                return condition
+            case (tirx.Cast, (x,)) if x.number is not None and {dtype, x.dtype} <= WIDE_FLOATS:
+                return Value.constant(x.number, dtype)
+            case ("tirx.sqrt", (x,)) if (x.number or 0) > 0 and dtype == "float32":
+                return Value.constant((x.number or 0) ** 0.5, dtype)
         node = Apply(dtype, operator, operands)
         if node.is_choice() and operands[0] in (TRUE, FALSE):
             return operands[1 if operands[0] is TRUE else 2]
@@ -183,6 +247,7 @@ class Apply(Value):
 
 @dataclass(frozen=True, eq=False)
 class Reduction(Value):
+    combine: ClassVar[type]
     over: tuple[Loop, ...]
     term: Value
 
@@ -197,13 +262,34 @@ class Reduction(Value):
     def loops(self) -> frozenset[Loop]:
         return self.term.loops.difference(self.over)
 
+    @classmethod
+    def identity(cls, dtype: str) -> Value:
+        """The result if there are no terms."""
+        return _identity(cls.combine, dtype)
+
+
+@cache
+def _identity(combine: type, dtype: str) -> Value:
+    start = Scalar(dtype, identity(combine, dtype))
+    return start if start.number is None else Value.constant(start.number, dtype)
+
 
 class Sum(Reduction):
     """The sum of `term`, converted to `dtype`, over all values of the loops."""
 
+    combine = tirx.Add
+
 
 class Maximum(Reduction):
-    """The greatest `term` over all values of one loop."""
+    """The greatest `term`. It ignores NaN."""
+
+    combine = tirx.Max
+
+
+class Minimum(Reduction):
+    """The least `term`. It ignores NaN."""
+
+    combine = tirx.Min
 
 
 class BlockMaximum(Reduction):
@@ -217,5 +303,15 @@ class Unknown(Value):
     reason: str
 
 
-TRUE = Scalar("bool", tirx.const(True, "bool"))
-FALSE = Scalar("bool", tirx.const(False, "bool"))
+TRUE, FALSE = (Value.constant(holds, "bool") for holds in (True, False))
+_TESTS = {tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE, "tirx.isnan", RUNS}
+
+
+def conjunction(conditions: Iterable[Value]) -> Value:
+    return reduce(lambda a, b: a.apply(tirx.And, b), dict.fromkeys(conditions), TRUE)
+
+
+def conjuncts(condition: Value) -> list[Value]:
+    if condition.is_a(tirx.And, tirx.BitwiseAnd):
+        return [part for side in condition.children for part in conjuncts(side)]
+    return [condition]

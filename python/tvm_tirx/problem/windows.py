@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from ..errors import Unsupported
 from .divisions import ceildiv, simplified
-from .graph import Slide
 from .guards import excesses_beyond, without_guards
 from .index import ONE, ZERO, Division, Index, Interned
+from .problem import Slide
 from .product import Loops
 from .space import Strides, strides_of
 from .tensor import Indices, SymbolicTensor, compact_strides, magnitude, overlaps

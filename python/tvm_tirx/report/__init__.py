@@ -12,7 +12,9 @@ from ..driver.builds import cached_build
 from ..driver.compiler import Compilation
 from ..driver.pipeline import Program, bind_target, compile_module, entry_of
 from ..plan import Plan
-from ..problem.graph import as_text
+from ..planner.streams.variants import StreamKernel
+from ..problem.graph.text import graph_text, stream_text
+from ..problem.problem import as_text
 from ..target import TargetLike
 from .anatomy import Anatomy
 from .costs import describe_costs, describe_grid
@@ -107,7 +109,7 @@ class Report:
         """For each of a function's kernels, the lines that say what may make it slow."""
         if not done.variants:
             return []
-        anatomies = [Anatomy(done.source, x.program, done.problem) for x in done.variants]
+        anatomies = [Anatomy(done.source, x.program, done.planned) for x in done.variants]
         kernels = [anatomy.placed for anatomy in anatomies]
         try:
             usages = describe_usage(self.assembler_log, done.source.attrs["global_symbol"], kernels)
@@ -134,7 +136,7 @@ def explain(func: Program, target: TargetLike) -> Report:
 
 def _anatomy_of(done: Compilation) -> Anatomy:
     main = [variant for variant in done.variants if not variant.is_spare][-1]
-    return Anatomy(done.source, main.program, done.problem)
+    return Anatomy(done.source, main.program, done.planned)
 
 
 def _named[T](what: str, name: str, known: dict[str, T]) -> T:
@@ -150,8 +152,12 @@ def _describe(name: str, done: Compilation, notes: list[list[str]]) -> str:
         return f"{heading}: left to TVM, because {done.fallback_reason}"
     if done.parts:
         names = ", then ".join(part.source.attrs["global_symbol"] for part in done.parts)
-        return f"{heading}: {names}. It is not one kernel, because {done.why_in_parts}"
+        graphs = [indent(graph_text(x.graph.graph), "  ") for x in done.parts if x.graph]
+        return "\n".join([f"{heading}: {names}, which are cut from", *graphs])
     lines = [str(done.problem or "a tile program")]
+    if isinstance(done.planned, StreamKernel):
+        rewrites = done.graph.graph.rewrites if done.graph and len(done.graph.kernels) == 1 else ()
+        lines = [stream_text(done.planned.stream), *rewrites]
     cases = [f"if {as_text(variant.guard)}: " for variant in done.variants[:-1]]
     cases.append("otherwise: " if cases else "")
     plans = (f"{case}{variant.plan}" for case, variant in zip(cases, done.variants, strict=True))

@@ -12,9 +12,9 @@ from ..driver.passes import PASSES
 from ..ir import collect
 from ..plan import requested_fields
 from ..planner.search import ranked_plans
-from ..planner.variants import space_of
+from ..planner.variants import Source, space_of
 from ..problem import Problem
-from ..problem.graph import as_text
+from ..problem.problem import as_text
 from ..tile_ir.ops import Dot, is_tile, shape
 from ..transform.blocked_layout import SPREADS, BlockedLayout
 from ..transform.channels import Channel, channels_of
@@ -30,7 +30,11 @@ _RIVALS = 3
 class Anatomy:
     source: tirx.PrimFunc
     program: tirx.PrimFunc
-    problem: Problem | None
+    planned: Source | None
+
+    @property
+    def problem(self) -> Problem | None:
+        return self.planned if isinstance(self.planned, Problem) else None
 
     @cached_property
     def stages(self) -> dict[str, tirx.PrimFunc]:
@@ -81,7 +85,8 @@ class Anatomy:
 
     def _reasons(self) -> Iterator[str]:
         # A user's program carries the whole plan by now, and its source only what they fixed.
-        source, fixed = self.problem or self.program, requested_fields(self.source)
+        is_users = isinstance(self.planned, tirx.PrimFunc | None)
+        source, fixed = self.program if is_users else self.planned, requested_fields(self.source)
         given = f" with the given {', '.join(fixed)}" if fixed else ""
         yield f"Of the legal plans{given}, the cost model expects it to take least time:"
         for rival in ranked_plans(

@@ -8,7 +8,7 @@ from tvm import ir, tirx
 
 from ..ir import proves, simplify
 from ..ir.rewrite import operations
-from ..problem.graph import as_text
+from ..problem.problem import as_text
 from ..tile_ir.addressing import gathered_by_threads, tma_refusal
 from ..tile_ir.ops import Dot, Elementwise, Load, Store, TileOp, shape, tile_ops
 from ..tile_ir.program import Program

@@ -6,8 +6,10 @@ from tvm import tirx
 
 from ..errors import ScheduleError, Unsupported
 from ..plan import PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE, Plan, requested_fields
+from ..planner.blocked import asks_for_roles
+from ..planner.graphs import one_kernel_of
 from ..planner.search import ranked_plans
-from ..planner.variants import space_of
+from ..planner.variants import Source, space_of
 from ..problem import Problem, recognise_any
 from .fields import Fields, fields_of, loose_ends
 from .state import State
@@ -73,7 +75,10 @@ def _oriented(state: State, rows: str, arch: str) -> tuple[float, Fields, Plan]:
         raise Refusal(f"the function's plan has swap={given['swap']}")
     fields = fields_of(state, rows, arch, given)
     fields |= {} if state.nest.is_row_kernel else {"swap": rows == "n"}
-    *_, cost, _, plan = ranked_plans(space_of(problem, arch, {}, fields), fields, 1)[0]
+    source: Source = problem
+    if state.nest.is_row_kernel and not asks_for_roles(fields):
+        source, _ = one_kernel_of(problem.func.without_attr(PLAN_ATTRIBUTE), arch)
+    *_, cost, _, plan = ranked_plans(space_of(source, arch, {}, fields), fields, 1)[0]
     for tensor in state.graph.tensors.values():
         if tensor.is_stored and tensor.kind == "tma" and not plan.store_stages:
             raise ScheduleError(

@@ -7,7 +7,7 @@ from tvm import ir, tirx
 
 from ..ir import collect
 from ..problem import Problem, ProblemAxis
-from ..problem.graph import as_text
+from ..problem.problem import as_text
 from ..tiling.row_kernels import Folded
 from ..tiling.views import Views
 from .loops import Extent, Nest, plain

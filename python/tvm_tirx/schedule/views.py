@@ -14,7 +14,7 @@ from ..errors import DescriptorError, ScheduleError, Unsupported
 from ..plan import PLAN_ATTRIBUTE, SCHEDULE_ATTRIBUTE, Plan, requested_fields
 from ..planner.variants import plan_variants
 from ..problem import recognise_any
-from ..problem.graph import as_text
+from ..problem.problem import as_text
 from ..target import TargetLike, architecture
 from .automatic import steps_of
 from .loops import WITHIN_TILE, Extent, LoopRole, divided

@@ -1,13 +1,30 @@
-"""Sigmoids in five instructions, for outputs too narrow to show their last few bits."""
+"""Quicker sigmoids and exponentials, for outputs too narrow to show their last few bits."""
 
 import math
+from collections.abc import Iterable
 
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..ir import shared
 from ..tile_ir.ops import Exp2, Reciprocal
 
 _HEADROOM_BITS = 24  # which reach from the least normal float32 to below the least subnormal one
+
+
+def are_narrow_floats(tensors: Iterable[tirx.Buffer]) -> bool:
+    return all(x.dtype.bits <= 16 and "float" in str(x.dtype) for x in tensors)
+
+
+def with_quick_exponentials(value: ir.Expr) -> ir.Expr:
+    """In three instructions, as the square of `exp(x / 2)`, so that small results are kept."""
+
+    def exponential(call: ir.Call) -> ir.Expr:
+        if not _calls(call, "exp"):
+            return call
+        return shared(lambda x: tirx.Mul(x, x), Exp2(call.args[0] * (math.log2(math.e) / 2)).call())
+
+    return tvm_ffi.structural_map(value, (ir.Call, exponential))
 
 
 def with_quick_sigmoids(value: ir.Expr) -> ir.Expr:

@@ -12,7 +12,7 @@ from ..arithmetic.number_formats import HALVES
 from ..ir import Code, collect, constant, substitute, variables
 from ..problem import Contraction, Output, Problem
 from ..tile_ir.ops import Reduce, Store, elementwise
-from .activations import with_quick_sigmoids
+from .activations import are_narrow_floats, with_quick_sigmoids
 from .grid import Tiling
 from .views import MatrixView, Views
 
@@ -51,7 +51,7 @@ class _EpilogueWriter:
         for contraction, tile in self.results.items():
             if value.same_as(contraction.result):
                 return tile
-        if all(_is_narrow_float(out.target.buffer) for out in self.problem.outputs):
+        if are_narrow_floats(out.target.buffer for out in self.problem.outputs):
             value = with_quick_sigmoids(value)
         tile = self.tiling.new_tile(f"{name}_tile", value.ty.dtype)
         self.code.extend([tirx.AllocBuffer(tile), elementwise(tile, partial(self._element, value))])
@@ -109,10 +109,6 @@ class _EpilogueWriter:
         values |= {contraction.result: tile[i, j] for contraction, tile in self.results.items()}
         values |= {result: tile[i, j].astype(result.ty) for result, tile in self.steps.items()}
         return substitute(value, values)
-
-
-def _is_narrow_float(tensor: tirx.Buffer) -> bool:
-    return bool(tensor.dtype.bits <= 16 and "float" in str(tensor.dtype))
 
 
 def unrounded(value: ir.Expr) -> ir.Expr:

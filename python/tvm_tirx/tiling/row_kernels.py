@@ -1,4 +1,4 @@
-"""Write a row kernel as a tile program, under a plan.
+"""Write a row kernel as a tile program, under a plan with roles.
 
 For a softmax, it writes:
 
@@ -7,8 +7,7 @@ For a softmax, it writes:
     row_max = max(running, axis=1)                           # and the sum likewise
     for step in range(...): store(Y, [m * 8, step], exp(x[:, step] - row_max) / row_sum)
 
-Each pass goes along the rows in steps, so that few values are in registers at once. In the blocked
-layout one step usually takes the whole tile, which then stays in registers.
+Each pass goes along the rows in steps, so that few values are in registers at once.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ from ..errors import Unsupported
 from ..ir import Code, constant, proves, seq, serial, substitute, variables
 from ..plan import FOLDS, Plan
 from ..problem import Access, Problem, ProblemAxis, Read
-from ..problem.graph import EpilogueStep
+from ..problem.problem import EpilogueStep
 from ..tile_ir.ops import COMBINERS, Reduce, elementwise, new_tile, tile_like
 from .epilogue import unrounded
 from .grid import Tiling
@@ -81,7 +80,7 @@ def row_kernel_program(problem: Problem, plan: Plan) -> tirx.PrimFunc:
     tiling = Tiling(problem, plan, folded.rows, folded.columns, fold=folded.fold)
     writer = _RowWriter(folded, tiling)
     body = seq(
-        None if plan.threads else map(writer.stage, problem.reads),
+        map(writer.stage, problem.reads),
         map(writer.reduce, problem.steps),
         writer.outputs(),
     )
@@ -103,8 +102,7 @@ class _RowWriter:
     def stage(self, read: Read) -> Code:
         """Load an input's whole tile, unless each step is to read its own part of the tensor."""
         folded, plan, side = self.folded, self.tiling.plan, self.folded.side(read)
-        is_direct = self.steps > 1 if plan.threads else plan.copy_kind(side).copy == "none"
-        if is_direct or read in self.staged:
+        if plan.copy_kind(side).copy == "none":
             return None
         self.views.append(view := folded.view(read.access))
         tile = new_tile(f"{view.name}_tile", *folded.size(view, plan), view.tensor.dtype)
@@ -112,7 +110,7 @@ class _RowWriter:
         load = view.load(tile, starts, constant(0), constant(0))
         order = 1 if view.axes[-1] is folded.columns else -1
         self.staged[read] = lambda i, j: tile[(i if side == "a" else i % folded.fold, j)[::order]]
-        return tirx.AllocBuffer(tile), load if plan.threads else self.tiling.hinted(load, side)
+        return tirx.AllocBuffer(tile), self.tiling.hinted(load, side)
 
     def reduce(self, step: EpilogueStep) -> Iterator[Code]:
         dtype = "int32" if "int" in str(step.result.ty) else "float32"
@@ -173,7 +171,7 @@ class _RowWriter:
         problem, tiling, fold = self.folded.problem, self.tiling, self.folded.fold
         held: dict[ir.Var, tirx.Buffer] = {}
         reads = [read for read in problem.reads if read.result in variables(formulas)]
-        fetch = list(map(self.stage, reads))
+        fetch: list[Code] = []
         for read in (read for read in reads if read in self.staged):
             held[read.result] = tile = self._new_tile(read.result.name, read.result.ty.dtype)
             element = partial(self._staged_element, read, first)

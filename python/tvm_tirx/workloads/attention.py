@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 
 from .. import tile
 from ..backend.cuda.hardware import mma_depth
-from ..backend.cuda.warps import has_tensor_memory
+from ..planner.streams.tiles import chain_tile
 from ..target import TargetLike, architecture, device_target
 
 _MMA_DEPTH = mma_depth("sm_90a", "float16", "float16")
@@ -25,16 +25,27 @@ def attention(
     scale: float | None = None,
     block: tuple[int, int] | None = None,
     target: TargetLike | None = None,
+    *,
+    window: int | None = None,
+    soft_cap: float | None = None,
 ) -> tirx.PrimFunc:
     """`out = softmax(q @ k.T * scale) @ v`, on tensors of (batch, heads, length, `head_size`).
 
     `k` and `v` may have fewer heads, each serving a run of the queries' heads. If `causal`, query
-    `i` sees keys 0 to `i`. `block` is the queries and the keys of one step. By default it suits
+    `i` sees keys 0 to `i`, or with a `window` only so many of the last. With a `soft_cap`, a scaled
+    score `x` counts as `soft_cap * tanh(x / soft_cap)`. `block` is the queries and the keys of one step. By default it suits
     `target`, or else this machine's GPU, or else any.
     """
     scale = head_size**-0.5 if scale is None else scale
     if not math.isfinite(scale):
         raise ValueError(f"scale must be finite, not {scale}")
+    if window is not None and not (causal and window > 0):
+        raise ValueError(f"a window needs causal=True and at least one key, not {window}")
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(f"soft_cap must be positive and finite, not {soft_cap}")
+    capped_scale, scale = (
+        (float(np.float32(scale / soft_cap)), soft_cap) if soft_cap else (1, scale)
+    )
     # A positive scale keeps the scores' order, so it can wait for the exponent's multiply-add.
     scale_waits = scale > _LEAST_LATE_SCALE
     early_scale = float(np.float32(scale))
@@ -50,6 +61,7 @@ def attention(
     )
 
     def scaled_early(scores: Any) -> Any:
+        scores = tile.tanh(scores * capped_scale) if soft_cap else scores
         return scores if scale_waits else scores * early_scale
 
     def factor_for(exponent: Any) -> Any:
@@ -80,13 +92,22 @@ def attention(
                     row_max = tile.full((rows,), _LOWEST, "float32")
                     row_sum = tile.zeros((rows,), "float32")
                     total = tile.zeros((rows, width), "float32")
-                    for n in range(T.ceildiv(seen_by_any, columns)):
+                    start = T.max(first + 1 - window, 0) // columns if window else 0
+                    for n in range(start, T.ceildiv(seen_by_any, columns)):
                         key = tile.load(k, [b, key_head, n * columns, 0], (columns, width))
                         value = tile.load(v, [b, key_head, n * columns, 0], (columns, width))
                         scores = scaled_early(tile.dot(query, key.T))
                         if (n + 1) * columns > seen_by_all:
                             visible = tile.arange(columns)[None, :] < (seen - n * columns)[:, None]
                             scores = tile.where(visible, scores, -math.inf)
+                        if n * columns < first + rows - window if window else False:
+                            lag = (
+                                first
+                                + tile.arange(rows)[:, None]
+                                - n * columns
+                                - tile.arange(columns)
+                            )
+                            scores = tile.where(lag < (window or 0), scores, -math.inf)
                         best = tile.max(scores, 1)
                         new_max = tile.maximum(row_max, best * factor_for(best * to_base_two))
                         probs = tile.exp2(scores * factor_for(new_max)[:, None] - new_max[:, None])
@@ -104,9 +125,4 @@ def _block(head_size: int, target: TargetLike | None) -> tuple[int, int]:
     """The queries and keys of a step, as many as tensor memory or Hopper's registers hold."""
     if head_size % 8:  # Threads copy such heads, and need registers and shared memory of their own.
         return 128, 64 if head_size < 128 else 32
-    if head_size > 128:
-        return 128, 64
-    if target is None or has_tensor_memory(architecture(target)):
-        return 128, 128
-    # A small head has more softmax to each product, so a third consumer finds work.
-    return (192, 128) if head_size <= 64 else (128, 176)
+    return chain_tile(head_size, "sm_100a" if target is None else architecture(target))

@@ -83,10 +83,12 @@ def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
 
 
 def _check_gain(product: ProductShape) -> None:
-    """Refuse what the fallback does more quickly."""
+    """Refuse what threads do more quickly."""
     is_tiny = product.k < FEWEST_TERMS or product.m * product.n * product.k < _LEAST_MACS_IN_PARTS
     if product.scheme.in_parts and is_tiny:
         raise Unsupported("its float32 matrices are too small to gain from the tensor cores")
+    if product.scheme.in_parts and min(product.m, product.n) == 1:
+        raise Unsupported("reading float32 values for one vector is quicker than splitting them")
     for side, other_rows in ("a", product.n), ("b", product.m):
         if other_rows == 1 and product.copies(side) == [REPACK]:
             raise Unsupported("TMA cannot address the matrix, and one vector is not worth a repack")

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from tvm.ir import Expr, Var
 from tvm.tirx import Add, Buffer, PrimFunc, Sub
 
+from ..ir import variables
+
 
 @dataclass(frozen=True, eq=False)
 class ProblemAxis:
@@ -249,6 +251,16 @@ class Problem:
     def space(self) -> dict[str, ProblemAxis]:
         """The axes, outermost first, by the names that a schedule gives them."""
         return {f"b{i}": axis for i, axis in enumerate(self.batch)} | {"m": self.m, "n": self.n}
+
+    @property
+    def tensors(self) -> set[Var]:
+        """All that it reads, among other variables."""
+        formulas = [x.value for x in (*self.outputs, *self.steps)]
+        for c in self.contractions:
+            groups = c.prologue.groups.values() if c.prologue else ()
+            formulas += [x.value for x in (c.a_scale, c.b_scale, c.prologue, *groups) if x]
+            formulas += [x.buffer for x in (c.a, c.b, c.sparsity and c.sparsity.positions) if x]
+        return variables(formulas)
 
     def __str__(self) -> str:
         space = ", ".join(map(str, self.space.values()))

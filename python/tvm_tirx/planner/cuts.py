@@ -1,0 +1,199 @@
+"""Cuts a graph into kernels, by the cost model.
+
+Each stage and output starts as a kernel of its own. Then the kernels are merged whose merging saves
+most, until no merging saves anything. So the order of the source's loop nests plays no part.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
+from itertools import combinations
+from math import inf
+from typing import NamedTuple
+
+from ..errors import Unsupported
+from ..problem import Problem
+from ..problem.graph.online import online
+from ..problem.graph.operands import sides_of, with_operands
+from ..problem.graph.products import as_product
+from ..problem.graph.stages import Graph, Output, Stage, count_of, loads_in, stages_in
+from ..problem.graph.streams import Stream, as_streams
+from ..problem.value import Sum
+from .machines import machine_of
+from .products.describe import describe
+from .streams.cost import moved_bytes
+from .streams.divide import kernels_of
+from .work import ceil_div
+
+type Node = Stage | Output
+type Group = frozenset[Node]
+
+_MMA_SHARE, _TILE_US = (
+    0.85,
+    0.4,
+)  # what a product reaches of the tensor cores' rate, and a tile's least time
+_PARTS = 6  # the dots of a float32 product
+_MOST_SUMS = 2  # of one product's kernel, before its tiles must be narrower
+_LEAST_SIDE = 64  # of a product that threads had better take through shared memory
+
+
+class Way(NamedTuple):
+    """To run a group of stages."""
+
+    microseconds: float
+    kernels: list[Problem] | list[Stream]
+
+
+def rewritten(graph: Graph, arch: str) -> Graph:
+    """The graph with every rewrite that it can be cut after."""
+
+    def is_product(stage: Stage) -> bool:
+        return _product(graph, {stage}, [(stage.element, stage.element)], arch) is not None
+
+    return with_operands(online(graph), is_product)
+
+
+def cut(graph: Graph, arch: str, has_chains: bool, is_one: bool) -> list[Problem | Stream]:
+    """The kernels, in an order in which they can run.
+
+    With `has_chains`, a stream may have dots. With `is_one`, there must be only one kernel.
+    """
+    cutter = _Cutter(graph, arch, has_chains, may_divide=not is_one)
+    groups = [frozenset(cutter.nodes)] if is_one else [frozenset([x]) for x in cutter.nodes]
+    while (better := cutter.merged(groups)) is not None:
+        groups = better
+    for group in groups:
+        cutter.check(group)
+    return [kernel for group in cutter.ordered(groups) for kernel in cutter.way(group).kernels]
+
+
+class _Cutter:
+    def __init__(self, graph: Graph, arch: str, has_chains: bool, may_divide: bool) -> None:
+        self.graph, self.arch, self.has_chains, self.may_divide = (
+            graph,
+            arch,
+            has_chains,
+            may_divide,
+        )
+        self.nodes: list[Node] = [*graph.stages, *graph.outputs]
+        values = {x: x.value if isinstance(x, Stage) else x[1] for x in self.nodes}
+        self.readers: dict[object, list[Node]] = defaultdict(list)
+        for node, value in values.items():
+            for tensor in dict.fromkeys(load.tensor for load in loads_in(value)):
+                self.readers[tensor].append(node)
+        self.earlier: dict[Node, list[Node]] = {x: [*stages_in(values[x])] for x in self.nodes}
+        for output in graph.outputs:  # What reads a parameter comes before what overwrites it.
+            self.earlier[output] += [
+                x for x in self.readers[output[0].tensor] if isinstance(x, Stage)
+            ]
+        self.way = cache(self._best_way)
+
+    def merged(self, groups: list[Group]) -> list[Group] | None:
+        gains = {
+            x: self._time(x) - self._time([frozenset().union(*x)]) for x in self._choices(groups)
+        }
+        for choice in sorted(
+            (x for x in gains if gains[x] > 0), key=gains.__getitem__, reverse=True
+        ):
+            result = [frozenset().union(*choice), *(x for x in groups if x not in choice)]
+            with suppress(CycleError):
+                return self.ordered(result)
+        return None
+
+    def ordered(self, groups: list[Group]) -> list[Group]:
+        homes = {node: group for group in groups for node in group}
+        before: dict[Group, dict[Group, None]] = {homes[node]: {} for node in self.nodes}
+        for node in self.nodes:
+            before[homes[node]] |= {
+                homes[x]: None for x in self.earlier[node] if x not in homes[node]
+            }
+        return list(TopologicalSorter(before).static_order())
+
+    def check(self, group: Group) -> None:
+        way = self.way(group)
+        if not way.kernels:
+            raise Unsupported("its graph, or a part of it, fits no one kernel")
+        for stage in (
+            x for x in group if isinstance(x, Stage) and not isinstance(way.kernels[0], Problem)
+        ):
+            if (
+                not any(x.dots for x in way.kernels)
+                and (sides := sides_of(stage.value))
+                and isinstance(stage.value, Sum)
+            ):  # type: ignore[union-attr]
+                a, b = (frozenset().union(*(x.loops for x in side)) for side in sides)
+                if (
+                    min(map(count_of, (a - b, b - a, stage.value.over))) >= _LEAST_SIDE
+                    and len(stage.value.over) == 1
+                ):
+                    raise Unsupported(
+                        f"the tensor cores cannot take its large product in {stage.dtype}"
+                    )
+
+    def _time(self, groups: Iterable[Group]) -> float:
+        return sum(min(self.way(group).microseconds, 1e30) for group in groups)
+
+    def _choices(self, groups: list[Group]) -> Iterator[tuple[Group, ...]]:
+        """Any two that share a tensor, all that share one, and all."""
+        homes = {node: group for group in groups for node in group}
+        for tensor, readers in self.readers.items():
+            sharing = tuple(dict.fromkeys(homes[x] for x in [tensor, *readers] if x in homes))
+            yield from combinations(sharing[:8], 2)
+            yield from [sharing] * (len(sharing) > 2)
+        yield from [tuple(groups)] * (len(groups) > 1)
+
+    def _best_way(self, group: Group) -> Way:
+        members = {node for node in group if isinstance(node, Stage)}
+        outputs = [
+            (node.element, node.element) if isinstance(node, Stage) else node
+            for node in self.nodes
+            if node in group
+            and not (isinstance(node, Stage) and group.issuperset(self.readers[node]))
+        ]
+        ways = [_product(self.graph, members, outputs, self.arch) or Way(inf, [])]
+        with suppress(Unsupported):
+            for stream in as_streams(self.graph, members, outputs):
+                if not stream.dots or (self.has_chains and not ways[0].kernels):
+                    with suppress(Unsupported):
+                        ways.append(
+                            Way(
+                                *kernels_of(
+                                    stream, self.arch, self.graph.table if self.may_divide else None
+                                )
+                            )
+                        )
+        return min(ways, key=lambda way: way.microseconds)
+
+
+def _product(graph: Graph, members: set[Stage], outputs: list[Output], arch: str) -> Way | None:
+    if not any(isinstance(stage.value, Sum) and sides_of(stage.value) for stage in members):
+        return None
+    try:
+        shape = describe(problem := as_product(graph, members, outputs), arch, {})
+    except Unsupported:
+        return None
+    machine, values = (
+        machine_of(arch),
+        [*(x.value for x in members), *(x for y in outputs for x in y)],
+    )
+    stored = {target.tensor for target, _ in outputs}
+    accesses = {
+        x
+        for value in values
+        for x in loads_in(value)
+        if x.tensor not in members or x.tensor in stored
+    }
+    sums = [x for x in members if isinstance(x.value, Sum)]
+    macs = sum(count_of([*x.axes, *x.value.over]) for x in sums) * (
+        _PARTS if shape.scheme.in_parts else 1
+    )  # type: ignore[attr-defined]
+    macs *= max(len(problem.contractions) / _MOST_SUMS, 1)
+    tiles = ceil_div(count_of(outputs[0][0].loops), min(shape.m, 128) * min(shape.n, 256))
+    times = (
+        macs / (machine.macs * _MMA_SHARE) / machine.sms,
+        tiles * _TILE_US / machine.sms,
+        moved_bytes(accesses) / machine.dram_bytes,
+    )
+    return Way(machine.launch + _TILE_US + machine.sharing(*times), [problem])

@@ -1,0 +1,90 @@
+"""The tile programs of one stream: for each class of a symbolic row's length, and for a plan."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from tvm import ir, tirx
+
+from ...problem.emit import size_of
+from ...problem.graph.streams import Stream
+from ...problem.index import Loop
+from ...tiling.streams import Tiles, stream_program
+from ..search import NoPlan
+from ..work import Fields, Sizes, ceil_div, estimate
+from .tiles import Tiler
+
+_CLASSES = 256, 1024, 4096  # the most elements of a symbolic row that a kernel keeps whole
+
+
+class Tiled(NamedTuple):
+    """A program, with the fields of a plan that describe its tiles."""
+
+    program: tirx.PrimFunc
+    fields: Fields
+
+
+@dataclass(frozen=True, eq=False)
+class StreamKernel:
+    """`func` has its parameters and attributes."""
+
+    func: tirx.PrimFunc
+    stream: Stream
+    limit: int = 0  # of the length of its symbolic row, if any
+
+    @cached_property
+    def symbolic_row(self) -> Loop | None:
+        rows = [
+            x for x in self.stream.columns if x in self.stream.bound and x.extent.constant is None
+        ]
+        return rows[0] if len(rows) == 1 and not (self.stream.dots or self.stream.part) else None
+
+    def classes(self, arch: str) -> Iterator[tuple[ir.Expr, "StreamKernel"]]:
+        """Each with the condition on which it runs, unless an earlier one does."""
+        if (row := self.symbolic_row) and not Tiler(self.stream, arch).is_turned:
+            yield from ((size_of(row.extent) <= x, replace(self, limit=x)) for x in _CLASSES)
+        yield tirx.const(True), self
+
+    def at(self, sizes: Sizes, arch: str) -> "StreamKernel":
+        """The one that serves the example sizes."""
+        if self.limit or not (row := self.symbolic_row):
+            return self
+        length = estimate(size_of(row.extent), sizes, _CLASSES[-1] + 1)
+        return next(x for _, x in self.classes(arch) if not x.limit or length <= x.limit)
+
+    def tiled(self, arch: str, fixed: Fields) -> Tiled:
+        limits = {self.symbolic_row: self.limit} if self.limit and self.symbolic_row else {}
+        tiler = Tiler(self.stream, arch, limits)
+        tiler = replace(tiler, cluster=fixed.get("split_k", tiler.cluster))
+        main = max(self.stream.columns, key=tiler.length, default=None)
+        tiles = tiler.tiles if self.stream.dots else _as_asked(tiler, main, fixed)
+        width = tiles.widths[main] if main else 1
+        span = tiles.span if tiles.spread is main and main else main.extent.constant if main else 1
+        fields = {"tile_m": tiles.height, "tile_n": min(span or width, 2**31 - 1), "tile_k": width}
+        return Tiled(stream_program(self.func, self.stream, tiles), fields)
+
+
+def _as_asked(tiler: Tiler, main: Loop | None, fixed: Fields) -> Tiles:
+    """`tile_m` rows take `tile_n` columns, in steps of `tile_k`. Reduced rows are taken whole."""
+    tiles = replace(tiler.tiles, height=fixed.get("tile_m", tiler.tiles.height))
+    if main is None or not fixed.keys() & {"tile_n", "tile_k"}:
+        return tiles
+    if main in tiler.stream.bound or len(tiler.stream.columns) > 1:
+        span, width = 0, fixed.get("tile_k", tiles.widths[main])
+    else:
+        width = fixed.get("tile_k", fixed.get("tile_n"))
+        span = fixed.get("tile_n", ceil_div(tiles.span or tiles.widths[main], width) * width)
+        if span % width:
+            raise NoPlan(f"tile_n={span} must be a multiple of a step's {width} columns")
+    whole = tiles.whole - {main} | (
+        {main} if not span and width >= (main.extent.constant or 2**31) else set()
+    )
+    return Tiles(
+        tiles.rows,
+        tiles.height,
+        {**tiles.widths, main: width},
+        frozenset(whole),
+        main if span else None,
+        span,
+    )
