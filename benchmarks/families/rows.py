@@ -341,6 +341,18 @@ def concatenate(m, n):
     return _case(define, lambda x, y: torch.cat([x, y], 1), (m, n), (m, 64))
 
 
+@_image
+def pad(images, channels, side):
+    def define(x):
+        def element(b, c, i, j):
+            is_inside = tirx.all(i >= 1, i <= side, j >= 1, j <= side)
+            return tirx.if_then_else(is_inside, x[b, c, i - 1, j - 1], tirx.const(0, DTYPE))
+
+        return rounded((images, channels, side + 2, side + 2), element)
+
+    return _case(define, lambda x: functional.pad(x, [1] * 4), (images, channels, side, side))
+
+
 @_matrix
 def embedding(m, n):
     def define(table, ids):

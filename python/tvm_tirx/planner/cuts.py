@@ -115,22 +115,9 @@ class _Cutter:
         way = self.way(group)
         if not way.kernels:
             raise Unsupported("its graph, or a part of it, fits no one kernel")
-        for stage in (
-            x for x in group if isinstance(x, Stage) and not isinstance(way.kernels[0], Problem)
-        ):
-            if (
-                not any(x.dots for x in way.kernels)
-                and (sides := sides_of(stage.value))
-                and isinstance(stage.value, Sum)
-            ):  # type: ignore[union-attr]
-                a, b = (frozenset().union(*(x.loops for x in side)) for side in sides)
-                if (
-                    min(map(count_of, (a - b, b - a, stage.value.over))) >= _LEAST_SIDE
-                    and len(stage.value.over) == 1
-                ):
-                    raise Unsupported(
-                        f"the tensor cores cannot take its large product in {stage.dtype}"
-                    )
+        is_by_threads = all(isinstance(x, Stream) and not x.dots for x in way.kernels)
+        for stage in filter(_is_large_product, group) if is_by_threads else ():
+            raise Unsupported(f"the tensor cores cannot take the large product for {stage}")
 
     def _time(self, groups: Iterable[Group]) -> float:
         return sum(min(self.way(group).microseconds, 1e30) for group in groups)
@@ -153,47 +140,43 @@ class _Cutter:
             and not (isinstance(node, Stage) and group.issuperset(self.readers[node]))
         ]
         ways = [_product(self.graph, members, outputs, self.arch) or Way(inf, [])]
-        with suppress(Unsupported):
-            for stream in as_streams(self.graph, members, outputs):
-                if not stream.dots or (self.has_chains and not ways[0].kernels):
-                    with suppress(Unsupported):
-                        ways.append(
-                            Way(
-                                *kernels_of(
-                                    stream, self.arch, self.graph.table if self.may_divide else None
-                                )
-                            )
-                        )
+        table = self.graph.table if self.may_divide else None
+        for stream in _streams(self.graph, members, outputs):
+            if not stream.dots or (self.has_chains and not ways[0].kernels):
+                with suppress(Unsupported):
+                    ways.append(Way(*kernels_of(stream, self.arch, table)))
         return min(ways, key=lambda way: way.microseconds)
 
 
+def _streams(graph: Graph, members: set[Stage], outputs: list[Output]) -> Iterator[Stream]:
+    with suppress(Unsupported):
+        yield from as_streams(graph, members, outputs)
+
+
+def _is_large_product(node: Node) -> bool:
+    total = node.value if isinstance(node, Stage) else None
+    if not (isinstance(total, Sum) and len(total.over) == 1 and (sides := sides_of(total))):
+        return False
+    a, b = (frozenset().union(*(x.loops for x in side)) for side in sides)
+    return min(map(count_of, (a - b, b - a, total.over))) >= _LEAST_SIDE
+
+
 def _product(graph: Graph, members: set[Stage], outputs: list[Output], arch: str) -> Way | None:
-    if not any(isinstance(stage.value, Sum) and sides_of(stage.value) for stage in members):
+    sums = [(x.axes, x.value) for x in members if isinstance(x.value, Sum)]
+    if not any(sides_of(total) for _, total in sums):
         return None
     try:
         shape = describe(problem := as_product(graph, members, outputs), arch, {})
     except Unsupported:
         return None
-    machine, values = (
-        machine_of(arch),
-        [*(x.value for x in members), *(x for y in outputs for x in y)],
-    )
-    stored = {target.tensor for target, _ in outputs}
-    accesses = {
-        x
-        for value in values
-        for x in loads_in(value)
-        if x.tensor not in members or x.tensor in stored
-    }
-    sums = [x for x in members if isinstance(x.value, Sum)]
-    macs = sum(count_of([*x.axes, *x.value.over]) for x in sums) * (
-        _PARTS if shape.scheme.in_parts else 1
-    )  # type: ignore[attr-defined]
+    values = [*(stage.value for stage in members), *(x for output in outputs for x in output)]
+    inner = members - {target.tensor for target, _ in outputs}
+    accesses = {x for value in values for x in loads_in(value) if x.tensor not in inner}
+    macs = sum(count_of([*axes, *total.over]) for axes, total in sums) / _MMA_SHARE
+    macs *= _PARTS if shape.scheme.in_parts else 1
     macs *= max(len(problem.contractions) / _MOST_SUMS, 1)
     tiles = ceil_div(count_of(outputs[0][0].loops), min(shape.m, 128) * min(shape.n, 256))
-    times = (
-        macs / (machine.macs * _MMA_SHARE) / machine.sms,
-        tiles * _TILE_US / machine.sms,
-        moved_bytes(accesses) / machine.dram_bytes,
-    )
-    return Way(machine.launch + _TILE_US + machine.sharing(*times), [problem])
+    machine = machine_of(arch)
+    busy = (time / machine.sms for time in (macs / machine.macs, tiles * _TILE_US))
+    running = machine.sharing(*busy, moved_bytes(accesses) / machine.dram_bytes)
+    return Way(machine.launch + _TILE_US + running, [problem])

@@ -33,8 +33,8 @@ def attention(
 
     `k` and `v` may have fewer heads, each serving a run of the queries' heads. If `causal`, query
     `i` sees keys 0 to `i`, or with a `window` only so many of the last. With a `soft_cap`, a scaled
-    score `x` counts as `soft_cap * tanh(x / soft_cap)`. `block` is the queries and the keys of one step. By default it suits
-    `target`, or else this machine's GPU, or else any.
+    score `x` counts as `soft_cap * tanh(x / soft_cap)`. `block` is the queries and the keys of one
+    step. By default it suits `target`, or else this machine's GPU, or else any.
     """
     scale = head_size**-0.5 if scale is None else scale
     if not math.isfinite(scale):

@@ -1,1 +1,5 @@
-"""Plans a `Stream`: `tiles.py` cuts its loops, `cost.py` times it, and `divide.py` shares long rows."""
+"""Plans a `Stream`.
+
+`shape.py` says how its tensors lie, `tiles.py` cuts its loops, `cost.py` times it, `divide.py`
+shares its long rows among work items, and `variants.py` gives its programs.
+"""

@@ -12,15 +12,18 @@ from ...problem.graph.streams import Dot
 from ...problem.index import Loop
 from ...problem.value import Apply, Element, Gather, Reduction, Value
 from ...tile_ir.tensors import SECTOR_BYTES
+from ...tiling.streams import Tiles
 from ..machines import machine_of
 from ..work import ceil_div
-from .tiles import Tiler, step_along
+from .shape import StreamShape, step_along
+from .tiles import tiles_of
 
-_CALL_INSTRUCTIONS = 8
+_CALL_INSTRUCTIONS, _SHUFFLE_INSTRUCTIONS = 8, 100  # of an element, and of a row's threads
 _MMA_SHARE = 0.8  # of the tensor cores' rate that a chain of dots reaches
 _SM_BYTES = 80e3  # that one SM loads in a microsecond
 _LOAD, _DOT_STEP, _TAP = 0.6, 0.15, 0.06  # microseconds, of one step that waits for each of those
 _CTAS, _CTA_ELEMENTS = 4, 4096  # of one SM, and the least of a row that is one CTA's of a cluster
+_SHORT = 64  # An axis no longer, if it has digits, is scattered.
 _LATE_READ = 0.5  # the share of a long row's later reads that miss L2
 
 
@@ -34,12 +37,12 @@ def moved_bytes(accesses: Iterable[Element | Gather]) -> float:
     return sum(sizes.values())
 
 
-def estimate_stream_us(tiler: Tiler) -> float:
-    stream, tiles, machine = tiler.stream, tiler.tiles, machine_of(tiler.arch)
-    item, items = _Item(tiler), tiler.items(tiles)
+def estimate_stream_us(shape: StreamShape) -> float:
+    stream, tiles, machine = shape.stream, tiles_of(shape), machine_of(shape.arch)
+    item, items = _Item(shape, tiles), shape.items(tiles)
     widest = max((tiles.widths[x] for x in tiles.whole & stream.bound), default=1)
     cluster = 1 if stream.dots else widest * tiles.height // _CTA_ELEMENTS
-    cluster = max(min(cluster, tiler.cluster), 1)
+    cluster = max(min(cluster, shape.cluster), 1)
     busy = ceil_div(items * cluster, machine.sms) / cluster
     busy *= machine.together(
         item.macs / (machine.macs * _MMA_SHARE),
@@ -56,8 +59,8 @@ def estimate_stream_us(tiler: Tiler) -> float:
 class _Item:
     """The work of one work item. `reread_bytes` are those of all."""
 
-    def __init__(self, tiler: Tiler) -> None:
-        self.tiler, self.stream, self.tiles = tiler, tiler.stream, tiler.tiles
+    def __init__(self, shape: StreamShape, tiles: Tiles) -> None:
+        self.shape, self.stream, self.tiles = shape, shape.stream, tiles
         self.columns = {dot.across: dot.column for dot in self.stream.dots}
         self.macs = self.instructions = self.loaded_bytes = self.reread_bytes = self.waits = 0.0
         self.seen, self.is_storing = set[Value](), False
@@ -74,7 +77,7 @@ class _Item:
         nodes = self._nodes(roots, () if self.is_storing else roots)
         steps = {x: self._length(x) // widths[x] for x in widths if x not in self.tiles.whole}
         for node in nodes:
-            times = steps.get(stream.column_of(node), 1)  # type: ignore[arg-type]
+            times = prod(steps.get(loop, 1) for loop in node.loops)
             if node not in self.seen or stream.column_of(node) in steps:
                 self._add(node, 1)
                 is_large = node.loops >= set(self.tiles.rows) and not stream.dots
@@ -106,7 +109,7 @@ class _Item:
     def _length(self, loop: Loop) -> int:
         """How much of it the item takes, in whole tiles."""
         loop, tiles = self.columns.get(loop, loop), self.tiles
-        size = tiles.span if self.is_storing and loop is tiles.spread else self.tiler.length(loop)
+        size = tiles.span if self.is_storing and loop is tiles.spread else self.shape.length(loop)
         if loop is self.stream.divided and self.stream.part:
             size = ceil_div(size, count_of([self.stream.part]))
         width = tiles.widths.get(loop, 1)
@@ -122,6 +125,8 @@ class _Item:
             self.macs += points * self.tiles.height
         else:
             self.instructions += points * self.tiles.height * _instructions(node)
+            is_by_threads = isinstance(node, Reduction) and node.over[0] in self.tiles.widths
+            self.instructions += is_by_threads * self.tiles.height * _SHUFFLE_INSTRUCTIONS
 
     def _gap(self, load: Element | Gather) -> int:
         """The elements from one to the nearest other of its tile."""
@@ -129,7 +134,8 @@ class _Item:
             return 1
         axes = [x for x in load.loops if self.columns.get(x, x) in self.tiles.widths]
         axes += [x for x in self.tiles.rows[-1:] if x in load.loops and self.tiles.height > 1]
-        return min((abs(step_along(load, axis) or 1) for axis in axes), default=1)
+        steps = ((step_along(load, axis), self._length(axis)) for axis in axes)
+        return min((abs(x or (1 if n > _SHORT else n)) for x, n in steps), default=1)
 
 
 def _instructions(node: Value) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
 from typing import NamedTuple
 
 from tvm import ir, tirx
@@ -10,10 +11,12 @@ from tvm import ir, tirx
 from ...problem.emit import size_of
 from ...problem.graph.streams import Stream
 from ...problem.index import Loop
+from ...tile_ir.tensors import MAX_EXTENT
 from ...tiling.streams import Tiles, stream_program
 from ..search import NoPlan
 from ..work import Fields, Sizes, ceil_div, estimate
-from .tiles import Tiler
+from .shape import LARGE_CLUSTER, StreamShape
+from .tiles import tiles_of
 
 _CLASSES = 256, 1024, 4096  # the most elements of a symbolic row that a kernel keeps whole
 
@@ -42,7 +45,7 @@ class StreamKernel:
 
     def classes(self, arch: str) -> Iterator[tuple[ir.Expr, "StreamKernel"]]:
         """Each with the condition on which it runs, unless an earlier one does."""
-        if (row := self.symbolic_row) and not Tiler(self.stream, arch).is_turned:
+        if (row := self.symbolic_row) and not StreamShape(self.stream, arch).is_turned:
             yield from ((size_of(row.extent) <= x, replace(self, limit=x)) for x in _CLASSES)
         yield tirx.const(True), self
 
@@ -55,36 +58,29 @@ class StreamKernel:
 
     def tiled(self, arch: str, fixed: Fields) -> Tiled:
         limits = {self.symbolic_row: self.limit} if self.limit and self.symbolic_row else {}
-        tiler = Tiler(self.stream, arch, limits)
-        tiler = replace(tiler, cluster=fixed.get("split_k", tiler.cluster))
-        main = max(self.stream.columns, key=tiler.length, default=None)
-        tiles = tiler.tiles if self.stream.dots else _as_asked(tiler, main, fixed)
-        width = tiles.widths[main] if main else 1
-        span = tiles.span if tiles.spread is main and main else main.extent.constant if main else 1
-        fields = {"tile_m": tiles.height, "tile_n": min(span or width, 2**31 - 1), "tile_k": width}
+        shape = StreamShape(self.stream, arch, limits, fixed.get("split_k", LARGE_CLUSTER))
+        main, tiles = max(self.stream.columns, key=shape.length, default=None), tiles_of(shape)
+        if not self.stream.dots:
+            tiles = replace(tiles, height=fixed.get("tile_m", tiles.height))
+            if main and fixed.keys() & {"tile_n", "tile_k"}:
+                tiles = _as_asked(self.stream, tiles, main, fixed)
+        span = width = tiles.widths[main] if main else 1
+        if main:
+            span = tiles.span if tiles.spread is main else main.extent.constant or width
+        fields = {"tile_m": tiles.height, "tile_n": min(span, MAX_EXTENT), "tile_k": width}
         return Tiled(stream_program(self.func, self.stream, tiles), fields)
 
 
-def _as_asked(tiler: Tiler, main: Loop | None, fixed: Fields) -> Tiles:
-    """`tile_m` rows take `tile_n` columns, in steps of `tile_k`. Reduced rows are taken whole."""
-    tiles = replace(tiler.tiles, height=fixed.get("tile_m", tiler.tiles.height))
-    if main is None or not fixed.keys() & {"tile_n", "tile_k"}:
-        return tiles
-    if main in tiler.stream.bound or len(tiler.stream.columns) > 1:
+def _as_asked(stream: Stream, tiles: Tiles, main: Loop, fixed: Fields) -> Tiles:
+    """A work item takes `tile_n` columns, in steps of `tile_k`. Reduced rows are taken whole."""
+    if main in stream.bound or len(stream.columns) > 1:
         span, width = 0, fixed.get("tile_k", tiles.widths[main])
     else:
-        width = fixed.get("tile_k", fixed.get("tile_n"))
+        width = fixed.get("tile_k") or fixed["tile_n"]
         span = fixed.get("tile_n", ceil_div(tiles.span or tiles.widths[main], width) * width)
         if span % width:
             raise NoPlan(f"tile_n={span} must be a multiple of a step's {width} columns")
-    whole = tiles.whole - {main} | (
-        {main} if not span and width >= (main.extent.constant or 2**31) else set()
-    )
-    return Tiles(
-        tiles.rows,
-        tiles.height,
-        {**tiles.widths, main: width},
-        frozenset(whole),
-        main if span else None,
-        span,
-    )
+    is_whole = not span and width >= (main.extent.constant or inf)
+    whole, widths = tiles.whole | {main} if is_whole else tiles.whole - {main}, {main: width}
+    spread = main if span else None
+    return replace(tiles, widths={**tiles.widths, **widths}, whole=whole, spread=spread, span=span)

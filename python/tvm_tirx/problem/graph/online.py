@@ -63,7 +63,7 @@ class _Scaled(NamedTuple):
 
 
 def with_peak(node: Value) -> Value:
-    """Spell a maximum that starts from a number as `online` spells its own, so that they are one."""
+    """Spell a maximum that starts from a number as `online` spells its own, to make them one."""
     match node:
         case Apply(operator=tirx.Max, operands=(start, Maximum() as top)):
             if top.dtype in WIDE_FLOATS and start.number == start.number is not None:

@@ -1,4 +1,4 @@
-"""Orders a stream's reductions into passes along its columns, and divides a pass among work items."""
+"""Orders a stream's reductions into passes along its columns, and divides a pass into parts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -128,7 +128,7 @@ class Stages:
         return tuple(self.loop(f"{prefix}{n}", extent) for n, extent in enumerate(extents))
 
     def read(self, name: str, value: Value, order: Sequence[Loop]) -> Element:
-        """A load of a stage that equals the value. Its axes lie in that `order`, then any others."""
+        """A load of a stage that equals the value. Its axes lie in that `order`."""
         places = {loop: number for number, loop in enumerate(order)}
         loops = sorted(value.loops, key=lambda x: (places.get(x, len(places)), x.rank))
         indices = []
@@ -151,7 +151,7 @@ class Stages:
             value = value.substitute(renamed)
         if (axes, value) not in self._known:
             tensor = self.tensor(name, value.dtype, tuple(axis.extent for axis in axes))
-            self._known[axes, value] = Stage(*vars(tensor).values(), axes, value)
+            self._known[axes, value] = Stage(**vars(tensor), axes=axes, value=value)
         return self._known[axes, value]
 
     def tensor(self, name: str, dtype: str, shape: Indices) -> SymbolicTensor:
@@ -194,7 +194,7 @@ class Graph:
     def rewritten(
         self, rule: Callable[[Stage], Value | None], edit: Callable[[Output], Value] | None = None
     ) -> Graph:
-        """`rule` may give another value for a stage, in terms of its axes, and `edit` for an output.
+        """`rule` may give a stage another value, in terms of its axes, and `edit` an output.
 
         Each sees what the rule has made of the stages before.
         """

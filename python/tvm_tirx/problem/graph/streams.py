@@ -33,7 +33,7 @@ _LEAST_COLUMNS = 16  # of a loop that is split to spare a division
 
 @dataclass(frozen=True, eq=False)
 class Dot(Sum):
-    """The sum of `a * b`, where `b` is a matrix that all rows share, and has `across` for `column`."""
+    """The sum of `a * b`. All rows share the matrix `b`, which has `across` for `column`."""
 
     across: Loop
     column: Loop
@@ -49,7 +49,7 @@ class Dot(Sum):
         return b
 
     def with_children(self, children: tuple[Value, ...]) -> Value:
-        return Dot(self.dtype, self.over, *children, self.across, self.column)
+        return Dot(self.dtype, self.over, children[0], self.across, self.column)
 
     @cached_property
     def loops(self) -> frozenset[Loop]:

@@ -9,7 +9,8 @@
         out = out * repair + dot(p, load(V, [b, step * 128, 0]))
     store(O, [b, m * 128, 0], out / total)
 
-`places.py` says where a tile's elements lie, `masks.py` which of them count, and `writer.py` writes.
+`places.py` says where a tile's elements lie, and `masks.py` which of them count. `values.py` and
+`writer.py` write the program.
 """
 
 from .places import Tiles

@@ -1,4 +1,4 @@
-"""Which terms of a tile count. Conditions on indices bound a pass, and say which tiles are partial."""
+"""Which terms count. Conditions on indices bound a pass, and say which tiles are partial."""
 
 from collections.abc import Iterable, Sequence
 from functools import reduce

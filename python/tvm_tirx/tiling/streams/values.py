@@ -30,7 +30,7 @@ class Held(Value):
     of: frozenset[Loop]
 
     @property
-    def loops(self) -> frozenset[Loop]:  # type: ignore[override]
+    def loops(self) -> frozenset[Loop]:
         return self.of
 
 

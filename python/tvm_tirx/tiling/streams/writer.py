@@ -1,7 +1,7 @@
 """Writes a stream's passes, reductions, scans, dots and stores."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 
 from tvm import ir, tirx
@@ -59,12 +59,7 @@ class _Writer:
         for column, outputs in by_column.items():
             if column and column not in self.tiles.whole:
                 values = [value for _, value in outputs]
-                self._steps(
-                    column,
-                    values,
-                    self.root,
-                    lambda x, own=outputs: x.code.append(self._stores(own, x)),
-                )  # type: ignore[misc]
+                self._steps(column, values, self.root, partial(self._store_all, outputs))
         self.root.code.append(last)
 
     def _steps(
@@ -190,7 +185,7 @@ class _Writer:
                 else total.identity(widened(total.dtype))
             )
             tile = values.new("running", start, scope, own)
-            running[total] = Held(start.dtype, tile, total.loops | {own} - {None})  # type: ignore[operator]
+            running[total] = Held(start.dtype, tile, total.loops.union(filter(None, [own])))
 
         def take(inner: Scope) -> None:
             inner.running = set(totals)
@@ -341,10 +336,13 @@ class _Writer:
         """The tile as it lies in its tensor."""
         tensor, batch, is_turned = self.grid.matrix(load, rows, columns)
         place, order = Place(self.grid, scope, constant(0), constant(0)), -1 if is_turned else 1
-        tile = ops.new_tile(f"{tensor.name}_tile", *size[::order], load.dtype)
+        tile = ops.new_tile(f"{tensor.name}_tile", size[is_turned], size[not is_turned], load.dtype)
         origin = *(constant(place.index(axis)) for axis in batch), *corner[::order]
         scope.code += [tirx.AllocBuffer(tile), ops.Load(tile, tensor, origin)]
         return tile
+
+    def _store_all(self, outputs: Sequence[Output], scope: Scope) -> None:
+        scope.code.append(self._stores(outputs, scope))
 
     def _stores(self, outputs: Sequence[Output], scope: Scope) -> list[ops.Store]:
         """Compute all the values, since one may read what another overwrites."""
