@@ -20,7 +20,8 @@ class Case:
 
     `reference` gets the inputs with their floats in float64. `tolerance` is what a result may be
     off by before its last rounding, as a part of its row's root mean square. `decode` turns several
-    outputs into the one that the reference gives.
+    outputs into the one that the reference gives. With `measures_memory`, each contender's peak on
+    a GPU is reported too.
     """
 
     inputs: Sequence[torch.Tensor]
@@ -29,6 +30,7 @@ class Case:
     peers: Mapping[str, Contender]
     tolerance: float = 2**-10
     decode: Callable[..., torch.Tensor] | None = None
+    measures_memory: bool = False
 
 
 class Draw(random.Random):

@@ -69,6 +69,8 @@ class Contests:
                 prepared = [contender.prepare(*copy) for copy in copies]
                 function = contender.build(*prepared[0]) if contender.tunes else function
                 launches = [partial(function, *inputs) for inputs in prepared]
+                is_measured = case.measures_memory and self._device == "cuda"
+                memory = {"peak_bytes": _peak_bytes(launches[0])} if is_measured else {}
                 outputs, clock = self._run(launches)
                 error = None
                 if contender.is_checked:
@@ -78,7 +80,7 @@ class Contests:
                 elif spec.family == "builds":
                     target = target_of(torch.device(self._device))
                     clock = partial(clocks.build_time, contender.program(), target)
-                entries[key], self._clocks[spec][key] = {"rms_error": error}, clock
+                entries[key], self._clocks[spec][key] = {"rms_error": error, **memory}, clock
         return entries | {key: {"error": text} for key, text in self._errors.pop(spec).items()}
 
     def time(self, spec: Spec, key: Key) -> float:
@@ -135,6 +137,15 @@ class Contests:
         gc.freeze()  # What survives is compiled code, which would slow each later collection.
         torch.cuda.empty_cache()
         tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")()  # Relax's pool
+
+
+def _peak_bytes(launch: Function) -> int:
+    """The most that one call holds of PyTorch's memory, with its outputs but not its inputs."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    launch()
+    torch.cuda.empty_cache()  # A capture could not use it.
+    return torch.cuda.max_memory_allocated() - before
 
 
 def describe(error: Exception) -> str:

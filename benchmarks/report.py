@@ -22,6 +22,8 @@ class Line(NamedTuple):
     peer_time: float | None
     baseline_time: float | None
     copy_time: float | None
+    peak_bytes: int | None
+    peer_peak_bytes: int | None  # the least of any peer
 
 
 def markdown(results: dict[str, Any]) -> str:
@@ -64,10 +66,11 @@ def _lines(row: Row) -> Iterator[Line]:
     )
     copy = peers.pop(COPY, None)
     best = min(filter(peers.get, peers), key=peers.get, default=None)
+    least = min((x["peak_bytes"] for x in row["peers"].values() if "peak_bytes" in x), default=None)
     for name, time in ours.items():
-        yield Line(
-            row["family"], row["case"], name, time, best, peers.get(best), baseline.get(name), copy
-        )
+        times = time, best, peers.get(best), baseline.get(name), copy
+        peak = row["ours"][name].get("peak_bytes")
+        yield Line(row["family"], row["case"], name, *times, peak, least)
 
 
 def _summaries(lines: Sequence[Line]) -> Iterator[dict[str, str]]:
@@ -114,6 +117,8 @@ def _details(line: Line) -> dict[str, str]:
         "Over peer": _ratio(line.peer_time / time) if time and line.peer_time else "",
         "Of a copy": f"{line.copy_time / time:.0%}" if time and line.copy_time else "",
         "Over baseline": f"{line.baseline_time / time:.3f}" if time and line.baseline_time else "",
+        "Least peer MiB": f"{line.peer_peak_bytes / 2**20:,.0f}" if line.peer_peak_bytes else "",
+        "Our MiB": f"{line.peak_bytes / 2**20:,.0f}" if line.peak_bytes else "",
     }
 
 

@@ -1,4 +1,4 @@
-"""An MLP's forward and backward, in bf16. The result and every gradient are checked."""
+"""Forward and backward of an MLP or a loss, in bf16. The result and every gradient are checked."""
 
 from functools import partial
 
@@ -11,6 +11,8 @@ from ..cases import Case, kind, normal, weights
 from ..contenders import eager, torch_compile
 
 _ROUNDINGS = 12  # on the way from an input to a gradient
+_MOST_LOGITS = 2**30  # of a drawn case. Eager PyTorch takes 12 bytes for each.
+_REFERENCE_TOKENS = 1024
 
 
 def step(forward, dy, *inputs):
@@ -20,11 +22,13 @@ def step(forward, dy, *inputs):
     return y.detach(), *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], dy)
 
 
-def _case(inputs, peer, whole, apart):
-    def ways(forward, *names):
-        steps = (partial(step, f) for f in (forward, torch_compile(forward)))
-        return {name: eager(f, _ROUNDINGS) for name, f in zip(names, steps, strict=True)}
+def _ways(step, forward, *names):
+    steps = (partial(step, f) for f in (forward, torch_compile(forward)))
+    return {name: eager(f, _ROUNDINGS) for name, f in zip(names, steps, strict=True)}
 
+
+def _case(inputs, peer, whole, apart):
+    ways = partial(_ways, step)
     contenders = ways(whole, "operators", "operators, compiled")
     contenders |= ways(apart, "two operators", "two operators, compiled")
     return Case(inputs, partial(step, peer), contenders, ways(peer, "eager", "torch.compile"))
@@ -65,3 +69,42 @@ def mlp(tokens, width):
     inputs += [weights(4 * width, width), weights(width, 4 * width)]
     inputs += [normal(4 * width) / 4, normal(width) / 4]
     return _case(inputs, peer, partial(ops.mlp, activation="gelu_tanh"), apart)
+
+
+def _draw_loss(draw):
+    def size(least, most, multiple):
+        """Sizes below the least are drawn again. Only the tests' draws are always that small."""
+        sizes = (draw.size(least // 24, most, multiple) for _ in range(100))
+        return next((x for x in sizes if x >= least), least // 24)
+
+    classes = size(32000, 152000, draw.choice([1, 128]))
+    return size(4096, min(_MOST_LOGITS // classes, 32768), 512), classes, size(768, 4096, 256)
+
+
+@kind((16384, 50257, 768), (8192, 128256, 2048), (32768, 32000, 4096), draw=_draw_loss)
+def linear_cross_entropy(tokens, classes, width):
+    """A language model's mean loss."""
+
+    def peer(x, weight, target):
+        return functional.cross_entropy(functional.linear(x, weight).float(), target)
+
+    def loss_last(forward, *inputs):
+        """The check takes its unit of rounding from the first output."""
+        loss, *gradients = step(forward, None, *inputs)
+        return *gradients, loss
+
+    def reference(x, weight, target):
+        dx, d_weight, loss = [], torch.zeros_like(weight), 0
+        for rows, wanted in zip(*(y.split(_REFERENCE_TOKENS) for y in (x, target)), strict=True):
+            logits = (rows @ weight.T).requires_grad_()
+            part = functional.cross_entropy(logits, wanted, reduction="sum") / tokens
+            (dz,) = torch.autograd.grad(part, logits)
+            dx.append(dz @ weight)
+            d_weight.addmm_(dz.T, rows)
+            loss += part.detach()
+        return torch.cat(dx), d_weight, loss
+
+    inputs = [normal(tokens, width), weights(classes, width), torch.randint(classes, (tokens,))]
+    ours = _ways(loss_last, ops.linear_cross_entropy, "operators", "operators, compiled")
+    peers = _ways(loss_last, peer, "eager", "torch.compile")
+    return Case(inputs, reference, ours, peers, measures_memory=True)

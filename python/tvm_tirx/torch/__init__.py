@@ -2,6 +2,7 @@
 
 import torch
 
+from .cross_entropy import linear_cross_entropy
 from .grouped import gated_grouped_matmul, grouped_matmul, scaled_grouped_matmul
 from .importing import to_relax
 from .linear import gated_linear, linear

@@ -81,6 +81,18 @@ def linear_output(
     kept: Sequence[Tensor] = (),
 ) -> Tensor:
     """Check the arguments, and allocate the output."""
+    return x.new_empty(check_linear(x, weight, bias, activation, residual, up))
+
+
+def check_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    up: Tensor | None = None,
+) -> tuple[int, ...]:
+    """Check the arguments, and return the output's shape."""
     check_alike(x=x, weight=weight, bias=bias, residual=residual, up=up)
     check(x.dtype in _DTYPES, lambda: f"x must be one of {_DTYPES}, not {x.dtype}")
     check_activation(activation)
@@ -91,7 +103,7 @@ def linear_output(
     for name, given, size in wanted:
         if given is not None and given.shape != size:
             raise ValueError(f"{name} must have the shape {tuple(size)}, not {tuple(given.shape)}")
-    return x.new_empty(shape)
+    return shape
 
 
 def run_linear(
@@ -232,6 +244,11 @@ def _batched(operator: Any, info: Any, axes: Sequence[int | None], *arguments: A
     has_residual = len(arguments) > 4
     if all(axis is None for axis in axes[1:]) and not has_residual:
         return operator(x.movedim(axes[0], 0), *rest), 0
+    return in_turn(operator, info, axes, *arguments)
+
+
+def in_turn(operator: Any, info: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
+    """A rule for `vmap` that makes a call for each member of the batch."""
     each = (
         [x] * info.batch_size if axis is None else x.unbind(axis)
         for x, axis in zip(arguments, axes, strict=True)
