@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import tvm
 from programs import SIZES, arguments, matmul
+from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
 import tvm_tirx
 from tvm_tirx.descriptors.host import HostDescriptor
+from tvm_tirx.driver.pipeline import bind_target, lower_by_fallback
 from tvm_tirx.formats import pack, unpack
 from tvm_tirx.target import architecture, device_target
 
@@ -68,6 +70,22 @@ class Gpu:
             memory[...] = there.cpu().numpy()
 
 
+def build_by_fallback(program, target):
+    """With none of our kernels, even where they could serve."""
+    mod = program if isinstance(program, tvm.IRModule) else tvm.IRModule({"main": program})
+    exposed = mod["main"].with_attr("global_symbol", "main")
+    mod = tvm.IRModule({**mod.functions, mod.get_global_var("main"): exposed})
+    _, finalize_host, finalize_device = tvm.tirx.get_tir_pipeline("tvm_tirx")
+    host, devices = split_host_device_mods(lower_by_fallback(bind_target(mod, target)))
+    devices = {target: finalize_device()(mod) for target, mod in devices.items()}
+    return tir_to_runtime(finalize_host()(host), devices, tvm.target.Target("llvm"))
+
+
+class GpuByFallback(Gpu):
+    def build(self, func):
+        return build_by_fallback(func, self.arch)["main"]
+
+
 class Cpu:
     """Takes descriptors and contiguous arrays."""
 
@@ -113,6 +131,7 @@ class InFragments:
 
 SIMULATOR, GPU, CPU = Simulator(), Gpu(), Cpu()
 ON_GPU = pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)
+ON_GPU_BY_FALLBACK = pytest.param(GpuByFallback(), id="gpu-fallback", marks=pytest.mark.gpu)
 on_each_machine = pytest.mark.parametrize("machine", [pytest.param(SIMULATOR, id="sim"), ON_GPU])
 _RARELY = pytest.mark.skipif(not ALL_CHECKERS, reason="runs with `./dev test --all`")
 mostly_on_the_gpu = pytest.mark.parametrize(

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 import tvm
 from fallback_programs import CASES, already_scheduled, histogram, random
+from machines import build_by_fallback
 from serial_threads import build_with_serial_threads, scheduled
 from tvm import tirx
 from tvm.script import tirx as T
-from tvm.target import Target
-from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
 from tvm_tirx.backend.cuda import nvrtc
-from tvm_tirx.driver.pipeline import bind_target, lower_by_fallback
 from tvm_tirx.ir import is_explicit_tirx
 from tvm_tirx.ir.rewrite import collect
 from tvm_tirx.target import architecture, device_target
@@ -19,16 +17,6 @@ from tvm_tirx.target import architecture, device_target
 
 def exposed(func):
     return func.with_attr("global_symbol", "main")
-
-
-def build(program, target):
-    """With no tensor cores, even where they could serve."""
-    mod = program if isinstance(program, tvm.IRModule) else tvm.IRModule({"main": program})
-    mod = tvm.IRModule({**mod.functions, mod.get_global_var("main"): exposed(mod["main"])})
-    _, finalize_host, finalize_device = tirx.get_tir_pipeline("tvm_tirx")
-    host, devices = split_host_device_mods(lower_by_fallback(bind_target(mod, target)))
-    devices = {target: finalize_device()(mod) for target, mod in devices.items()}
-    return tir_to_runtime(finalize_host()(host), devices, Target("llvm"))
 
 
 def launches(program):
@@ -57,24 +45,24 @@ def test_on_the_cpu(case):
     skip_if_a_helper_returns(case)
     if any(loop.thread_binding is not None for loop in collect(case.program, tirx.For)):
         pytest.skip("the program names GPU threads")
-    case.check(build(case.program, "llvm"), tvm.cpu())
+    case.check(build_by_fallback(case.program, "llvm"), tvm.cpu())
 
 
 def test_kernels_assemble(case):
-    for device_module in build(case.program, "sm_90a").imports:
+    for device_module in build_by_fallback(case.program, "sm_90a").imports:
         assert nvrtc.compile_cuda(device_module.inspect_source()).cubin
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_100a", "sm_120"])
 @pytest.mark.parametrize("name", ["fp16", "bf16_sum", "fp8", "to_float6_e2m3fn"])
 def test_other_architectures_assemble(name, arch):
-    [device_module] = build(CASES[name]().program, arch).imports
+    [device_module] = build_by_fallback(CASES[name]().program, arch).imports
     assert f".target {arch}\n" in nvrtc.compile_cuda(device_module.inspect_source()).ptx
 
 
 @pytest.mark.gpu
 def test_on_the_gpu(case):
-    case.check(build(case.program, architecture("cuda")), tvm.cuda())
+    case.check(build_by_fallback(case.program, architecture("cuda")), tvm.cuda())
 
 
 @pytest.mark.parametrize(
@@ -96,13 +84,13 @@ def test_independent_loops_become_threads(name, threads):
 
 @pytest.mark.parametrize("name", ["fp32", "int8", "bf16_sum", "epilogue", "softmax", "row_sums"])
 def test_threads_share_long_reductions(name):
-    [device_module] = build(CASES[name]().program, "sm_90a").imports
+    [device_module] = build_by_fallback(CASES[name]().program, "sm_90a").imports
     assert "__shared__" in device_module.inspect_source()
 
 
 @pytest.mark.parametrize("name", ["epilogue", "epilogue_symbolic", "bf16_sum", "sum_outermost"])
 def test_a_matmul_needs_no_scratch_memory(name):
-    lib = build(CASES[name]().program, "sm_90a")
+    lib = build_by_fallback(CASES[name]().program, "sm_90a")
     assert "acquire_scratch" not in lib.inspect_source()
 
 
@@ -117,7 +105,7 @@ def test_a_matmul_needs_no_scratch_memory(name):
 )
 def test_pointers_are_restricted_only_if_they_cannot_alias(name, restricted):
     """Nor where a kernel with a barrier reads what it writes, as that of mxfp8 does."""
-    source = build(CASES[name]().program, "sm_90a").imports[0].inspect_source()
+    source = build_by_fallback(CASES[name]().program, "sm_90a").imports[0].inspect_source()
     signatures = [line for line in source.splitlines() if "__global__" in line]
     assert {"__restrict__" in signature for signature in signatures} == {restricted}
 
@@ -184,7 +172,7 @@ def test_offsets_past_2_to_the_31_are_64_bit():
         for i in range(65536):
             C[i] = A[i, 7]
 
-    source = build(main, "sm_90a").imports[0].inspect_source()
+    source = build_by_fallback(main, "sm_90a").imports[0].inspect_source()
     assert "(int64_t)" in next(line for line in source.splitlines() if "= A" in line)
 
 
@@ -193,7 +181,7 @@ def test_a_host_only_function_stays_on_the_host():
     def main(n: T.int32) -> T.int32:
         return n * 2
 
-    lib = build(main, "sm_90a")
+    lib = build_by_fallback(main, "sm_90a")
     assert not lib.imports
     assert lib["main"](5) == 10
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tvm
 from binaries import sass_of
+from graph_kernels import GRAPH_KERNELS
 from machines import CPU, GPU, ON_GPU, SIMULATOR, poison
 from tvm import tirx
 from tvm.script import tirx as T
@@ -14,6 +15,10 @@ from tvm.script import tirx as T
 import tvm_tirx
 from tvm_tirx import tile
 from tvm_tirx.backend.cuda import nvrtc
+
+for_loops = pytest.mark.parametrize(
+    "machine", [CPU, GRAPH_KERNELS, ON_GPU], ids=["llvm", "graph", None]
+)
 
 SIDE = 64
 FLOATS = [0, -0.0, 1, -2.75, 2.75, 0.1, 257, 1e-38, -1e-40, 3e38, np.inf, -np.inf, np.nan]
@@ -147,7 +152,7 @@ def test_a_sigmoid_reaches_the_subnormal_numbers(machine):
     )
 
 
-@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+@for_loops
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_functions_are_accurate_near_zero_and_far_from_it(machine, dtype):
     names = "tan tanh atanh sinh cosh asinh atan log1p exp2".split()  # noqa: SIM905
@@ -170,7 +175,7 @@ def test_functions_are_accurate_near_zero_and_far_from_it(machine, dtype):
     np.testing.assert_allclose(y, exact, rtol=6 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+@for_loops
 @pytest.mark.parametrize("spelled", ["loops", "tiles"])
 def test_narrow_scalar_parameters(machine, spelled):
     @T.prim_func
@@ -259,7 +264,7 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+@for_loops
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_long_chain_of_steps(machine, name):
     """Were each step copied into the two uses of its result, this would never end."""
@@ -274,7 +279,7 @@ def test_a_long_chain_of_steps(machine, name):
     assert machine is GPU or cuda_of(func).cubin
 
 
-@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+@for_loops
 def test_scalar_parameters_wrap(machine):
     @T.prim_func
     def main(Y: T.Buffer((3,), "int32"), a: T.int32):
@@ -315,7 +320,7 @@ def test_dropout_by_a_hash_of_the_place_and_a_seed(machine):
     np.testing.assert_array_equal(y, kept * (a + (seed * 31 + j) % 1000))
 
 
-@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+@for_loops
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64"])
 def test_counts_of_bits(machine, dtype):
     @T.prim_func

@@ -5,17 +5,23 @@ import re
 import numpy as np
 import pytest
 import tvm_ffi
-from machines import CPU, GPU, ON_GPU, SIMULATOR, poison
+from graph_kernels import GRAPH_KERNELS
+from machines import CPU, GPU, ON_GPU, ON_GPU_BY_FALLBACK, SIMULATOR, Gpu, build_by_fallback, poison
 from serial_threads import THREADS
 from tvm import te, tirx, topi
 from tvm.script import tirx as T
 
-from tvm_tirx import explain, tile
+from tvm_tirx import explain, lower, tile
 from tvm_tirx.backend.cuda import nvrtc
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.ir import collect, proves
+from tvm_tirx.problem import recognise
 
 M, N = (tirx.Var(name, "int32") for name in "MN")
 for_loops = pytest.mark.parametrize(
-    "machine", [CPU, THREADS, ON_GPU], ids=["llvm", "threads", None]
+    "machine",
+    [CPU, THREADS, GRAPH_KERNELS, ON_GPU, ON_GPU_BY_FALLBACK],
+    ids=["llvm", "threads", "graph", None, None],
 )
 for_tiles = pytest.mark.parametrize("machine", [CPU, SIMULATOR, ON_GPU], ids=["llvm", "sim", None])
 
@@ -26,7 +32,7 @@ def random(*shape, dtype="float32"):
 
 def finish(machine):
     """Raises a kernel's fault, which would not show if all its tensors were empty."""
-    if machine is GPU:
+    if isinstance(machine, Gpu):
         import torch
 
         torch.cuda.synchronize()
@@ -328,7 +334,9 @@ def scaled_by_the_first(X: T.Buffer((64, N), "float16"), Y: T.Buffer((1, 64, 64)
 @pytest.mark.parametrize("machine", [None, ON_GPU], ids=["planned", None])
 @pytest.mark.parametrize("func", [into_the_last, scaled_by_the_first], ids=["output", "scale"])
 def test_an_empty_product_reaches_no_element_of_an_empty_tensor(machine, func):
-    assert "has no element if the sum has no term" in str(explain(func, "sm_90a"))
+    with pytest.raises(Unsupported, match="has no element if the sum has no term"):
+        recognise(func)
+    assert explain(func, "sm_90a").cubin
     if machine:
         y = np.ones((int(func is scaled_by_the_first), 64, 64), "float32")
         machine.run(func, [np.empty((64, 0), "float16"), y])
@@ -385,9 +393,15 @@ def test_a_bound_and_a_shape_that_exist_only_if_their_loop_runs(machine, length)
     assert z.tolist() == [0, 6, 0][:length]
 
 
+def test_a_launcher_of_ours_does_not_divide_by_a_size_that_may_be_zero():
+    first = lower(dividing, "sm_90a")["dividing_from_nest_0"]
+    divisions = collect(first.body, (tirx.FloorDiv, tirx.FloorMod))
+    by_size = [x.b for x in divisions if not isinstance(x.b, tirx.IntImm)]
+    assert by_size and all(proves(divisor > 0) for divisor in by_size)
+
+
 def test_nvvm_sees_no_remainder_by_a_size_that_may_be_zero():
-    library = tirx.build(dividing, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
-    source = library.imports[0].inspect_source()
+    source = build_by_fallback(dividing, "sm_90a").imports[0].inspect_source()
     guarded = re.findall(r"if \(N_ == 0\) {[^}]*} else {[^}]*7 % N_", source)
     assert len(guarded) == source.count("7 % N_") > 0
 
@@ -512,8 +526,7 @@ def test_a_row_reads_the_total_that_one_of_its_threads_stored(machine):
 
 
 def test_no_load_of_such_a_total_may_pass_a_barrier():
-    library = tirx.build(two_totals, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
-    source = library.imports[0].inspect_source()
+    source = build_by_fallback(two_totals, "sm_90a").imports[0].inspect_source()
     assert "__syncthreads" in source
     assert "__restrict__" not in source
 
@@ -532,7 +545,7 @@ def test_a_written_tensor_is_not_read_through_the_read_only_cache():
             Y[i] += X[i, k]
 
     def ptx(func):
-        library = tirx.build(func, {"kind": "cuda", "arch": "sm_90a"}, pipeline="tvm_tirx")
+        library = build_by_fallback(func, "sm_90a")
         return nvrtc.compile_cuda(library.imports[0].inspect_source()).ptx
 
     assert "ld.global.nc" not in ptx(main)

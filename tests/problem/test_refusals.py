@@ -2,7 +2,7 @@
 
 import pytest
 import tvm
-from loops import parse
+from loops import check, parse
 from programs import from_relax, matmul
 from tvm import relax
 
@@ -58,16 +58,11 @@ CASES = [
             C[i, j] += A[i, ko * 3 + ki] * B[j, ko * 3 + ki]
         """,
     ),
-    case(
-        "zeroed in part",
-        "beyond the part",
-        "for i, j in T.grid(4, 7):\n    C[i, j] = 0.0\n" + PRODUCT,
-    ),
     case("zeroed afterwards", "no sum", after_product("C[i, j] = 0.0")),
-    case("patched afterwards", "different parts", PRODUCT + "C[0, 0] = 1.0"),
+    case("a row beside it", "different parts", PRODUCT + "C[4, 0] = 1.0", C=(5, 8)),
     case(
         "accumulator zeroed once a row",
-        "still computing",
+        "result of a sum",
         """
         for i in range(4):
             total = T.float32(0)
@@ -86,13 +81,13 @@ CASES = [
     ),
     case(
         "partial sums",
-        "still computing",
+        "differ in shape",
         in_nest("C[i, j] += A[i, k] * B[j, k]", "D[i, j, k] = C[i, j]"),
         D=(4, 8, 6),
     ),
     case(
         "triangular range",
-        "varies with an outer loop",
+        "under a condition",
         """
         for i, j in T.grid(4, 8):
             for k in range(i):
@@ -195,8 +190,8 @@ CASES = [
         in_nest("C[i, j] += T.cast(A[i, k], 'bfloat16') * T.cast(B[j, k], 'bfloat16')"),
         **typed("float16", "float32"),
     ),
-    case("float64", "summed in float64", PRODUCT, **typed("float64", "float64")),
-    case("int8 sum", "summed in int8", PRODUCT, **typed("int8", "int8")),
+    case("float64", "carried in float64", PRODUCT, **typed("float64", "float64")),
+    case("int8 sum", "rounded to int8", PRODUCT, **typed("int8", "int8")),
     case("int8 product", "rounded to int8", PRODUCT, **typed("int8", "int32")),
     case("int32 operands", "int32 operand", PRODUCT, **typed("int32", "int32")),
     case(
@@ -209,7 +204,9 @@ CASES = [
     case("while", "While", PRODUCT + "while C[0, 0] > 0.0:\n    C[0, 0] -= 1.0"),
     case("elementwise", "no sum", "for i, j in T.grid(4, 8):\n    C[i, j] = A[i, 0] * B[j, 0]"),
     case(
-        "long epilogue", "more than 256", after_product(*["C[i, j] = T.tanh(C[i, j]) * 2.0"] * 100)
+        "long epilogue",
+        "more than 256",
+        after_product(*["C[i, j] = T.tanh(C[i, j]) * 2.0 + 1.0"] * 100),
     ),
     case("many stores", "more than 128", after_product(*["C[i, j] += 1.0"] * 200)),
     case(
@@ -223,6 +220,15 @@ def test_look_alike(body, parameters, reason):
     func = parse(body, **parameters)
     with pytest.raises(Unsupported, match=reason):
         recognise(func)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["for i, j in T.grid(4, 7):\n    C[i, j] = 0.0\n" + PRODUCT, PRODUCT + "C[0, 0] = 1.0"],
+    ids=["zeroed in part", "patched afterwards"],
+)
+def test_a_store_to_part_of_the_output_joins_the_epilogue(body):
+    check(body)
 
 
 def test_softmax_of_a_product():

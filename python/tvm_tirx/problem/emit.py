@@ -179,7 +179,10 @@ class _Emitter:
             raise Unsupported(f"an index outside a 2:4 product depends on data in {atom.tensor}")
         assert isinstance(atom, Division)
         divide = tirx.FloorMod if atom.is_remainder else tirx.FloorDiv
-        return divide(self.index(atom.dividend), self.index(atom.divisor))
+        return divide(self.index(atom.dividend), self._divisor(atom.divisor))
+
+    def _divisor(self, divisor: Index) -> Expr:
+        return self.index(divisor)
 
     def _node(self, node: Value, operands: list[Expr]) -> Expr:
         match node:
@@ -194,6 +197,14 @@ class _Emitter:
         raise AssertionError(f"a {type(node).__name__} is left in an output")
 
 
+class _SizeEmitter(_Emitter):
+    """Never divides by zero: the launcher computes a size even if the loops around it are empty."""
+
+    def _divisor(self, divisor: Index) -> Expr:
+        value = self.index(divisor)
+        return value if (divisor - 1).is_nonnegative else tirx.max(value, tirx.const(1, "int64"))
+
+
 def polynomial(index: Index, atom: Callable[[Atom], Expr], dtype: str = "int64") -> Expr:
     terms = [
         functools.reduce(operator.mul, [*map(atom, atoms), tirx.const(scale, dtype)])
@@ -204,14 +215,14 @@ def polynomial(index: Index, atom: Callable[[Atom], Expr], dtype: str = "int64")
 
 def size_of(extent: Index) -> Expr:
     """The number of iterations of a loop with this extent, as int64."""
-    size = _Emitter().index(extent)
+    size = _SizeEmitter().index(extent)
     return size if extent.is_nonnegative else tirx.max(size, tirx.const(0, "int64"))
 
 
 def applied(node: Apply, operands: list[Expr]) -> Expr:
     """The node's operation on these operands, with nothing folded."""
-    if node.operator is tirx.Cast:
-        return tirx.Cast(node.dtype, *operands)
     if isinstance(node.operator, str):
         return ir.Call(ir.Op.get(node.operator), operands, ret_ty=ir.PrimType(node.dtype))
+    if node.is_a(tirx.Cast):
+        return tirx.Cast(node.dtype, *operands)
     return node.operator(*operands)

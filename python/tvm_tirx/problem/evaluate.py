@@ -109,9 +109,9 @@ class Evaluator:
 
     def _load(self, load: ir.TensorLoad, memory: Memory) -> Value:
         place = self.place(load.source, load.indices, memory)
-        if load.source not in self.views and not all(isinstance(x, Integer) for x in place):
-            if source := self.gathered(self.tensors[load.source], memory):
-                return Gather(source.dtype, source, tuple(place))
+        is_gather = load.source not in self.views and not all(isinstance(x, Integer) for x in place)
+        if is_gather and (source := self.gathered(self.tensors[load.source], memory)):
+            return Gather(source.dtype, source, tuple(place))
         return memory.read(*self.element(load.source, place))
 
     def _describe(self, buffer: tirx.Buffer, memory: Memory) -> SymbolicTensor:
@@ -132,7 +132,7 @@ class Evaluator:
 def _as_index(value: Value, what: str) -> Index:
     if isinstance(value, Integer):
         return value.index
-    if value.find(Element) or value.find(Gather):
+    if any(isinstance(node, Element | Gather) for node in value.nodes()):
         raise Unsupported(f"{what} depends on data")
     raise Unsupported(f"{what} is not plain int32 or int64 arithmetic, or overflows its type")
 
@@ -152,11 +152,11 @@ def _unwrapped(node: Value) -> Value:
 
 
 def _divides_a_seed(operator: Operator, operands: tuple[Value, ...]) -> bool:
-    """Whether it divides a sum that a scalar may have wrapped, as in `(seed + i) % 1000`."""
+    """Whether it divides a value that a scalar may have wrapped, as in `(seed + i) % 1000`."""
     if operator not in _DIVISIONS or not isinstance(dividend := operands[0], Integer):
         return False
-    atoms = dividend.index.atoms
-    return bool(dividend.loops) and any(isinstance(x, Symbol) and not x.is_size for x in atoms)
+    scalars = [x for x in dividend.index.atoms if isinstance(x, Symbol) and not x.is_size]
+    return bool(scalars) and dividend.index != Index.of(scalars[0])
 
 
 def _symbols(func: tirx.PrimFunc) -> dict[Var, Value]:

@@ -74,7 +74,7 @@ class Executor(Evaluator):
         if not step:
             raise Unsupported(f"the step of the loop over `{name}` is not a constant")
         span = loop_range(stmt, step, lambda bound: self.index(bound, memory, what), what)
-        extents = self._fused_extents(stmt, span.count, memory)
+        extents = self._fused_extents(stmt, span.extent, memory)
         loops = [Loop(name, extent) for extent in extents if extent != 1]
         count = ZERO
         for loop in loops:

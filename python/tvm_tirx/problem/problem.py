@@ -255,7 +255,7 @@ class Problem:
     @property
     def tensors(self) -> set[Var]:
         """All that it reads, among other variables."""
-        formulas = [x.value for x in (*self.outputs, *self.steps)]
+        formulas = [x.value for x in self.outputs] + [x.value for x in self.steps]
         for c in self.contractions:
             groups = c.prologue.groups.values() if c.prologue else ()
             formulas += [x.value for x in (c.a_scale, c.b_scale, c.prologue, *groups) if x]

@@ -19,10 +19,10 @@ _MOST_TAPS = 64  # of a window that keeps its own positions. A longer one is a m
 
 
 class Range(NamedTuple):
-    """`count` iterations from `start`, of which only those within all the limits run."""
+    """`extent` iterations from `start`, of which only those within all the limits run."""
 
     start: Index
-    count: Index
+    extent: Index
     firsts: list[Index] = []  # noqa: RUF012
     ends: list[Index] = []  # noqa: RUF012
 
@@ -56,7 +56,7 @@ def _end(loop: tirx.For) -> ir.Expr:
     return loop.min + loop.extent
 
 
-def _operands(bound: ir.Expr, kind: type) -> list[ir.Expr]:
+def _operands(bound: ir.Expr, kind: type[ir.Expr]) -> list[ir.Expr]:
     """The values that it is the greatest or the least of."""
     if isinstance(bound, kind):
         return [*_operands(bound.a, kind), *_operands(bound.b, kind)]

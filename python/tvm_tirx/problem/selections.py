@@ -104,7 +104,7 @@ class _Selection:
     @cached_property
     def takes(self) -> _Takes | None:
         """Of the best element itself. It is the same either way if the two are equal, or NaN."""
-        places = {x: 1 for x in self.update.find(Integer) if self._ascends(x)}
+        places: dict[Value, int] = {x: 1 for x in self.update.find(Integer) if self._ascends(x)}
         places |= {x: 0 for test in self._tests(places) for x in test.children if x not in places}
         results = self._results(self.update, places)
         if results is None:

@@ -227,6 +227,8 @@ class Apply(Value):
                 return TRUE
             case (tirx.LE, (Integer(index=a), Integer(index=b))) if (b - a).is_nonnegative:
                 return TRUE
+            case (tirx.FloorDiv | tirx.FloorMod, (_, b)) if b.number == 0 and "int" in dtype:
+                return b
             case (tirx.And, (left, right)) if TRUE in operands:
                 return right if left is TRUE else left
             case (tirx.And, _) if FALSE in operands:
