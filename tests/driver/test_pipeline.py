@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import tvm
+from graph_kernels import GRAPH_KERNELS
 from machines import GPU, assert_rounded, poison, product_of
 from programs import arguments, f32, matmul
 from tvm import te, tirx
@@ -23,6 +24,13 @@ def double(X: T.Buffer((64,), "float32"), Y: T.Buffer((64,), "float32")):
         Y[i] = 2 * X[i]
 
 
+@T.prim_func(s_tir=True)
+def decay(X: T.Buffer((64,), "float32"), Y: T.Buffer((64,), "float32")):
+    Y[0] = X[0]
+    for i in range(1, 64):
+        Y[i] = T.max(Y[i - 1] / 2, X[i])
+
+
 @T.prim_func
 def explicit(X: T.Buffer((4, 32), "float32", strides=(64, 1)), Y: T.Buffer((4, 32), "float32")):
     T.device_entry()
@@ -32,7 +40,8 @@ def explicit(X: T.Buffer((4, 32), "float32", strides=(64, 1)), Y: T.Buffer((4, 3
 
 
 def mixed_module():
-    functions = {"main": matmul(72, 136, 88, "float16"), "double": double, "explicit": explicit}
+    functions = {"main": matmul(72, 136, 88, "float16"), "double": double}
+    functions |= {"decay": decay, "explicit": explicit}
     return tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in functions.items()})
 
 
@@ -63,10 +72,11 @@ def test_a_plain_arch_means_its_a_form(arch, instruction):
 def test_each_function_of_a_module_takes_its_own_path():
     report = tvm_tirx.explain(mixed_module(), HOPPER)
     assert report.plan is not None
-    assert "double for sm_90a: left to TVM" in str(report)
+    assert "double for sm_90a:\n" in str(report) and str(report).count("Plan(") == 2
+    assert "decay for sm_90a: left to TVM" in str(report)
     assert "explicit TIRx, which is compiled as written" in str(report)
     assert "X_ptr_[((((int)blockIdx.x) * 64)" in report.cuda  # its declared stride
-    for kernel in ("main_kernel", "double_kernel", "explicit_kernel"):
+    for kernel in ("main_kernel", "double_kernel", "decay_kernel", "explicit_kernel"):
         assert f".entry {kernel}" in report.ptx
 
 
@@ -75,13 +85,15 @@ def test_each_function_of_a_module_is_right():
     module = mixed_module()
     lib = tvm.tirx.build(module, "cuda", pipeline="tvm_tirx")
     results = {}
-    for name in ("main", "double", "explicit"):
+    for name in ("main", "double", "decay", "explicit"):
         results[name] = args = arguments(module[name])
         poison(args[-1])
         GPU.call(lib[name], args)
     a, b, c = results["main"]
     assert_rounded(c, product_of(a, b), 88)
     np.testing.assert_array_equal(results["double"][1], 2 * results["double"][0])
+    x, y = results["decay"]
+    np.testing.assert_array_equal(y, [x[0], *np.maximum(y[:-1] / 2, x[1:])])
     np.testing.assert_array_equal(results["explicit"][1], results["explicit"][0] + 1)
 
 
@@ -89,7 +101,6 @@ FALLBACKS = [
     ((64, 64, 64), "sm_80", "sm_80 has neither wgmma nor tcgen05"),
     ((64, 64, 64), "sm_120", "sm_120 has neither wgmma nor tcgen05"),
     ((64, 64, 510, "float4_e2m1fn", "float32"), "sm_100a", "TMA cannot address A"),
-    ((64, 64, 0), "sm_100a", "0 elements"),
 ]
 
 
@@ -101,10 +112,20 @@ def test_a_fallback_says_why_and_assembles(shape, arch, reason):
     assert report.cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("shape, arch, reason", FALLBACKS)
+@pytest.mark.parametrize(
+    "shape, arch, reason", [*FALLBACKS, ((64, 64, 0), "sm_100a", "0 elements")]
+)
 def test_a_plan_is_never_dropped_silently(shape, arch, reason):
     with pytest.raises(tvm_tirx.ScheduleError, match=reason):
         tvm_tirx.lower(matmul(*shape).with_attr("tvm_tirx.plan", {"stages": 2}), arch)
+
+
+def test_a_product_with_no_terms_is_zero():
+    func = matmul(64, 64, 0, "float16")
+    assert tvm_tirx.explain(func, HOPPER).plan.threads
+    poison((args := arguments(func))[-1])
+    GRAPH_KERNELS.run(func, args)
+    assert not args[-1].view("uint16").any()
 
 
 @pytest.mark.parametrize("k", [37, 0])
@@ -163,7 +184,7 @@ def test_several_products_become_one_kernel(arch, depths):
 
 def test_a_function_that_no_plan_fits_is_cut_into_several():
     report = tvm_tirx.explain(sum_of_products(range(64, 320, 16)), "sm_90a")
-    assert len(report.plans) > 1 and "shared memory" in repr(report).splitlines()[0]
+    assert len(report.plans) > 1 and "left to TVM" not in repr(report)
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])

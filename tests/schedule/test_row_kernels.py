@@ -51,11 +51,11 @@ def test_a_stored_fold_opens(tmp_path):
         tvm_tirx.explain(func.with_attr("tvm_tirx.plan", {"fold": 4}), "sm_90a")
 
 
-def test_a_row_kernel_is_ours_only_if_it_is_steered():
+def test_a_row_kernel_is_ours_with_or_without_a_schedule():
     x, r = define_tensor((512, 256), name="X"), te.reduce_axis((0, 256), "r")
     squares = te.compute((512,), lambda i: te.sum(f32(x[i, r]) * f32(x[i, r]), r))
     func = define_function(x, te.compute(x.shape, lambda i, j: f32(x[i, j]) / squares[i]))
-    assert "no matrix product" in tvm_tirx.explain(func, "sm_90a").fallback_reason
+    assert tvm_tirx.explain(func, "sm_90a").plan.threads
     assert tvm_tirx.explain(Schedule(func).func, "sm_90a").plan.threads
 
 

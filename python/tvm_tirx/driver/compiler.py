@@ -1,7 +1,6 @@
 """Takes one function down to explicit TIRx, or finds why it must take the fallback."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -120,15 +119,25 @@ def _compile_whole(func: tirx.PrimFunc) -> Compilation:
             return replace(_one_kernel(*_source(func, arch), arch), source=func)
         if {SCHEDULE_ATTRIBUTE, PLAN_ATTRIBUTE} & set(func.attrs.keys()):
             return _one_kernel(*_source(func, arch), arch)
-        with suppress(Unsupported, NoPlan):
-            return _one_kernel(recognise(func), None, arch)
-        return _by_its_graph(func, arch)
+        return _unsteered(func, arch)
     except (Unsupported, NoPlan) as reason:
         steered = {"given a schedule": SCHEDULE_ATTRIBUTE, "given a plan": PLAN_ATTRIBUTE}
         asked = ["a tile program"] * tiled + [x for x in steered if steered[x] in func.attrs]
         if not asked:
             return Compilation(func, fallback_reason=str(reason))
         raise ScheduleError(f"the function is {asked[0]}, but {reason}") from None
+
+
+def _unsteered(func: tirx.PrimFunc, arch: str) -> Compilation:
+    """One product if that has a plan, and otherwise the kernels of the function's graph."""
+    try:
+        return _one_kernel(recognise(func), None, arch)
+    except (Unsupported, NoPlan) as no_product:
+        try:
+            return _by_its_graph(func, arch)
+        except Unsupported as no_graph:
+            reasons = dict.fromkeys(map(str, (no_product, no_graph)))
+            raise Unsupported(", and ".join(reasons)) from None
 
 
 def _one_kernel(source: Source, graph: CutGraph | None, arch: str) -> Compilation:

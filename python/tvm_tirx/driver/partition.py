@@ -1,4 +1,4 @@
-"""Cut a function into runs of dense loop nests and of others, which pass tensors through scratch."""
+"""Cut a function into runs of dense loop nests and of others, joined by scratch memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -153,7 +153,7 @@ def _describe(name: str, done: Compilation, notes: list[list[str]]) -> str:
     if done.parts:
         names = ", then ".join(part.source.attrs["global_symbol"] for part in done.parts)
         graphs = [indent(graph_text(x.graph.graph), "  ") for x in done.parts if x.graph]
-        return "\n".join([f"{heading}: {names}, which are cut from", *graphs])
+        return "\n".join([f"{heading}: {names}{', which are cut from' * bool(graphs)}", *graphs])
     lines = [str(done.problem or "a tile program")]
     if isinstance(done.planned, StreamKernel):
         rewrites = done.graph.graph.rewrites if done.graph and len(done.graph.kernels) == 1 else ()
