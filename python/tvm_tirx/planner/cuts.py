@@ -1,7 +1,7 @@
 """Cuts a graph into kernels, by the cost model.
 
-Each stage and output starts as a kernel of its own. Then the kernels are merged whose merging saves
-most, until no merging saves anything. So the order of the source's loop nests plays no part.
+Each stage and output starts as a kernel of its own. A beam search then merges kernels, for as long
+as that saves time. So the order of the source's loop nests plays no part.
 """
 
 from collections import defaultdict
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
-from itertools import combinations
+from itertools import combinations, islice
 from math import inf
 from typing import NamedTuple
 
@@ -30,10 +30,9 @@ from .work import ceil_div
 type Node = Stage | Output
 type Group = frozenset[Node]
 
-_MMA_SHARE, _TILE_US = (
-    0.85,
-    0.4,
-)  # what a product reaches of the tensor cores' rate, and a tile's least time
+_BEAM, _FEW_NODES = 4, 12  # the cuts that are followed at once, in a graph of at most so many nodes
+_MMA_SHARE = 0.85  # of the tensor cores' rate, that a product reaches
+_TILE_US = 0.4  # the least time of a product's tile
 _PARTS = 6  # the dots of a float32 product
 _MOST_SUMS = 2  # of one product's kernel, before its tiles must be narrower
 _LEAST_SIDE = 64  # of a product that threads had better take through shared memory
@@ -61,9 +60,7 @@ def cut(graph: Graph, arch: str, has_chains: bool, is_one: bool) -> list[Problem
     With `has_chains`, a stream may have dots. With `is_one`, there must be only one kernel.
     """
     cutter = _Cutter(graph, arch, has_chains, may_divide=not is_one)
-    groups = [frozenset(cutter.nodes)] if is_one else [frozenset([x]) for x in cutter.nodes]
-    while (better := cutter.merged(groups)) is not None:
-        groups = better
+    groups = [frozenset(cutter.nodes)] if is_one else cutter.best_groups()
     for group in groups:
         cutter.check(group)
     return [kernel for group in cutter.ordered(groups) for kernel in cutter.way(group).kernels]
@@ -71,12 +68,8 @@ def cut(graph: Graph, arch: str, has_chains: bool, is_one: bool) -> list[Problem
 
 class _Cutter:
     def __init__(self, graph: Graph, arch: str, has_chains: bool, may_divide: bool) -> None:
-        self.graph, self.arch, self.has_chains, self.may_divide = (
-            graph,
-            arch,
-            has_chains,
-            may_divide,
-        )
+        self.graph, self.arch = graph, arch
+        self.has_chains, self.may_divide = has_chains, may_divide
         self.nodes: list[Node] = [*graph.stages, *graph.outputs]
         values = {x: x.value if isinstance(x, Stage) else x[1] for x in self.nodes}
         self.readers: dict[object, list[Node]] = defaultdict(list)
@@ -90,17 +83,21 @@ class _Cutter:
             ]
         self.way = cache(self._best_way)
 
-    def merged(self, groups: list[Group]) -> list[Group] | None:
-        gains = {
-            x: self._time(x) - self._time([frozenset().union(*x)]) for x in self._choices(groups)
-        }
-        for choice in sorted(
-            (x for x in gains if gains[x] > 0), key=gains.__getitem__, reverse=True
-        ):
-            result = [frozenset().union(*choice), *(x for x in groups if x not in choice)]
+    def best_groups(self) -> list[Group]:
+        beam = [best := [frozenset([x]) for x in self.nodes]]
+        width = _BEAM if len(self.nodes) <= _FEW_NODES else 1
+        while beam:
+            found = {frozenset(x): x for old in beam for x in islice(self._merged(old), width)}
+            beam = sorted(found.values(), key=self._time)[:width]
+            best = min([best, *beam], key=self._time)
+        return best
+
+    def _merged(self, groups: list[Group]) -> Iterator[list[Group]]:
+        """Each way to save time by one merging, the best first."""
+        gains = {x: self._time(x) - self._time([_union(x)]) for x in self._choices(groups)}
+        for choice in sorted((x for x in gains if gains[x] > 0), key=lambda x: -gains[x]):
             with suppress(CycleError):
-                return self.ordered(result)
-        return None
+                yield self.ordered([_union(choice), *(x for x in groups if x not in choice)])
 
     def ordered(self, groups: list[Group]) -> list[Group]:
         homes = {node: group for group in groups for node in group}
@@ -148,6 +145,10 @@ class _Cutter:
         return min(ways, key=lambda way: way.microseconds)
 
 
+def _union(groups: Iterable[Group]) -> Group:
+    return frozenset().union(*groups)
+
+
 def _streams(graph: Graph, members: set[Stage], outputs: list[Output]) -> Iterator[Stream]:
     with suppress(Unsupported):
         yield from as_streams(graph, members, outputs)
@@ -179,4 +180,4 @@ def _product(graph: Graph, members: set[Stage], outputs: list[Output], arch: str
     machine = machine_of(arch)
     busy = (time / machine.sms for time in (macs / machine.macs, tiles * _TILE_US))
     running = machine.sharing(*busy, moved_bytes(accesses) / machine.dram_bytes)
-    return Way(machine.launch + _TILE_US + running, [problem])
+    return Way(machine.launch + machine.latency + _TILE_US + running, [problem])

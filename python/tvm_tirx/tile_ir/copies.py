@@ -78,8 +78,10 @@ def digits(number: ir.Expr, radices: Sequence[ir.Expr | int]) -> list[ir.Expr]:
 
 
 def is_inside(tensor: tirx.Buffer, indices: Sequence[ir.Expr]) -> ir.Expr:
-    sizes = zip(indices, tensor.shape, strict=True)
-    return all_of([tirx.all(index >= 0, index < size) for index, size in sizes])
+    """A size that fits is compared as an int32, so that the index is not computed in 64 bits."""
+    sizes = (int(x) if isinstance(x, tirx.IntImm) and int(x) < 2**31 else x for x in tensor.shape)
+    pairs = zip(indices, sizes, strict=True)
+    return all_of([tirx.all(index >= 0, index < size) for index, size in pairs])
 
 
 def loaded_value(load: Load, row: ir.Expr, column: ir.Expr) -> ir.Expr:

@@ -46,6 +46,7 @@ def attention(
     capped_scale, scale = (
         (float(np.float32(scale / soft_cap)), soft_cap) if soft_cap else (1, scale)
     )
+    has_window = window is not None
     # A positive scale keeps the scores' order, so it can wait for the exponent's multiply-add.
     scale_waits = scale > _LEAST_LATE_SCALE
     early_scale = float(np.float32(scale))
@@ -92,7 +93,7 @@ def attention(
                     row_max = tile.full((rows,), _LOWEST, "float32")
                     row_sum = tile.zeros((rows,), "float32")
                     total = tile.zeros((rows, width), "float32")
-                    start = T.max(first + 1 - window, 0) // columns if window else 0
+                    start = T.max(first + 1 - window, 0) // columns if has_window else 0
                     for n in range(start, T.ceildiv(seen_by_any, columns)):
                         key = tile.load(k, [b, key_head, n * columns, 0], (columns, width))
                         value = tile.load(v, [b, key_head, n * columns, 0], (columns, width))
@@ -100,7 +101,7 @@ def attention(
                         if (n + 1) * columns > seen_by_all:
                             visible = tile.arange(columns)[None, :] < (seen - n * columns)[:, None]
                             scores = tile.where(visible, scores, -math.inf)
-                        if n * columns < first + rows - window if window else False:
+                        if n * columns < first + rows - window if has_window else False:
                             lag = (
                                 first
                                 + tile.arange(rows)[:, None]

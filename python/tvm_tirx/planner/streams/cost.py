@@ -13,6 +13,7 @@ from ...problem.index import Loop
 from ...problem.value import Apply, Element, Gather, Reduction, Value
 from ...tile_ir.tensors import SECTOR_BYTES
 from ...tiling.streams import Tiles
+from ...tiling.streams.masks import loads_as_matrix
 from ..machines import machine_of
 from ..work import ceil_div
 from .shape import StreamShape, step_along
@@ -75,26 +76,32 @@ class _Item:
         """One pass, or the stores."""
         stream, widths = self.stream, self.tiles.widths
         nodes = self._nodes(roots, () if self.is_storing else roots)
-        steps = {x: self._length(x) // widths[x] for x in widths if x not in self.tiles.whole}
+        terms = set(self._nodes([y for x in nodes if isinstance(x, Dot) for y in (x.a, x.b)]))
+        stepped = (x for x in widths if x not in self.tiles.whole)
+        steps = {x: self._length(x, self.is_storing) // widths[x] for x in stepped}
         for node in nodes:
             times = prod(steps.get(loop, 1) for loop in node.loops)
             if node not in self.seen or stream.column_of(node) in steps:
-                self._add(node, 1)
+                self._add(node, 1, is_term=node in terms)
                 is_large = node.loops >= set(self.tiles.rows) and not stream.dots
                 if isinstance(node, Element) and is_large and node in self.seen:
                     self.reread_bytes += moved_bytes([node])
             if isinstance(node, Dot) and node not in self.totals and node.over[0] in steps:
                 for part in self._nodes([node.a]):
-                    self._add(part, times - 1)
-                wait = _DOT_STEP if isinstance(node.a, Element) else _LOAD
-                self.waits += times * steps[node.over[0]] * wait
+                    self._add(part, times - 1, is_term=True)
+                depth = self._length(node.over[0]) // widths[node.over[0]]
+                self.waits += times * depth * self._wait(node)
             elif isinstance(node, Reduction) and node.over[0] not in widths:
                 self.waits += times * count_of(node.over) * _TAP
         used = set(map(stream.column_of, nodes))
-        are_fed = (isinstance(x.a, Element) or x.a.find(Dot) for x in stream.dots)
-        wait = _DOT_STEP if stream.dots and all(are_fed) else _LOAD
+        wait = max((self._wait(x) for x in nodes if isinstance(x, Dot)), default=_LOAD)
+        wait = _DOT_STEP if stream.dots and self.is_storing else wait
         self.waits += wait * max((steps[x] for x in steps if x in used), default=self.is_storing)
         self.seen.update(nodes)
+
+    def _wait(self, dot: Dot) -> float:
+        """TMA runs ahead of the steps, but what threads load is waited for."""
+        return _DOT_STEP if loads_as_matrix(dot, self.tiles) or dot.a.find(Dot) else _LOAD
 
     def _nodes(self, roots: Sequence[Value], running: Sequence[Value] = ()) -> list[Value]:
         """Without the terms of other passes, nor the multiplications of a dot."""
@@ -106,18 +113,20 @@ class _Item:
 
         return list(dict.fromkeys(node for root in roots for node in root.nodes(children)))
 
-    def _length(self, loop: Loop) -> int:
+    def _length(self, loop: Loop, is_stored: bool = False) -> int:
         """How much of it the item takes, in whole tiles."""
         loop, tiles = self.columns.get(loop, loop), self.tiles
-        size = tiles.span if self.is_storing and loop is tiles.spread else self.shape.length(loop)
+        size = tiles.span if is_stored and loop is tiles.spread else self.shape.length(loop)
         if loop is self.stream.divided and self.stream.part:
             size = ceil_div(size, count_of([self.stream.part]))
         width = tiles.widths.get(loop, 1)
         return ceil_div(size, width) * width
 
-    def _add(self, node: Value, times: float) -> None:
-        loops = [*node.loops.difference(self.stream.outer), *getattr(node, "over", ())]
-        points = times * prod(map(self._length, loops))
+    def _add(self, node: Value, times: float, is_term: bool) -> None:
+        """A dot's term runs along all of its depth, even if that column is spread."""
+        points = times * prod(map(self._length, getattr(node, "over", ())))
+        for loop in node.loops.difference(self.stream.outer):
+            points *= self._length(loop, self.is_storing and (loop in self.columns or not is_term))
         if isinstance(node, Element | Gather):
             rows = 1 if node.loops.isdisjoint(self.tiles.rows) else self.tiles.height
             self.loaded_bytes += points * rows * min(self._gap(node) * node.bits / 8, SECTOR_BYTES)

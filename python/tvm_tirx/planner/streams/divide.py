@@ -14,6 +14,7 @@ from ...problem.graph.streams import Stream
 from ...problem.index import Loop
 from ..work import ceil_div
 from .cost import estimate_stream_us
+from .reshape import reshaped
 from .shape import StreamShape
 from .tiles import tiles_of
 
@@ -23,6 +24,7 @@ _MOST_PARTS = 1024
 
 def kernels_of(stream: Stream, arch: str, table: Stages | None) -> tuple[float, list[Stream]]:
     """The time of the quickest way to run the stream, and its kernels. With no table, just one."""
+    stream = reshaped(StreamShape(stream, arch))
     ways = [(estimate_stream_us(StreamShape(stream, arch)), [stream])]
     with suppress(Unsupported):
         for first, rest in _divisions(StreamShape(stream, arch, cluster=0), table) if table else ():

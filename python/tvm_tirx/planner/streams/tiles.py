@@ -19,6 +19,7 @@ from .shape import StreamShape, step_along
 # In elements: the least and the usual tile, a step along a long row, and a row that is read once.
 _LEAST, _USUAL, _STEP, _MOST_READ_ONCE = 256, 2048, 4096, 8192
 _SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
+_EVEN_TILES = 16  # of which a partial last one wastes little
 _CTAS = 4  # that keep an SM's loads going
 _MMA_DEPTH, _DEPTH_STEP, _WIDTH_STEP = 16, 64, 128
 
@@ -65,8 +66,8 @@ def _block(shape: StreamShape, main: Loop | None) -> tuple[int, int, int]:
         return _SQUARE, _SQUARE, _SQUARE
     if main and main in shape.stream.bound:
         most = _longest_row(shape)
-        return max(elements // length, 1) if shape.is_within(main, most) else 1, most, _STEP
-    height = max(min(rows, _FEW_ROWS, elements // _LEAST), elements // length, 1)
+        return _fitting(elements, length) if shape.is_within(main, most) else 1, most, _STEP
+    height = max(min(rows, _FEW_ROWS, elements // _LEAST), _fitting(elements, length))
     height = _SQUARE // 2 if shape.has_products else height
     step = max(elements // next_power_of_2(height + 1) * 2, 1)
     most = max(step, length if height * length <= elements else 0)
@@ -74,13 +75,19 @@ def _block(shape: StreamShape, main: Loop | None) -> tuple[int, int, int]:
     return height, most, min(step, _LEAST) if may_be_short else step
 
 
+def _fitting(elements: int, length: int) -> int:
+    """The rows of a tile, a power of two so that threads share them evenly."""
+    return max(elements // next_power_of_2(length), 1)
+
+
 def _rows(shape: StreamShape, height: int) -> tuple[Loop, ...]:
-    """As many outer loops as fill a tile."""
+    """As many outer loops as leave little padding."""
     rows = [shape.row] if shape.row else []
     for loop in (x for x in shape.outer[::-1] if x is not shape.row and not shape.is_turned):
         extent = extent_of([loop, *rows])
         fits = extent.is_nonnegative and (extent.constant or 0) <= MOST_POSITIONS
-        rows = [loop, *rows] if fits and count_of(rows) < height else rows
+        is_ragged = count_of(rows) % height and count_of(rows) < _EVEN_TILES * height
+        rows = [loop, *rows] if fits and is_ragged else rows
     return tuple(rows)
 
 

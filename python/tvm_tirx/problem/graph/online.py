@@ -209,7 +209,7 @@ def repaired(
 
 def guards_of(total: Reduction) -> list[Value]:
     """Conditions without any of which a term adds nothing."""
-    guard, term = guard_and_term(total.term, lambda x: x is total.identity(x.dtype))
+    guard, term = guarded_term(total)
     decays = [x for x in factors_in(term) if x.is_a(DECAY)] if isinstance(total, Sum) else []
     return [*conjuncts(guard), *(x for decay in decays for x in guards_of_decay(decay))]
 
@@ -220,7 +220,7 @@ def guards_of_decay(decay: Value) -> list[Value]:
 
 def _causes(total: Reduction) -> dict[Value, Value]:
     """Each part of the term whose change can be repaired, with the reduction that changes it."""
-    guard, term = guard_and_term(total.term, lambda x: x is total.identity(x.dtype))
+    guard, term = guarded_term(total)
     conditions, causes = conjuncts(guard), dict[Value, Value]()
     decays = [x for x in factors_in(term) if x.is_a(DECAY)] if isinstance(total, Sum) else []
     if len(decays) == 1:
@@ -229,7 +229,7 @@ def _causes(total: Reduction) -> dict[Value, Value]:
         x, top = test.children
         if not isinstance(top, Maximum | Minimum) or top.over != total.over:
             continue
-        among, candidate = guard_and_term(top.term, lambda y, top=top: y is top.identity(y.dtype))
+        among, candidate = guarded_term(top)
         is_place = isinstance(x, Integer) and x.index == Index.of(total.over[0])
         if test.is_a(tirx.GT):
             is_cause = is_place and isinstance(top, Maximum)
@@ -287,6 +287,11 @@ def guard_and_term(term: Value, is_nothing: Callable[[Value], bool]) -> tuple[Va
     return conjunction(part for guard in guards for part in conjuncts(guard)), term
 
 
+def guarded_term(total: Reduction) -> tuple[Value, Value]:
+    """The condition on which a term counts, and the term then."""
+    return guard_and_term(total.term, lambda x: x is total.identity(x.dtype))
+
+
 def _unrounded(value: Value) -> Value:
     while value.is_a(tirx.Cast) and {value.dtype, value.children[0].dtype} <= WIDE_FLOATS:
         value = value.children[0]
@@ -316,9 +321,9 @@ def _with_factor(
     at = term.children.index(next(part for part in _parts(term) if old in factors_in(part)))
     inner, later = _with_factor(term.children[at], old, new, over)
     other = term.children[at - 1]
-    if isinstance(term, Apply) and len(term.children) == 2:
-        if other.loops.isdisjoint(over) and stages_in(other):
-            return inner, [*later, (tirx.Div if term.is_a(tirx.Div) else tirx.Mul, other)]
+    is_pair = isinstance(term, Apply) and len(term.children) == 2
+    if is_pair and other.loops.isdisjoint(over) and stages_in(other):
+        return inner, [*later, (tirx.Div if term.is_a(tirx.Div) else tirx.Mul, other)]
     children = (inner if n == at else x for n, x in enumerate(term.children))
     return term.with_children(tuple(children)), later
 

@@ -14,9 +14,9 @@ from ...arithmetic.number_formats import HALVES
 from ..index import Loop
 from ..space import contiguous_pair, strides_of
 from ..tensor import magnitude, overlaps
-from ..value import Element, Maximum, Minimum, Reduction, Sum, Value
+from ..value import WIDE_FLOATS, Element, Integer, Maximum, Minimum, Reduction, Sum, Value
 from .online import DECAY
-from .stages import Graph, Output, Stage, count_of, extent_of, stages_in
+from .stages import Graph, Output, Stage, count_of, extent_of, stages_behind, stages_in
 
 _LEAST_SIDE = 8  # rows that share an operand, for it to be worth a tensor
 _MOST_EXPANSION_BYTES = 1 << 30  # of an operand that is larger than what it is made of
@@ -193,5 +193,31 @@ def _in_two_steps(graph: Graph, name: str, total: Reduction, order: Sequence[Loo
         run.insert(0, others.pop(0))
     if not others or walks[0][inner] != 1 or count_of(run) < _LEAST_RUN:
         return total
-    part = graph.table.read(f"{name}_part", type(total)(total.dtype, tuple(run), total.term), order)
+
+    def of_run(term: Value) -> Value:
+        return graph.table.read(f"{name}_part", type(total)(total.dtype, tuple(run), term), order)
+
+    part = _about_own_mean(total, run, of_run) or of_run(total.term)
     return type(total)(total.dtype, tuple(others[::-1]), part)
+
+
+def _about_own_mean(
+    total: Reduction, run: Sequence[Loop], of_run: Callable[[Value], Value]
+) -> Value | None:
+    """A run's sum of `(x - mean) ** 2`, from sums that need not wait for the mean of all runs.
+
+    This is the pairwise formula of Chan, Golub and LeVeque, with its term for the rounding of the
+    run's own mean, so it is as stable as the source.
+    """
+    term, count = total.term, Integer("int64", extent_of(run)).cast(total.dtype)
+    is_square = isinstance(total, Sum) and term.is_a(tirx.Mul) and len(set(term.children)) == 1
+    if not (is_square and term.children[0].is_a(tirx.Sub) and term.dtype in WIDE_FLOATS):
+        return None
+    x, mean = term.children[0].children
+    sums = of_run(x)
+    if not mean.loops.isdisjoint(run) or stages_in(sums)[0] not in stages_behind([mean]):
+        return None
+    own = sums.apply(tirx.Div, count.apply(tirx.Max, 1))
+    centred, gap = x.apply(tirx.Sub, own), own.apply(tirx.Sub, mean)
+    shift = gap.apply(tirx.Mul, count).apply(tirx.Add, of_run(centred).apply(tirx.Mul, 2))
+    return of_run(centred.apply(tirx.Mul, centred)).apply(tirx.Add, gap.apply(tirx.Mul, shift))

@@ -54,9 +54,10 @@ def divided(
     joined: dict[Value, Value] = {}
     for total, load in results.items():
         step = table.loop("part", part.extent) if isinstance(total, Dot) else along
-        kept = {x: results[x].substitute({part: Index.of(step)}) for x in first.totals}
+        place = {part: Index.of(step)}
+        kept: dict[Value, Value] = {x: y.substitute(place) for x, y in results.items()}
         end = Integer("int64", begun.span * (Index.of(step) + 1))
-        term = repaired(total, kept[total], kept, end).replaced(joined)  # type: ignore[arg-type]
+        term = repaired(total, kept[total], kept, end).replaced(joined)
         joined[total] = (Sum if isinstance(total, Dot) else type(total))(load.dtype, (step,), term)
     ended = stream.with_outputs((x, value.replaced(joined)) for x, value in stream.outputs)
     return begun.trimmed(), replace(ended, columns=(*stream.columns, along)).trimmed()

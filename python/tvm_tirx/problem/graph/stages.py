@@ -97,6 +97,15 @@ def extent_of(loops: Iterable[Loop]) -> Index:
     return prod((loop.extent for loop in loops), start=ONE)
 
 
+def digits_of(number: Loop, loops: Sequence[Loop]) -> list[Index]:
+    """Each loop's position, if `number` counts all their points in order."""
+    rest, digits = Index.of(number), list[Index]()
+    for loop in reversed(loops[1:]):
+        rest, digit = divmod(rest, loop.extent)
+        digits.insert(0, digit)
+    return [rest, *digits]
+
+
 def count_of(loops: Iterable[Loop]) -> int:
     """The points that the loops have, or typically have."""
     return prod(typical(loop.extent) for loop in loops)

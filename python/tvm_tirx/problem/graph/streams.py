@@ -10,7 +10,7 @@ A value has at most one column, and equal lengths have the same one, so that pas
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, permutations
@@ -25,7 +25,7 @@ from ..tensor import magnitude
 from ..value import Element, Gather, Integer, Reduction, Sum, Value
 from .online import DECAY, factors_in
 from .operands import factors_of, sides_of, unwidened
-from .stages import Graph, Output, Scan, Stage, count_of, extent_of, loads_in
+from .stages import Graph, Output, Scan, Stage, count_of, digits_of, extent_of, loads_in
 
 MOST_POSITIONS = 2**31 - 2**20  # of one loop, so that a tile's overhang still fits an int32
 _LEAST_COLUMNS = 16  # of a loop that is split to spare a division
@@ -108,6 +108,19 @@ class Stream:
         scanned = {x.along for x in self.nodes if isinstance(x, Scan)}
         return (reduced | scanned) & set(self.columns)
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it has one column, along which only its outputs run."""
+        is_free = len(self.columns) == 1 and not (self.bound or self.part)
+        return is_free and all(map(self.column_of, self.targets))
+
+    def substituted(self, values: Mapping[Loop, Index], new: Sequence[Loop] = ()) -> Stream:
+        """The `new` outer loops take the place of the first that is given a value."""
+        first = next(iter(values))
+        outer = (x for old in self.outer for x in (new if old is first else [old]))
+        outputs = tuple((x.substitute(values), y.substitute(values)) for x, y in self.outputs)
+        return replace(self, outer=tuple(x for x in outer if x not in values), outputs=outputs)
+
     def trimmed(self) -> Stream:
         """Without the columns that nothing uses."""
         used = self.bound.union(*(x.loops for x in self.targets), (x.column for x in self.dots))
@@ -139,8 +152,9 @@ class _Former:
 
     def with_maps(self, value: Value) -> Value:
         def rule(node: Value) -> Value:
-            stage = self._member(node)
-            return self.with_maps(stage.at(node.indices)) if stage and stage.is_map else node  # type: ignore[attr-defined]
+            if (stage := self._member(node)) and stage.is_map and isinstance(node, Element):
+                return self.with_maps(stage.at(node.indices))
+            return node
 
         return value.rewrite(rule)
 
@@ -201,16 +215,13 @@ class _Former:
             raise Unsupported("the loops do not make one column")
         column = self.graph.table.loop(name, extent)
         self.columns[column] = None
-        rest, digits = Index.of(column), list[Index]()
-        for loop in reversed(loops[1:]):
-            rest, digit = divmod(rest, loop.extent)
-            digits.insert(0, digit)
-        return column, [rest, *digits]
+        return column, digits_of(column, loops)
 
     def _inlined(self, value: Value, outer: set[Loop], depth: int) -> Value:
         def rule(node: Value) -> Value:
-            stage = self._member(node)
-            return self._defined(stage, node, outer, depth) if stage else node  # type: ignore[arg-type]
+            if (stage := self._member(node)) and isinstance(node, Element):
+                return self._defined(stage, node, outer, depth)
+            return node
 
         return value.rewrite(rule)
 
@@ -328,19 +339,12 @@ def _cut(load: Element, loops: Set[Loop], least: int) -> dict[Loop, Index] | Non
     return None
 
 
-def _substituted(stream: Stream, values: dict[Loop, Index], new: Sequence[Loop]) -> Stream:
-    outputs = tuple((x.substitute(values), y.substitute(values)) for x, y in stream.outputs)
-    first = next(iter(values))
-    outer = (x for old in stream.outer for x in (new if old is first else [old]))
-    return replace(stream, outer=tuple(x for x in outer if x not in values), outputs=outputs)
-
-
 def _by_shared_operands(stream: Stream) -> Stream:
     """With the loops split of which a run shares a dot's `b`, as heads may share their keys."""
     for dot in stream.dots:
         if cut := _cut(dot.b, set(stream.outer), 1):
             pair = sorted(next(iter(cut.values())).loops, key=lambda loop: loop.rank)
-            return _by_shared_operands(_substituted(stream, cut, pair))
+            return _by_shared_operands(stream.substituted(cut, pair))
     return stream
 
 
@@ -352,20 +356,15 @@ def _fused(stream: Stream) -> Stream:
     ]
     indices += [index for x in accesses if not x.tensor.contains(x.indices) for index in x.indices]
     fixed = frozenset().union(*(index.loops for index in indices if not index.affine()))
-    is_free = (
-        len(stream.columns) == 1
-        and not stream.bound
-        and all(stream.column_of(x) for x in stream.targets)
-    )
-    loops = [x for x in (*stream.outer, *stream.columns * is_free) if x not in fixed]
+    loops = [x for x in (*stream.outer, *stream.columns * stream.is_elementwise) if x not in fixed]
     while pair := contiguous_pair(loops, strides_of(indices)):
         if pair[0] in stream.columns or (extent_of(pair).constant or 0) > MOST_POSITIONS:
             loops.remove(pair[0])
             continue
         loop, values = fusion(*pair)
         if pair[1] in stream.columns:
-            return _fused(replace(_substituted(stream, values, []), columns=(loop,)))
-        return _fused(_substituted(stream, values, [loop]))
+            return _fused(replace(stream.substituted(values), columns=(loop,)))
+        return _fused(stream.substituted(values, [loop]))
     return stream
 
 

@@ -147,8 +147,10 @@ def _defined(node: Value) -> Value:
 
 def _without_start(node: Value) -> Value:
     """A contraction has no need of the zero that it starts from, but for the sign of a zero."""
-    is_started = node.is_a(tirx.Add) and node.children[0].is_zero()
-    return node.children[1] if is_started and sides_of(node.children[1]) else node
+    match node:
+        case Apply(operator=tirx.Add, operands=(start, Sum() as total)) if start.is_zero():
+            return total if sides_of(total) and not _is_empty(total.over) else node
+    return node
 
 
 def _guarded_tensors(value: Value, everywhere: bool = False) -> set[SymbolicTensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 
 from tvm import ir, tirx
 
@@ -14,7 +15,7 @@ from ...problem.emit import polynomial, size_of
 from ...problem.graph.stages import extent_of
 from ...problem.graph.streams import MOST_POSITIONS, Stream, walk_of
 from ...problem.index import ONE, ZERO, Atom, Division, Index, Loop, Symbol
-from ...problem.tensor import magnitude
+from ...problem.tensor import compact_strides, magnitude
 from ...problem.value import Element, Value
 from ...tile_ir.copies import digits
 from ...tile_ir.tensors import tile_count
@@ -165,6 +166,9 @@ class Grid:
 
     def element(self, load: Element, place: Place, is_stored: bool = False) -> ir.TensorLoad:
         """Through a view that has an axis for each loop, unless the tensor's own are as good."""
+        if not is_stored and self._is_scattered(load):
+            size = prod(load.tensor.shape, start=ONE)
+            return self._view(load.tensor.buffer, ZERO, [size], [ONE])[place.index(load.address)]
         is_plain = all(len(x.loops) < 2 and x.affine() and len(x.atoms) < 2 for x in load.indices)
         if (is_stored or not is_plain) and (walk := walk_of(load)):
             axes = sorted(walk[1], key=lambda axis: magnitude(walk[1][axis]), reverse=True)
@@ -186,12 +190,23 @@ class Grid:
     def view(self, load: Element, axes: Sequence[Index]) -> tirx.Buffer:
         walk = walk_of(load)
         assert walk is not None
-        offset, buffer = walk[0], load.tensor.buffer
         shape = [(axis.bound(upper=True) or ZERO) + 1 for axis in axes]
         # An axis of one element may as well suit TMA.
         steps = [
             walk[1].get(x, ONE if n == len(axes) - 1 else ONE * 128) for n, x in enumerate(axes)
         ]
+        return self._view(load.tensor.buffer, walk[0], shape, steps)
+
+    def _is_scattered(self, load: Element) -> bool:
+        """Whether each element needs an address of its own, which costs least as one index."""
+        tensor, atoms = load.tensor, load.address.lightest().atoms
+        is_compact = tensor.offset == 0 and tensor.strides == compact_strides(tensor.shape)
+        divided = (x.dividend.loops for x in atoms if isinstance(x, Division))
+        return is_compact and load.bits >= 8 and any(x & self.tiles.widths.keys() for x in divided)
+
+    def _view(
+        self, buffer: tirx.Buffer, offset: Index, shape: Sequence[Index], steps: Sequence[Index]
+    ) -> tirx.Buffer:
         key = (buffer, offset, *shape, *steps)
         if key not in self.views:
             strides = [polynomial(step, _symbol) for step in steps]

@@ -11,7 +11,7 @@ from ...ir import constant, when
 from ...problem.emit import applied
 from ...problem.graph.online import DECAY, EXP2, decayed
 from ...problem.graph.stages import Scan
-from ...problem.index import Loop
+from ...problem.index import Division, Loop
 from ...problem.value import RUNS, Apply, Element, Gather, Integer, Reduction, Scalar, Value
 from ...tile.dtypes import cast
 from ...tile_ir.ops import Exp2, elementwise, new_tile, shape
@@ -134,6 +134,8 @@ class Values:
         if value.is_a(tirx.Cast) and value.bits > value.children[0].bits:
             return False
         is_by_rows = is_wide and not self.stream.column_of(value)
+        if value.dtype == "bool" and all(x.dtype != "bool" for x in value.children):
+            return is_by_rows  # A comparison is one instruction, and a tile of flags takes more.
         return self.uses[value] > 1 or is_by_rows or self._is_partial(value, scope) is not None
 
     def _read(self, value: Value, place: Place, _: bool = False) -> ir.Expr:
@@ -164,6 +166,12 @@ class Values:
         assert isinstance(value, Apply)
         if value.is_choice():  # No load or division can trap, so both sides are computed.
             return tirx.Select(*operands)
+        if value.is_a(tirx.And) and _divides(value):  # NVRTC would branch around the division.
+            return tirx.BitwiseAnd(*operands)
         if value.is_a(EXP2):
             return Exp2(*operands).call()
         return operands[0] > 0 if value.is_a(RUNS) else applied(value, operands)
+
+
+def _divides(value: Value) -> bool:
+    return any(isinstance(atom, Division) for x in value.find(Integer) for atom in x.index.atoms)

@@ -1,5 +1,6 @@
 """Writes a stream's passes, reductions, scans, dots and stores."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import product
@@ -9,12 +10,22 @@ from tvm import ir, tirx
 from ...errors import Unsupported
 from ...ir import constant, seq, serial, simplify
 from ...problem.emit import size_of
-from ...problem.graph.online import references, repaired
+from ...problem.graph.online import guarded_term, references, repaired
 from ...problem.graph.passes import passes_of
 from ...problem.graph.stages import Output, Scan, count_of, loads_in
 from ...problem.graph.streams import Dot, Stream, is_matrix, walk_of
 from ...problem.index import Index, Loop
-from ...problem.value import Element, Reduction, Scalar, Value
+from ...problem.value import (
+    Element,
+    Integer,
+    Maximum,
+    Reduction,
+    Scalar,
+    Sum,
+    Value,
+    conjunction,
+    conjuncts,
+)
 from ...tile.dtypes import widened
 from ...tile_ir import ops
 from ...tile_ir.program import OWN_ELEMENTS, Program
@@ -38,6 +49,20 @@ def stream_program(func: tirx.PrimFunc, stream: Stream, tiles: Tiles) -> tirx.Pr
     is_in_place = any(x.tensor in written for _, value in stream.outputs for x in loads_in(value))
     program = program.without_attr("s_tir")
     return program if is_in_place else program.with_attr(OWN_ELEMENTS, True)
+
+
+def _without_implied(guard: Value) -> Value:
+    """A masked term is NaN, and so equals nothing. Then `x == top` need not test the mask again."""
+    parts = conjuncts(guard)
+    for test in (x for x in parts if x.is_a(tirx.EQ) and isinstance(x.children[1], Reduction)):
+        x, top = test.children
+        assert isinstance(top, Reduction)
+        mask, term = guarded_term(top)
+        is_nan = math.isnan(top.identity(top.dtype).number or 0)
+        if is_nan and term is x and set(implied := conjuncts(mask)) <= set(parts):
+            rest = (y for y in parts if y is not test and y not in implied)
+            return conjunction([top.term.apply(tirx.EQ, top), *rest])
+    return guard
 
 
 class _Writer:
@@ -78,7 +103,8 @@ class _Writer:
         ):
             raise Unsupported("its scans run both ways along one long axis")
         if is_pass and not scans:
-            firsts, ends = needed_columns(values, Place(self.grid, scope, constant(0), constant(0)))  # type: ignore[arg-type]
+            totals = [x for x in values if isinstance(x, Reduction)]
+            firsts, ends = needed_columns(totals, Place(self.grid, scope, constant(0), constant(0)))
             first = reduce(tirx.max, (constant(tirx.max(x, 0) // width) for x in firsts), first)
             end = reduce(tirx.min, (tile_count(tirx.max(x, 0), width) for x in ends), end)
         for scan in scans:
@@ -153,21 +179,37 @@ class _Writer:
             result = self.values.allocated("sums", total.dtype, scope, total.column)
             self._dot(total, result, scope, scope, accumulate=False)
             return result
-        reduced = self._reduced(total, self._terms(total, scope), scope)
+        reduced = self._of_tile(total, scope)
         if (start := total.identity(reduced.dtype)).number == -float("inf"):
             return self.values.new("top", reduced.apply(total.combine, start), scope, None)
-        return reduced.tile
+        return self.values.tile_of(reduced, scope)
 
-    def _terms(self, total: Reduction, scope: Scope) -> tirx.Buffer:
-        return self.values.along(
-            total.term.cast(widened(total.dtype)), scope, total.over[0], "terms"
-        )
+    def _of_tile(self, total: Reduction, scope: Scope) -> Value:
+        """The reduction of one tile's terms."""
+        (column,), nothing = total.over, total.identity(total.dtype)
+        guard, term = guarded_term(total)
+        is_place = term is Integer("int32", Index.of(column)) and not isinstance(total, Sum)
+        if not (is_place and self.stream.dots):
+            terms = self.values.along(total.term.cast(widened(total.dtype)), scope, column, "terms")
+            return self._reduced(type(total), terms, scope, total.loops)
+        # The first or last place that holds is found in floats, in half the instructions.
+        start, width = constant(scope.start(column)), self.tiles.widths[column]
+        is_last = isinstance(total, Maximum)
+        edge = Scalar("int32", start - 1 if is_last else start + width)
+        distance = term.apply(tirx.Sub, edge) if is_last else edge.apply(tirx.Sub, term)
+        ranks = _without_implied(guard).cast("float32").apply(tirx.Mul, distance.cast("float32"))
+        ranked = self.values.along(ranks, scope, column, "ranks")
+        best = self._reduced(Maximum, ranked, scope, total.loops)
+        place = edge.apply(tirx.Add if is_last else tirx.Sub, best.cast("int32"))
+        return best.apply(tirx.GT, 0).choose(place, nothing)
 
-    def _reduced(self, total: Reduction, terms: tirx.Buffer, scope: Scope) -> Held:
-        name = _NAMES[total.combine]
+    def _reduced(
+        self, kind: type[Reduction], terms: tirx.Buffer, scope: Scope, loops: frozenset[Loop]
+    ) -> Held:
+        name = _NAMES[kind.combine]
         result = self.values.allocated(name, str(terms.dtype), scope, None)
         scope.code.append(ops.Reduce(result, terms, name, axis=1))
-        return Held(str(terms.dtype), result, total.loops)
+        return Held(str(terms.dtype), result, loops)
 
     def _pass(self, totals: Sequence[Reduction], scope: Scope) -> list[tirx.Buffer]:
         """In the blocked layout, a result that no other follows is reduced only after the loop."""
@@ -199,7 +241,7 @@ class _Writer:
                     continue
                 term: Value = total.term.cast(held.dtype)
                 if ops.shape(held.tile)[1] == 1:
-                    term = self._reduced(total, self._terms(total, inner), inner)
+                    term = self._of_tile(total, inner)
                 updates[total] = so_far.apply(total.combine, term)
                 if total in followed:
                     inner.held[total] = values.new("latest", updates[total], inner, None)
@@ -224,7 +266,7 @@ class _Writer:
         self._steps(column, totals, scope, take, is_pass=True)
         is_done = {x: isinstance(x, Dot) or ops.shape(y.tile)[1] == 1 for x, y in running.items()}
         return [
-            y.tile if is_done[x] else self._reduced(x, y.tile, scope).tile
+            y.tile if is_done[x] else self._reduced(type(x), y.tile, scope, x.loops).tile
             for x, y in running.items()
         ]
 

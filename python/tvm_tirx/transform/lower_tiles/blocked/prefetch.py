@@ -26,10 +26,10 @@ from ....ir import (
     when,
 )
 from ....ir.build import after_previous_kernel, divide
-from ....ir.rewrite import map_operations
+from ....ir.rewrite import map_operations, operations
 from ....tile_ir.copies import is_inside
 from ....tile_ir.ops import as_tile_op
-from ....tile_ir.tensors import LINE_BYTES
+from ....tile_ir.tensors import LINE_BYTES, all_of
 from ...tensor_runs import TensorRun, runs_of
 from ...work_sources import Pinned
 from .elements import Team
@@ -54,8 +54,17 @@ def with_launch_wait(block: tirx.Stmt, team: Team) -> Code:
     if not plan.dependent_launch:
         return body[:start], ahead, body[start:]
     first_ctas = _FIRST_BYTES * plan.split_k // max(plan.items * sum(x.size_bytes for x in runs), 1)
-    early = when(cta < first_ctas, [_prefetch(run, team) for run in runs]) if runs else None
+    asked = [when(_is_first_reader(x, body[:start]), _prefetch(x, team)) for x in runs]
+    early = when(cta < first_ctas, asked) if runs else None
     return body[:start], early, after_previous_kernel(), ahead, body[start:]
+
+
+def _is_first_reader(run: TensorRun, binds: Sequence[tirx.Bind]) -> ir.Expr:
+    """Of the work items that read the same. Were all to ask for one line, they would queue."""
+    places = [bind.var for bind in binds if operations(bind.value, Pinned)]
+    for bind in (x for x in reversed(binds) if x.var not in set(places)):
+        run = _at(run, bind.var, bind.value)
+    return all_of([place == 0 for place in places if place not in variables(run.element)])
 
 
 def _later_runs(
