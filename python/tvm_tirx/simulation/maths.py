@@ -8,7 +8,7 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..arithmetic.number_formats import decode
+from ..arithmetic.number_formats import code_of, decode
 from ..ir import constant, op_name, shared
 from ..ir.lets import without_lets
 
@@ -93,8 +93,21 @@ def with_decoded_fp8(func: tirx.PrimFunc) -> tirx.PrimFunc:
         of_fp8 = op_name(call) == "tirx.reinterpret" and str(call.args[0].ty).startswith("float8")
         return _bits(call.args[0]) if of_fp8 and str(call.ty) == "uint8" else call
 
-    edits = [(tirx.Cast, convert), (ir.Call, take_bits)]
+    def keep(store: tirx.BufferStore) -> tirx.Stmt:
+        value = store.value
+        if not (str(value.ty).startswith("float8") and _is_from_bits(value)):
+            return store
+        exact = _converted(value, ir.PrimType("float32")).astype(value.ty)
+        return tirx.BufferStore(store.buffer, exact, store.indices)
+
+    edits = [(tirx.Cast, convert), (ir.Call, take_bits), (tirx.BufferStore, keep)]
     return func.with_body(tvm_ffi.structural_map(func.body, edits))
+
+
+def _is_from_bits(value: ir.Expr) -> bool:
+    if op_name(value) == "prim.if_then_else":
+        return any(map(_is_from_bits, value.args[1:]))
+    return op_name(value) == "tirx.reinterpret"
 
 
 def _converted(value: ir.Expr, result: ir.PrimType) -> ir.Expr:
@@ -112,5 +125,7 @@ def _bits(value: ir.Expr) -> ir.Expr:
         return tirx.if_then_else(value.args[0], *map(_bits, value.args[1:]))
     if isinstance(value, tirx.FloatImm):
         return tirx.const(np.array(value.value, str(value.ty)).view("uint8").item(), "uint8")
+    if isinstance(value, ir.TensorLoad) and value.source.scope() == "local":
+        return code_of(str(value.ty), value.astype("float32")).astype("uint8")
     source = value.args[0] if op_name(value) == "tirx.reinterpret" else value
     return tirx.reinterpret("uint8", source)
