@@ -103,7 +103,7 @@ class Cpu:
             if isinstance(arg, np.ndarray):
                 dtype = str(arg.dtype)
                 is_packed = dtype.startswith(("float4_", "float6_"))
-                there = tvm.runtime.tensor((pack(arg) if is_packed else arg).view(np.uint8).ravel())
+                there = tvm.runtime.tensor((pack(arg) if is_packed else arg).ravel().view(np.uint8))
                 copies.append((arg, there, is_packed))
                 arg = there._create_view(arg.shape, dtype)
             passed.append(arg)

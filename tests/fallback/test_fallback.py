@@ -15,8 +15,9 @@ from tvm_tirx.ir.rewrite import collect
 from tvm_tirx.target import architecture, device_target
 
 
-def exposed(func):
-    return func.with_attr("global_symbol", "main")
+def exposed(program):
+    is_module = isinstance(program, tvm.IRModule)
+    return program if is_module else program.with_attr("global_symbol", "main")
 
 
 def launches(program):
@@ -51,6 +52,18 @@ def test_on_the_cpu(case):
 def test_kernels_assemble(case):
     for device_module in build_by_fallback(case.program, "sm_90a").imports:
         assert nvrtc.compile_cuda(device_module.inspect_source()).cubin
+
+
+def test_the_default_pipeline_takes_it_too(case):
+    """Most are dense, and so get our own kernels."""
+    hopper = {"kind": "cuda", "arch": "sm_90a"}
+    for device_module in tirx.build(exposed(case.program), hopper, pipeline="tvm_tirx").imports:
+        assert nvrtc.compile_cuda(device_module.inspect_source()).cubin
+
+
+@pytest.mark.gpu
+def test_the_default_pipeline_gives_the_result(case):
+    case.check(tirx.build(exposed(case.program), device_target(), pipeline="tvm_tirx"), tvm.cuda())
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_100a", "sm_120"])

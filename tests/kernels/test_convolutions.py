@@ -1,19 +1,21 @@
-"""A recognised convolution is right under any plan, and a look-alike is right on the fallback."""
+"""A recognised convolution is right under any plan, and threads sum a look-alike rightly."""
 
 import random
 
 import numpy as np
 import pytest
-import tvm
 from binaries import assert_lean, sass_of
 from convolutions import convolution, convolved, from_topi
+from graph_kernels import GRAPH_KERNELS
 from machines import ALL_CHECKERS, GPU, ON_GPU, assert_rounded, on_each_machine, poison
 from plans import PLAIN, draw_legal_plan
 from programs import arguments
-from serial_threads import build_with_serial_threads
+from serial_threads import THREADS
 from tvm import tirx, topi
 
 import tvm_tirx
+from tvm_tirx.errors import Unsupported
+from tvm_tirx.problem import recognise
 
 N, H, W, C = (tirx.Var(name, "int32") for name in "nhwc")
 UNEVEN = {"stride": (2, 1), "dilation": (1, 2), "padding": [(1, 0), (2, 3)]}
@@ -125,15 +127,13 @@ def test_a_layer_assembles_with_im2col_loads(batch, side, channels):
     ],
     ids=["stride", "padding", "dilation", "rank"],
 )
-def test_what_tma_cannot_load_takes_the_fallback(x, w, form, reason):
-    assert reason in tvm_tirx.explain(convolution(x, w, **form), "sm_90a").fallback_reason
-
-
-class StockOnCpu:
-    def run(self, func, args, check=False):
-        tensors = [tvm.runtime.tensor(arg) for arg in args]
-        build_with_serial_threads(func)["main"](*tensors)
-        args[-1][...] = tensors[-1].numpy()
+@pytest.mark.parametrize("machine", [pytest.param(GRAPH_KERNELS, id="cpu"), ON_GPU])
+def test_threads_sum_what_tma_cannot_load(machine, x, w, form, reason):
+    with pytest.raises(tvm_tirx.ScheduleError, match=reason):
+        tvm_tirx.explain(planned(x, w, form, {"stages": 2}), "sm_90a")
+    report = tvm_tirx.explain(func := convolution(x, w, **form), "sm_90a")
+    assert report.plan.threads and report.cubin
+    check(machine, func, **form)
 
 
 def channels_first(x, w):
@@ -150,14 +150,15 @@ LOOK_ALIKES = {
 }
 
 
-@pytest.mark.parametrize("machine", [pytest.param(StockOnCpu(), id="cpu"), ON_GPU])
+@pytest.mark.parametrize("machine", [THREADS, GRAPH_KERNELS, ON_GPU], ids=["fallback", "cpu", None])
 @pytest.mark.parametrize("reason", LOOK_ALIKES)
-def test_topi_by_the_fallback(machine, reason):
+def test_threads_sum_a_look_alike_from_topi(machine, reason):
     operator, x_shape, w_shape, as_dense = LOOK_ALIKES[reason]
     func = from_topi(operator, x_shape, w_shape, 1, 1, 1, out_dtype="float32")
     report = tvm_tirx.explain(func, "sm_90a")
-    assert reason in report.fallback_reason
-    assert report.cubin
+    assert report.plan.threads and report.cubin
+    with pytest.raises(Unsupported, match=reason):
+        recognise(func)
     x, w, y = args = arguments(func)
     poison(y)
     machine.run(func, args)

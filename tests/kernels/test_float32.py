@@ -22,6 +22,7 @@ from tvm.script import tirx as T
 
 import tvm_tirx
 from tvm_tirx import tile
+from tvm_tirx.errors import Unsupported
 from tvm_tirx.planner.portfolio import portfolio
 from tvm_tirx.planner.products import ProductSpace
 from tvm_tirx.planner.products.describe import describe
@@ -250,6 +251,8 @@ def test_a_large_product_is_repacked_and_lean(arch):
 
 
 @pytest.mark.parametrize("shape", [(16, 16, 16), ("m", 512, 3)])
-def test_tiny_matrices_and_short_sums_take_the_fallback(shape):
-    report = tvm_tirx.explain(matmul(*shape, F32, batch=(1000,)), "sm_90a")
-    assert "too small" in report.fallback_reason
+def test_threads_sum_tiny_matrices_and_short_sums(shape):
+    report = tvm_tirx.explain(func := matmul(*shape, F32, batch=(1000,)), "sm_90a")
+    assert report.plan.threads and "wgmma" not in report.ptx
+    with pytest.raises(Unsupported, match="too small"):
+        describe(recognise(func), "sm_90a", {})

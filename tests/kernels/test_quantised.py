@@ -27,7 +27,8 @@ ALONE = {"cta_group": 1, "cluster_m": 1, "cluster_n": 1, "split_k": 1}
 
 def check_output(machine, shape, plan, block=128, scale_dtype="float32", **form):
     """The inputs make every sum exact in any order, so the outputs must match bit for bit."""
-    func = quantised_output(*shape, block, scale_dtype, **form).with_attr("tvm_tirx.plan", plan)
+    func = quantised_output(*shape, block, scale_dtype, **form)
+    func = func if plan is None else func.with_attr("tvm_tirx.plan", plan)
     args = arguments(func)
     count = 2 + form.get("bias", False)
     (a, b, *bias), (s, q, *kept) = args[:count], args[count:]
@@ -81,9 +82,11 @@ def test_a_plan_must_hold_whole_blocks():
             tvm_tirx.explain(func.with_attr("tvm_tirx.plan", plan), "sm_90a")
 
 
-def test_a_block_of_another_length_is_not_fused():
-    report = tvm_tirx.explain(quantised_output(64, 96, 64, block=24), "sm_90a")
-    assert re.search("not one kernel, because .*covers 24 columns", str(report))
+@on_each_machine
+def test_a_block_of_another_length_is_a_row_of_its_own(machine):
+    report = tvm_tirx.explain(quantised_output(64, 96, 64, block=24), machine.arch)
+    assert "max over column < 24" in repr(report)
+    check_output(machine, (64, 96, 64), None, block=24)
 
 
 def check_weights(machine, shape, plan, codes="int4", group=128, **form):
@@ -146,8 +149,10 @@ def test_a_weight_is_never_rounded_unasked():
     x, q = te.placeholder((16, 256), "bfloat16", "X"), te.placeholder((128, 256), "int8", "Q")
     r = te.reduce_axis((0, 256), "r")
     y = te.compute((16, 128), lambda i, j: te.sum(f32(x[i, r]) * (f32(q[j, r]) + 0.3), r))
-    report = tvm_tirx.explain(te.create_prim_func([x, q, y]), "sm_90a")
-    assert "would round it to bfloat16" in report.fallback_reason
+    report = tvm_tirx.explain(func := te.create_prim_func([x, q, y]), "sm_90a")
+    assert report.plan.threads and "wgmma" not in report.ptx
+    with pytest.raises(tvm_tirx.ScheduleError, match="would round it to bfloat16"):
+        tvm_tirx.explain(func.with_attr("tvm_tirx.plan", {"stages": 2}), "sm_90a")
 
 
 @mostly_on_the_gpu
