@@ -81,8 +81,9 @@ def test_the_fallback_stays_in_the_context():
     @T.prim_func
     def main(X: T.Buffer((64,), "int32")):
         for i in range(1, 64):
-            X[i] += X[i - 1]
+            X[i] = T.max(X[i - 1] + 1, X[i])
 
+    assert tvm_tirx.explain(main, GPU.arch).fallback_reason
     kernel, x = GPU.build(main), torch.ones(64, dtype=torch.int32, device="cuda")
     with green_context(8, 0):
         kernel(tvm_ffi.from_dlpack(x))

@@ -23,12 +23,14 @@ def two_products(
     W: T.Buffer((64, 64), "float16"),
     Y: T.Buffer((M, 64), "float32"),
 ):
-    """The kernels pass H through scratch memory."""
+    """A recurrence that changes nothing keeps the products apart, so H is in scratch memory."""
     H = T.alloc_buffer((M, 64), "float16")
     for i, j in T.grid(M, 64):
         H[i, j] = T.float16(0)
         for k in range(64):
             H[i, j] += X[i, k] * W[j, k]
+    for i, j in T.grid(M, 63):
+        H[i, j + 1] = T.max(H[i, j] - T.float16(30000), H[i, j + 1])
     for i, j in T.grid(M, 64):
         Y[i, j] = 0.0
         for k in range(64):
