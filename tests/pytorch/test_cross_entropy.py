@@ -110,11 +110,7 @@ def test_each_kernel_is_right_and_race_free_in_the_simulator(monkeypatch):
         return x.detach().numpy()
 
     def launch(program, options, *tensors):
-        func = program(SIMULATOR.arch, *options)
-        if program is loss_programs.weight_gradient and options[-1]:
-            # The checker wants a proxy fence between a read of global memory and TMA's store there.
-            func = func.with_attr("tvm_tirx.plan", {"store_stages": 0})
-        SIMULATOR.run(func, [*map(as_array, tensors)], check=True)
+        SIMULATOR.run(program(SIMULATOR.arch, *options), [*map(as_array, tensors)], check=True)
 
     monkeypatch.setattr(cross_entropy, "launch", launch)
     monkeypatch.setattr(cross_entropy, "_STEP_TOKENS", 64)

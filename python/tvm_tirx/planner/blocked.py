@@ -133,10 +133,12 @@ class BlockedSpace:
         return TeamWork(
             items=prod(extents) or max(_TYPICAL_BYTES // size_bytes, _LEAST_TYPICAL_ITEMS),
             size_bytes=size_bytes,
+            stored_bytes=sum(trips[op] * run.size_bytes for op, run in runs if run.store),
             instructions=sum(trips[op] * flow.instructions(op, layouts) for op in flow.ops),
             waits=sum({trips[op] for op, run in runs if not run.store}),
             barriers=sum(trips[op] for op, x in spreads.items() if x.threads > x.lanes),
             registers=_SPARE_REGISTERS + _live_registers(self.program.body, layouts),
+            wanted_threads=self.given.get("threads", 0),
         )
 
 

@@ -33,6 +33,7 @@ type Group = frozenset[Node]
 _BEAM, _FEW_NODES = 4, 12  # the cuts that are followed at once, in a graph of at most so many nodes
 _MMA_SHARE = 0.85  # of the tensor cores' rate, that a product reaches
 _TILE_US = 0.4  # the least time of a product's tile
+_MOST_SLOWDOWN = 2  # of one kernel that is asked for, beside the best cut
 _PARTS = 6  # the dots of a float32 product
 _MOST_SUMS = 2  # of one product's kernel, before its tiles must be narrower
 _LEAST_SIDE = 64  # of a product that threads had better take through shared memory
@@ -60,7 +61,12 @@ def cut(graph: Graph, arch: str, has_chains: bool, is_one: bool) -> list[Problem
     With `has_chains`, a stream may have dots. With `is_one`, there must be only one kernel.
     """
     cutter = _Cutter(graph, arch, has_chains, may_divide=not is_one)
-    groups = [frozenset(cutter.nodes)] if is_one else cutter.best_groups()
+    groups = cutter.best_groups()
+    if is_one:
+        best, groups = groups, [_union(groups)]
+        cutter.check(groups[0])
+        if cutter.time(groups) > _MOST_SLOWDOWN * cutter.time(best):
+            raise Unsupported(f"it runs far better as {len(best)} kernels than as one")
     for group in groups:
         cutter.check(group)
     return [kernel for group in cutter.ordered(groups) for kernel in cutter.way(group).kernels]
@@ -88,13 +94,13 @@ class _Cutter:
         width = _BEAM if len(self.nodes) <= _FEW_NODES else 1
         while beam:
             found = {frozenset(x): x for old in beam for x in islice(self._merged(old), width)}
-            beam = sorted(found.values(), key=self._time)[:width]
-            best = min([best, *beam], key=self._time)
+            beam = sorted(found.values(), key=self.time)[:width]
+            best = min([best, *beam], key=self.time)
         return best
 
     def _merged(self, groups: list[Group]) -> Iterator[list[Group]]:
         """Each way to save time by one merging, the best first."""
-        gains = {x: self._time(x) - self._time([_union(x)]) for x in self._choices(groups)}
+        gains = {x: self.time(x) - self.time([_union(x)]) for x in self._choices(groups)}
         for choice in sorted((x for x in gains if gains[x] > 0), key=lambda x: -gains[x]):
             with suppress(CycleError):
                 yield self.ordered([_union(choice), *(x for x in groups if x not in choice)])
@@ -116,7 +122,7 @@ class _Cutter:
         for stage in filter(_is_large_product, group) if is_by_threads else ():
             raise Unsupported(f"the tensor cores cannot take the large product for {stage}")
 
-    def _time(self, groups: Iterable[Group]) -> float:
+    def time(self, groups: Iterable[Group]) -> float:
         return sum(min(self.way(group).microseconds, 1e30) for group in groups)
 
     def _choices(self, groups: list[Group]) -> Iterator[tuple[Group, ...]]:

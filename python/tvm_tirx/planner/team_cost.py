@@ -18,7 +18,9 @@ _LAUNCH, _WAIT, _BARRIER, _CLUSTER = 0.8, 0.2, 0.055, 0.35
 _LONGEST_TAIL = 3.0  # in which the last CTAs run alone
 _CONTENTION = 1.5  # the power of the norm that combines the times of things that overlap
 _BY_REGISTER = 0.0012  # the share that each register adds: long code, and few warps to hide it
+_UNWANTED = 2  # the penalty for other threads than the tiles were made for
 _CTAS_AHEAD = 2  # of one SM
+_MUCH_STORED = 0.35  # of the bytes that a work item moves
 
 
 def spilled_registers(plan: Plan, work: TeamWork, arch: str) -> int:
@@ -37,6 +39,7 @@ def estimate_team_us(plan: Plan, work: TeamWork, machine: Machine, arch: str) ->
     moving = work.items * work.size_bytes / machine.dram_bytes
     times = max(share / resident, 1) * life, share * issue, moving
     running = sum(time**_CONTENTION for time in times) ** (1 / _CONTENTION)
+    running *= _UNWANTED if work.wanted_threads not in (0, plan.threads) else 1
     tail = min(life, _LONGEST_TAIL) * (share > resident)
     return _LAUNCH + running * (1 + _BY_REGISTER * work.registers) + tail
 
@@ -45,7 +48,10 @@ def lookahead(plan: Plan, work: TeamWork, machine: Machine, arch: str) -> int:
     """How far to look, if the work items come in waves, and load nothing for much of their time."""
     resident = _resident(plan, work, arch)
     for_each_sm = machine.resident_clusters(plan.split_k) * plan.items
-    idles = work.waits == 1 and (work.barriers or resident <= _CTAS_AHEAD)
+    # One that mostly loads keeps DRAM busy by itself, if it has a neighbour.
+    pauses = work.barriers or resident <= _CTAS_AHEAD
+    stores_much = work.stored_bytes >= _MUCH_STORED * work.size_bytes
+    idles = work.waits == 1 and (resident == 1 or (pauses and stores_much))
     has_waves = work.items > resident * for_each_sm
     return min(resident, _CTAS_AHEAD) * for_each_sm if idles and has_waves else 0
 

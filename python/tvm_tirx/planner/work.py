@@ -113,17 +113,20 @@ class TeamWork(NamedTuple):
     """The work of a kernel in the blocked layout, for each of its `items`.
 
     Attributes:
-        size_bytes: What an item loads and stores.
+        size_bytes, stored_bytes: What an item loads and stores, and the latter alone.
         instructions, registers: Of one thread.
         waits, barriers: How often in turn it waits for memory, and for the other warps.
+        wanted_threads: Those for which the compiler has made the tiles, or 0.
     """
 
     items: int
     size_bytes: int
+    stored_bytes: int
     instructions: float
     waits: int
     barriers: int
     registers: int
+    wanted_threads: int
 
 
 class PlanSpace(Protocol):

@@ -45,10 +45,14 @@ class Acquire(Operation):
 
 
 class Publish(Operation):
-    """Hand over the slot; its asynchronous copies will bring `size_bytes` to this CTA."""
+    """Hand over the slot; its asynchronous copies will bring `size_bytes` to this CTA.
+
+    If it `overwrites`, TMA will store it over elements of a tensor that threads have read.
+    """
 
     channel: str
     size_bytes: int = 0
+    overwrites: bool = False
 
 
 class Wait(Operation):

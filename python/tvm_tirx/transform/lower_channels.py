@@ -44,6 +44,7 @@ from .kernel import Kernel
 from .multicast import MulticastGroup, multicast_group
 
 _PAIR_LEADER_MASK = 0xFFFFFFFF ^ 1 << SM.rank_shift  # clears the low bit of an address's CTA rank
+_SHARED = ".shared::cta"
 _TRY_CANCEL = (
     "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes"
     ".multicast::cluster::all.b128"
@@ -85,7 +86,7 @@ def _lower(stmt: tirx.Evaluate, kernel: Kernel, rings: dict[str, "_Ring"]) -> Co
         case ops.Acquire():
             return rings[op.channel].acquire()
         case ops.Publish():
-            return rings[op.channel].publish(op.size_bytes)
+            return rings[op.channel].publish(op.size_bytes, op.overwrites)
         case ops.Wait():
             return rings[op.channel].wait()
         case ops.Release():
@@ -217,17 +218,17 @@ class _Ring:
         if self.channel.filler == "threads":
             yield self._between_proxies()  # the other side's reads come before their writes
 
-    def _between_proxies(self) -> Code:
+    def _between_proxies(self, space: str = _SHARED) -> Code:
         """The fence by which threads and the asynchronous units see each other's accesses."""
         only_threads = self.channel.filler == self.channel.drainer
-        return None if only_threads else ptx("fence.proxy.async.shared::cta")
+        return None if only_threads else ptx(f"fence.proxy.async{space}")
 
     def drain(self) -> Code:
         if self.channel.drainer == "tma":
             return elected(ptx("cp.async.bulk.wait_group.read", 0))
         return rolled(self.channel.slots, lambda _: self.acquire(), "slot")
 
-    def publish(self, size_bytes: int) -> Iterator[Code]:
+    def publish(self, size_bytes: int, overwrites: bool) -> Iterator[Code]:
         kernel, full = self.kernel, self.full(self.filling.slot)
         match self.channel.filler:
             case "tma":
@@ -236,7 +237,7 @@ class _Ring:
             case "tcgen05":
                 yield self._commit(full, [])
             case "threads":
-                yield self._between_proxies(), T.cuda.warp_sync()
+                yield self._between_proxies("" if overwrites else _SHARED), T.cuda.warp_sync()
                 if self.channel.drainer == "tcgen05":
                     yield elected(self._arrive_at_leader(full))
                 elif self.channel.drainer != "tma":

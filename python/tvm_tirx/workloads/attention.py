@@ -102,13 +102,9 @@ def attention(
                             visible = tile.arange(columns)[None, :] < (seen - n * columns)[:, None]
                             scores = tile.where(visible, scores, -math.inf)
                         if n * columns < first + rows - window if has_window else False:
-                            lag = (
-                                first
-                                + tile.arange(rows)[:, None]
-                                - n * columns
-                                - tile.arange(columns)
-                            )
-                            scores = tile.where(lag < (window or 0), scores, -math.inf)
+                            behind = first - n * columns + tile.arange(rows)[:, None]
+                            is_near = behind - tile.arange(columns) < (window or 0)
+                            scores = tile.where(is_near, scores, -math.inf)
                         best = tile.max(scores, 1)
                         new_max = tile.maximum(row_max, best * factor_for(best * to_base_two))
                         probs = tile.exp2(scores * factor_for(new_max)[:, None] - new_max[:, None])

@@ -108,6 +108,8 @@ class GroupedSpace:
             rows = [8, 16]
         elif has_tensor_memory(self.arch):
             rows, features = [*rows, 256], [*features, 256]
+        else:
+            features.append(192)
         return [(True, width) for width in rows] + [(False, width) for width in features]
 
     def violations(self, plan: Plan) -> Iterator[str]:

@@ -20,10 +20,12 @@ from .shape import StreamShape, step_along
 from .tiles import tiles_of
 
 _CALL_INSTRUCTIONS, _SHUFFLE_INSTRUCTIONS = 8, 100  # of an element, and of a row's threads
+_ADDRESS_INSTRUCTIONS = 16  # of an element that is loaded or stored by itself
 _MMA_SHARE = 0.8  # of the tensor cores' rate that a chain of dots reaches
 _SM_BYTES = 80e3  # that one SM loads in a microsecond
 _LOAD, _DOT_STEP, _TAP = 0.6, 0.15, 0.06  # microseconds, of one step that waits for each of those
-_CTAS, _CTA_ELEMENTS = 4, 4096  # of one SM, and the least of a row that is one CTA's of a cluster
+_DOT_ITEM = 1.0  # microseconds, in which a work item with dots starts and ends
+_CTAS, _CTA_ELEMENTS = 8, 4096  # of one SM, and the least of a row that is one CTA's of a cluster
 _SHORT = 64  # An axis no longer, if it has digits, is scattered.
 _LATE_READ = 0.5  # the share of a long row's later reads that miss L2
 
@@ -51,10 +53,14 @@ def estimate_stream_us(shape: StreamShape) -> float:
         item.loaded_bytes / _SM_BYTES,
     )
     waves = ceil_div(items * cluster, machine.sms * (1 if stream.dots else _CTAS))
-    waiting = item.waits * (waves if stream.dots else max(waves / 2, 1))
+    waiting = item.waits * waves
     accesses = [*stream.targets, *(x for x in stream.nodes if isinstance(x, Element | Gather))]
     memory = (moved_bytes(accesses) + item.reread_bytes * _LATE_READ) / machine.dram_bytes
-    return machine.launch + machine.sharing(busy, waiting, memory)
+    return (
+        machine.launch
+        + waves * _DOT_ITEM * bool(stream.dots)
+        + machine.sharing(busy, waiting, memory)
+    )
 
 
 class _Item:
@@ -130,6 +136,8 @@ class _Item:
         if isinstance(node, Element | Gather):
             rows = 1 if node.loops.isdisjoint(self.tiles.rows) else self.tiles.height
             self.loaded_bytes += points * rows * min(self._gap(node) * node.bits / 8, SECTOR_BYTES)
+        if isinstance(node, Element) and self.shape.is_scattered(node):
+            self.instructions += points * self.tiles.height * _ADDRESS_INSTRUCTIONS
         if isinstance(node, Dot):
             self.macs += points * self.tiles.height
         else:

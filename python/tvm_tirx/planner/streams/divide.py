@@ -18,8 +18,8 @@ from .reshape import reshaped
 from .shape import StreamShape
 from .tiles import tiles_of
 
-_WAVES, _WAVES_OF_DOTS = (4,), (1, 2, 4)  # of work items, to try
-_MOST_PARTS = 1024
+_WAVES, _WAVES_OF_DOTS = (8,), (1, 2, 4, 8, 16)  # of work items, to try
+_MOST_PARTS = 2048
 
 
 def kernels_of(stream: Stream, arch: str, table: Stages | None) -> tuple[float, list[Stream]]:

@@ -16,7 +16,8 @@ from ...transform.tensor_runs import VECTOR_BYTES
 from ..work import ceil_div
 from .shape import StreamShape
 
-_WIDTH, _MOST_PADDING = 512, 1 / 16  # of a usual tile
+_WIDTH = 512  # of a usual tile
+_LEAST_WIDTH, _MOST_PADDING = 32, (1 / 16, 1 / 4)  # Narrower rows are slow, and must save more.
 
 
 def reshaped(shape: StreamShape) -> Stream:
@@ -30,7 +31,7 @@ def reshaped(shape: StreamShape) -> Stream:
     if width * min(target.bits for target in stream.targets) < 8 * VECTOR_BYTES:
         return _joined(stream, column)
     padded = min(next_power_of_2(length), ceil_div(length, _WIDTH) * _WIDTH)
-    if padded - length <= _MOST_PADDING * length:
+    if padded - length <= _MOST_PADDING[width < _LEAST_WIDTH] * length:
         return stream
     block, within = Loop("block", Index.of(length // width)), Loop(column.name, Index.of(width))
     split = stream.substituted({column: Index.of(block) * width + within})

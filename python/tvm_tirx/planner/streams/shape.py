@@ -107,6 +107,16 @@ class StreamShape:
         is_shared = any(self.row not in x.loops and stream.column_of(x) for x in loads)
         return is_shared and not all(map(stream.column_of, loads))
 
+    def is_scattered(self, access: Element) -> bool:
+        """Whether each element along its column needs an address of its own."""
+        column = self.stream.column_of(access)
+        return column is not None and step_along(access, column) is None
+
+    @cached_property
+    def has_scattered_taps(self) -> bool:
+        own = {*self.stream.outer, *self.stream.columns}
+        return any(x.loops - own and self.is_scattered(x) for x in self.stream.loads)
+
     @cached_property
     def _traffic(self) -> Counter[Loop]:
         """The bits that are read in runs along each loop."""

@@ -18,6 +18,7 @@ from .shape import StreamShape, step_along
 
 # In elements: the least and the usual tile, a step along a long row, and a row that is read once.
 _LEAST, _USUAL, _STEP, _MOST_READ_ONCE = 256, 2048, 4096, 8192
+_USUAL_THREADS, _PART_THREADS = 256, 128
 _SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
 _EVEN_TILES = 16  # of which a partial last one wastes little
 _CTAS = 4  # that keep an SM's loads going
@@ -26,6 +27,15 @@ _MMA_DEPTH, _DEPTH_STEP, _WIDTH_STEP = 16, 64, 128
 
 def tiles_of(shape: StreamShape) -> Tiles:
     return _spread(shape, _for_dots(shape) if shape.stream.dots else _for_threads(shape))
+
+
+def threads_of(shape: StreamShape, tiles: Tiles) -> int:
+    """Those of a work item, if its tiles were made for so many, and otherwise 0."""
+    stream = shape.stream
+    if stream.part and not stream.dots:  # All the parts must be resident at once.
+        return _PART_THREADS
+    is_usual = tiles.height * max(tiles.widths.values(), default=1) > _USUAL // 4
+    return _USUAL_THREADS if stream.is_elementwise and is_usual else 0
 
 
 def chain_tile(width: int, arch: str) -> tuple[int, int]:
@@ -58,15 +68,16 @@ def _block(shape: StreamShape, main: Loop | None) -> tuple[int, int, int]:
     rows, length = count_of(shape.outer), shape.length(main) if main else 1
     # A small problem has small tiles, so that each SM gets some.
     share = next_power_of_2(rows * length // (_CTAS * shape.sms) + 1)
-    elements = min(max(share, _LEAST), _USUAL)
+    elements = min(max(share, _LEAST), _USUAL // 2 if shape.has_scattered_taps else _USUAL)
+    step = _USUAL if shape.is_divided else _STEP
     if shape.is_turned and shape.stream.bound:
         height = _turned_height(shape)
-        return height, _STEP * (_CTAS if shape.is_read_again else 1) // height, _STEP // height
+        return height, _STEP * (_CTAS if shape.is_read_again else 1) // height, step // height
     if shape.is_turned:
         return _SQUARE, _SQUARE, _SQUARE
     if main and main in shape.stream.bound:
         most = _longest_row(shape)
-        return _fitting(elements, length) if shape.is_within(main, most) else 1, most, _STEP
+        return _fitting(elements, length) if shape.is_within(main, most) else 1, most, step
     height = max(min(rows, _FEW_ROWS, elements // _LEAST), _fitting(elements, length))
     height = _SQUARE // 2 if shape.has_products else height
     step = max(elements // next_power_of_2(height + 1) * 2, 1)
@@ -96,8 +107,9 @@ def _turned_height(shape: StreamShape) -> int:
     assert shape.row
     loads = (x for x in shape.stream.loads if step_along(x, shape.row) in (1, -1))
     size, rows = max(min(load.bits for load in loads) // 8, 1), count_of(shape.outer)
-    elements = rows * max(map(shape.length, shape.stream.bound))
-    is_small = elements <= _STEP * _CTAS * shape.sms and not shape.is_divided
+    elements = rows * max(map(shape.length, shape.stream.columns))
+    is_small = elements <= _STEP * _CTAS * shape.sms
+    is_small &= not (shape.is_divided or shape.stream.free_column)
     is_few = rows * size < LINE_BYTES * shape.sms
     height = (SECTOR_BYTES if is_small and is_few else LINE_BYTES) // size
     return min(height, next_power_of_2(typical(shape.row.extent)))
@@ -120,6 +132,9 @@ def _for_dots(shape: StreamShape) -> Tiles:
     chained = [x for x in stream.dots if x.column in whole and x.over[0] in results - whole]
     sums = sum(widths[dot.column] for dot in chained)
     height, width = chain_tile(sums, shape.arch) if sums else (2 * CONSUMER_ROWS, _WIDTH_STEP)
+    is_long = all(shape.length(x) >= _EVEN_TILES * SM.max_mma_columns for x in results)
+    if is_long and depths <= whole and len(stream.dots) == 1:  # Each step's shuffles then count.
+        width = SM.max_mma_columns
     widths |= {x: width if x in results else _DEPTH_STEP for x in stream.columns if x not in whole}
     widths |= {x: stream.step for x in widths if x is stream.divided}
     tiles = Tiles(tuple(filter(None, [shape.row])), height, widths, whole)
@@ -144,10 +159,13 @@ def _spread(shape: StreamShape, tiles: Tiles) -> Tiles:
         return tiles
     totals = (x for x in stream.nodes if isinstance(x, Reduction) and column not in x.loops)
     repeated, width = stream.bound & {total.over[0] for total in totals}, tiles.widths[column]
-    if sum(map(shape.length, repeated)) <= width // _FEW_ROWS and not stream.dots:
-        return replace(tiles, spread=column, span=width)
     steps = ceil_div(shape.length(column), width)
     blocks = min(shape.sms // shape.items(tiles), steps)
+    if not (stream.dots or column in stream.bound):
+        worthwhile = ceil_div(_FEW_ROWS * sum(map(shape.length, repeated)), width)
+        blocks = max(blocks, steps // max(worthwhile, 1))
+        if worthwhile <= 1:
+            return replace(tiles, spread=column, span=width)
     if blocks < 2 or (column in stream.bound and not stream.dots):
         return tiles
     return replace(tiles, spread=column, span=ceil_div(steps, blocks) * width)

@@ -16,7 +16,7 @@ from ...tiling.streams import Tiles, stream_program
 from ..search import NoPlan
 from ..work import Fields, Sizes, ceil_div, estimate
 from .shape import LARGE_CLUSTER, StreamShape
-from .tiles import tiles_of
+from .tiles import threads_of, tiles_of
 
 _CLASSES = 256, 1024, 4096  # the most elements of a symbolic row that a kernel keeps whole
 
@@ -68,6 +68,7 @@ class StreamKernel:
         if main:
             span = tiles.span if tiles.spread is main else main.extent.constant or width
         fields = {"tile_m": tiles.height, "tile_n": min(span, MAX_EXTENT), "tile_k": width}
+        fields["threads"] = threads_of(shape, tiles)
         return Tiled(stream_program(self.func, self.stream, tiles), fields)
 
 

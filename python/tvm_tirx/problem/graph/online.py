@@ -140,9 +140,7 @@ class _Weighted:
         rest = _clamped(top).apply(tirx.Mul, -1).apply("tirx.fma", slope, level).apply("tirx.exp2")
         gap = _clamped(scaled.of(top)).apply(tirx.Sub, self.offset)
         gap = gap if self.rate == 1 else gap.apply(tirx.Mul, self.rate)
-        factor = (rest if _is_fused(rate) else Value.constant(1, "float32")).apply(
-            tirx.Mul, gap.apply("tirx.exp")
-        )
+        factor = rest.apply(tirx.Mul, gap.apply("tirx.exp"))
         for operator, operand in later:
             factor = factor.apply(operator, operand.cast("float32"))
         # The source sums no term of an empty row, nor of one that its guard leaves empty.
@@ -154,10 +152,8 @@ class _Weighted:
 
 
 def decayed(decay: Value) -> Value:
-    """A `DECAY` in plain operations: a multiply-add and an `EXP2` for each term, where it can."""
+    """A `DECAY` in plain operations: a multiply-add and an `EXP2` for each term."""
     x, top, rate = decay.children
-    if not _is_fused(rate):
-        return x.apply(tirx.Sub, _clamped(top)).apply(tirx.Mul, _in_base_two(rate)).apply(EXP2)
     slope, level = _line(top, rate)
     return x.apply("tirx.fma", slope, level.apply(tirx.Mul, -1)).apply(EXP2)
 
@@ -240,31 +236,22 @@ def _causes(total: Reduction) -> dict[Value, Value]:
 
 
 def _decay_between(old: Value, new: Value, rate: Value) -> Value:
-    if _is_fused(rate):
-        return _line(old, rate)[1].apply(tirx.Sub, _line(new, rate)[1]).apply(EXP2)
-    return (
-        _clamped(old).apply(tirx.Sub, _clamped(new)).apply(tirx.Mul, _in_base_two(rate)).apply(EXP2)
-    )
-
-
-def _in_base_two(rate: Value) -> float:
-    return (rate.number or 0) * math.log2(math.e)
-
-
-def _is_fused(rate: Value) -> bool:
-    """Whether a finite top has a finite product with the rate."""
-    return _in_base_two(rate) <= 1
+    return _line(old, rate)[1].apply(tirx.Sub, _line(new, rate)[1]).apply(EXP2)
 
 
 def _line(top: Value, rate: Value) -> tuple[Value, Value]:
     """The slope and the level of `exp2(x * slope - level)`.
 
     The level is a rounded product and the other is not, so in a huge row even the top would miss it
-    by far. There only the top counts, whatever the slope, so that is a power of two.
+    by far. There only the top counts, whatever the slope, so that is a power of two: the next, or 1
+    where that would overflow.
     """
-    top, slope = _clamped(top), _in_base_two(rate)
-    slopes = (Value.constant(x, "float32") for x in (slope, 2.0 ** math.ceil(math.log2(slope))))
-    chosen = top.apply("tirx.fabs").apply(tirx.LT, min(_HUGE / slope, _LARGEST)).choose(*slopes)
+    top, slope = _clamped(top), (rate.number or 0) * math.log2(math.e)
+    size, exact = top.apply("tirx.fabs"), 2.0 ** math.ceil(math.log2(slope))
+    chosen = Value.constant(min(exact, 1), "float32")
+    choices = [(_LARGEST / exact, exact)] * (exact > 1) + [(min(_HUGE / slope, _LARGEST), slope)]
+    for limit, value in choices:
+        chosen = size.apply(tirx.LT, limit).choose(Value.constant(value, "float32"), chosen)
     return chosen, top.apply(tirx.Mul, chosen).apply(tirx.Max, -_LARGEST)  # which no add can fuse
 
 
@@ -338,7 +325,7 @@ def _by_constant(value: Value) -> _Scaled:
 
 
 def _scaled(term: Value, over: Sequence[Loop]) -> _Scaled:
-    """A maximum's term in float32, with its masks joined. A scale below 1 keeps their order."""
+    """A maximum's term in float32, with its masks joined. A scale waits if it cannot overflow."""
 
     def is_masked(fill: Value) -> bool:
         return fill.number is not None and not fill.number > -math.inf
@@ -351,7 +338,7 @@ def _scaled(term: Value, over: Sequence[Loop]) -> _Scaled:
         if _sees_a_term(wider := guard.apply(tirx.And, wider), over):
             guard, inner = wider, core
     scaled = _by_constant(inner)
-    scaled = scaled if scaled.rate < 1 else _Scaled(inner)
+    scaled = scaled if scaled.rate < 1 or scaled.core.is_a("tirx.tanh") else _Scaled(inner)
     return scaled._replace(core=guard.choose(scaled.core, Peak.identity("float32")))
 
 

@@ -19,6 +19,7 @@ from tvm import tirx
 
 from ...arithmetic.number_formats import HALVES
 from ...errors import Unsupported
+from ...tile.dtypes import FLOATS, INTEGERS
 from ..index import ZERO, Division, Index, Loop
 from ..space import MAX_ALIGNMENTS, contiguous_pair, fusion, strides_of
 from ..tensor import magnitude
@@ -109,10 +110,14 @@ class Stream:
         return (reduced | scanned) & set(self.columns)
 
     @property
+    def free_column(self) -> Loop | None:
+        """That of all the outputs, if nothing else runs along it."""
+        column, *others = set(map(self.column_of, self.targets))
+        return None if others or self.dots or self.part or column in self.bound else column
+
+    @property
     def is_elementwise(self) -> bool:
-        """Whether it has one column, along which only its outputs run."""
-        is_free = len(self.columns) == 1 and not (self.bound or self.part)
-        return is_free and all(map(self.column_of, self.targets))
+        return self.columns == (self.free_column,)
 
     def substituted(self, values: Mapping[Loop, Index], new: Sequence[Loop] = ()) -> Stream:
         """The `new` outer loops take the place of the first that is given a value."""
@@ -196,6 +201,7 @@ class _Former:
             outputs.append(min(options, key=lambda x: len(set(x[1].nodes()) - known)))
         stream = Stream(tuple(outer), tuple(self.columns), tuple(outputs)).trimmed()
         stream = _fused(_by_shared_operands(stream))
+        _check_dtypes(stream)
         _check_in_place(stream)
         return stream
 
@@ -356,16 +362,23 @@ def _fused(stream: Stream) -> Stream:
     ]
     indices += [index for x in accesses if not x.tensor.contains(x.indices) for index in x.indices]
     fixed = frozenset().union(*(index.loops for index in indices if not index.affine()))
-    loops = [x for x in (*stream.outer, *stream.columns * stream.is_elementwise) if x not in fixed]
+    loops = [x for x in (*stream.outer, stream.free_column) if x and x not in fixed]
     while pair := contiguous_pair(loops, strides_of(indices)):
         if pair[0] in stream.columns or (extent_of(pair).constant or 0) > MOST_POSITIONS:
             loops.remove(pair[0])
             continue
         loop, values = fusion(*pair)
         if pair[1] in stream.columns:
-            return _fused(replace(stream.substituted(values), columns=(loop,)))
+            columns = tuple(loop if x is pair[1] else x for x in stream.columns)
+            return _fused(replace(stream.substituted(values), columns=columns))
         return _fused(stream.substituted(values, [loop]))
     return stream
+
+
+def _check_dtypes(stream: Stream) -> None:
+    for node in (*stream.targets, *stream.nodes):
+        if node.dtype != "bool" and (node.bits < 8 or node.dtype not in (*INTEGERS, *FLOATS)):
+            raise Unsupported(f"a row kernel takes no {node.dtype}")
 
 
 def _check_in_place(stream: Stream) -> None:

@@ -8,10 +8,10 @@ from tvm import ir, tirx
 
 from ...arithmetic.sealed import sealed
 from ...errors import ScheduleError
-from ...ir import collect, dtype_of
+from ...ir import collect, dtype_of, variables
 from ...ir.build import Code, constant, local, ptx, ptx_result, shared, when
 from ...tile_ir import tensors
-from ...tile_ir.ops import is_tile
+from ...tile_ir.ops import Elementwise, is_tile
 from ..channels import held_offset
 from ..kernel import Kernel
 from ..layouts import SharedLayout
@@ -28,6 +28,8 @@ class GlobalMemory:
 
     def __init__(self, kernel: Kernel) -> None:
         self._data = {s.buffer: s.data for s in kernel.host if isinstance(s, tirx.DeclBuffer)}
+        steps = [op.value for op in kernel.ops if isinstance(op, Elementwise)]
+        self._read = {x.source for x in collect(steps, ir.TensorLoad) if not is_tile(x.source)}
         self._flat: dict[tirx.Buffer, tirx.DeclBuffer] = {}
 
     @property
@@ -36,6 +38,10 @@ class GlobalMemory:
 
     def data(self, tensor: tirx.Buffer) -> ir.Expr:
         return self._data.get(tensor, tensor.data)
+
+    def is_read(self, tensor: tirx.Buffer) -> bool:
+        """Whether threads read it, under any of its names."""
+        return bool(variables([self.data(tensor)]) & variables([*map(self.data, self._read)]))
 
     def read_all(self, value: ir.Expr) -> ir.Expr:
         """Lower each tensor read in `value`. A read outside its tensor gives zero."""

@@ -96,7 +96,8 @@ def store_staged(op: Store, elements: ElementReader, subtile: Subtile) -> Code:
         along_rows = store_along_rows(op, elements.memory, subtile, staged, start)
         code = stage(op, registers, subtile, address), along_rows
         return when(op.enabled, when(subtile.layout.holds(top, 0), code))
-    fill = Acquire(STAGING), stage(op, registers, subtile, address), Publish(STAGING)
+    publish = Publish(STAGING, overwrites=op.mask is None and elements.memory.is_read(op.tensor))
+    fill = Acquire(STAGING), stage(op, registers, subtile, address), publish
     if op.mask is None:
         tensor_map = TensorMap(op.tensor, rows, columns, staged.swizzle, written=True).call()
         place = coordinates(op, *_oriented(op, top, subtile.column))

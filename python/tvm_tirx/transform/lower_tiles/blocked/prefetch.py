@@ -8,6 +8,7 @@ The first CTAs do the same for their first loads, while the previous kernel ends
 that is safe whatever the other kernel writes. With a `lookahead`, each also asks for a later one's.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
@@ -35,6 +36,7 @@ from ...work_sources import Pinned
 from .elements import Team
 
 _FIRST_BYTES = 8 << 20  # More would still be on their way when they are loaded.
+_MOST_RUNS = 4
 
 
 def next_iteration(loop: tirx.For, team: Team) -> Code:
@@ -54,9 +56,15 @@ def with_launch_wait(block: tirx.Stmt, team: Team) -> Code:
     if not plan.dependent_launch:
         return body[:start], ahead, body[start:]
     first_ctas = _FIRST_BYTES * plan.split_k // max(plan.items * sum(x.size_bytes for x in runs), 1)
-    asked = [when(_is_first_reader(x, body[:start]), _prefetch(x, team)) for x in runs]
-    early = when(cta < first_ctas, asked) if runs else None
+    asked = [when(_is_first_reader(x, body[:start]), _prefetch(x, team)) for x in _apart(runs)]
+    early = when(cta < first_ctas, asked) if asked else None
     return body[:start], early, after_previous_kernel(), ahead, body[start:]
+
+
+def _apart(runs: list[TensorRun]) -> Iterator[TensorRun]:
+    """Many runs of one tensor are the taps of a window, which share their lines."""
+    counts = Counter(run.tensor for run in runs)
+    return (run for run in runs if counts[run.tensor] <= _MOST_RUNS)
 
 
 def _is_first_reader(run: TensorRun, binds: Sequence[tirx.Bind]) -> ir.Expr:
