@@ -9,9 +9,11 @@ from dataclasses import replace
 import pytest
 import tvm
 from drawing import draw, naming
+from graph_kernels import GRAPH_KERNELS, compiled
 from machines import CPU, GPU, SIMULATOR, in_fragments
 from serial_threads import THREADS
 
+from tvm_tirx.driver import pipeline
 from tvm_tirx.target import device_target
 
 SEED = os.environ.get("TVM_TIRX_SEED", "0")
@@ -29,6 +31,26 @@ def test_on_llvm_and_by_threads_in_any_order(kind, number):
     drawn = draw(kind, f"{SEED} {number}")
     check(CPU, drawn)
     check(THREADS, drawn)
+
+
+def check_no_fallback(drawn, arch):
+    whole = compiled(drawn.func, arch)
+    for part in whole.parts or [whole]:
+        assert part.variants or "writes nothing" in part.fallback_reason, drawn.title
+
+
+@pytest.mark.parametrize("number", range(24))
+@pytest.mark.parametrize("kind", ["loops", "graph"])
+def test_by_the_kernels_of_its_graph(kind, number):
+    drawn = draw(kind, f"{SEED} cut {number}")
+    check(GRAPH_KERNELS, drawn)
+    if kind == "graph":
+        check_no_fallback(drawn, "sm_100a")
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_graphs_in_the_simulator(number):
+    check(SIMULATOR, draw("graph", f"{SEED} {number}"))
 
 
 @pytest.mark.parametrize("number", range(16))
@@ -70,7 +92,7 @@ def build_together(programs):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("own_context")
 @pytest.mark.parametrize("batch", range(BATCHES))
-def test_on_the_gpu(batch):
+def test_on_the_gpu(batch, monkeypatch):
     """They are built together, since NVRTC takes longer over its headers than over one."""
     import torch
 
@@ -82,6 +104,13 @@ def test_on_the_gpu(batch):
     if batch % 2:
         tiles = programs[name := f"drawn_{BATCH.index('tiles')}"]
         programs[name] = replace(tiles, func=in_fragments(tiles.func))
+    fallen, lower = [], pipeline._lower_fallback
+    monkeypatch.setattr(pipeline, "_lower_fallback", lambda x: fallen.append(x) or lower(x))
+    monkeypatch.setenv("TVM_TIRX_CACHE_MIB", "0")
     library = build_together(programs)
     for name, drawn in programs.items():
         drawn.check(lambda arguments, name=name: run(library[name], arguments))
+    names = {x.name_hint for module in fallen for x in module.functions}
+    for (name, drawn), kind in zip(programs.items(), BATCH, strict=True):
+        if kind == "graph" and any(x.startswith(name) for x in names):
+            check_no_fallback(drawn, device_target())

@@ -56,11 +56,8 @@ def estimate_stream_us(shape: StreamShape) -> float:
     waiting = item.waits * waves
     accesses = [*stream.targets, *(x for x in stream.nodes if isinstance(x, Element | Gather))]
     memory = (moved_bytes(accesses) + item.reread_bytes * _LATE_READ) / machine.dram_bytes
-    return (
-        machine.launch
-        + waves * _DOT_ITEM * bool(stream.dots)
-        + machine.sharing(busy, waiting, memory)
-    )
+    starting = machine.launch + waves * _DOT_ITEM * bool(stream.dots)
+    return starting + machine.sharing(busy, waiting, memory)
 
 
 class _Item:
