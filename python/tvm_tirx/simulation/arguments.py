@@ -10,7 +10,7 @@ from ..descriptors.host import HostDescriptor
 from ..descriptors.signature import declared_types
 from ..errors import DescriptorError
 from ..formats import pack
-from ..ir import simplify, substitute
+from ..ir import simplify, substitute, variables
 from ..tile_ir.tensors import strides
 
 _ALIGNMENT_BYTES = 128
@@ -31,6 +31,7 @@ def bind_arguments(
         names = ", ".join(param.name for param in func.params)
         raise TypeError(f"expected {len(func.params)} arguments ({names}), got {len(arguments)}")
     arrays, sizes = {}, {}
+    extents = variables([param.shape for param in func.params if tirx.is_buffer_var(param)])
     claims: list[tuple[str, ir.Expr, int]] = []
     for param, argument in zip(func.params, _unwrapped(func, arguments), strict=True):
         if not tirx.is_buffer_var(param):
@@ -41,7 +42,8 @@ def bind_arguments(
         for axis, (extent, stride) in enumerate(zip(param.shape, strides(param), strict=True)):
             claims.append((f"{param.name}.shape[{axis}]", extent, argument.shape[axis]))
             declared = param.strides[axis] if param.strides else stride
-            if isinstance(declared, ir.Var) or (argument.size and argument.shape[axis] > 1):
+            is_free = isinstance(declared, ir.Var) and declared not in extents
+            if is_free or (argument.size and argument.shape[axis] > 1):
                 seen = argument.strides[axis] // argument.itemsize
                 claims.append((f"{param.name}.strides[{axis}]", declared, seen))
     for _, declared, seen in claims:

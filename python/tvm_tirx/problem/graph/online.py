@@ -199,7 +199,7 @@ def repaired(
                 if cause.is_a(tirx.EQ)
                 else top.apply(tirx.LT, end.cast(top.dtype))
             )
-            running = kept(holds).choose(running, total.identity(running.dtype))
+            running = kept(holds).choose(running, total.identity(total.dtype).cast(running.dtype))
     return running
 
 

@@ -51,6 +51,11 @@ def stream_program(func: tirx.PrimFunc, stream: Stream, tiles: Tiles) -> tirx.Pr
     return program if is_in_place else program.with_attr(OWN_ELEMENTS, True)
 
 
+def _start(total: Reduction) -> Value:
+    """A narrow reduction runs in 32 bits, from a start that its own dtype can hold."""
+    return total.identity(total.dtype).cast(widened(total.dtype))
+
+
 def _without_implied(guard: Value) -> Value:
     """A masked term is NaN, and so equals nothing. Then `x == top` need not test the mask again."""
     parts = conjuncts(guard)
@@ -108,7 +113,7 @@ class _Writer:
             first = reduce(tirx.max, (constant(tirx.max(x, 0) // width) for x in firsts), first)
             end = reduce(tirx.min, (tile_count(tirx.max(x, 0), width) for x in ends), end)
         for scan in scans:
-            start = scan.kind.identity(widened(scan.dtype))
+            start = scan.kind.identity(scan.dtype).cast(widened(scan.dtype))
             scope.held[scan, "carry"] = self.values.new("carry", start, scope, None)
 
         def step(number: ir.Expr) -> list:
@@ -221,11 +226,7 @@ class _Writer:
         for total in totals:
             is_late = not self.stream.dots and total not in followed
             own = total.column if isinstance(total, Dot) else column if is_late else None
-            start = (
-                Value.constant(0, total.dtype)
-                if isinstance(total, Dot)
-                else total.identity(widened(total.dtype))
-            )
+            start = Value.constant(0, total.dtype) if isinstance(total, Dot) else _start(total)
             tile = values.new("running", start, scope, own)
             running[total] = Held(start.dtype, tile, total.loops.union(filter(None, [own])))
 
@@ -278,7 +279,7 @@ class _Writer:
     def _by_elements(self, total: Reduction, scope: Scope) -> tirx.Buffer:
         """Each element takes its own terms in turn. The innermost loops are unrolled."""
         dtype, column = widened(total.dtype), self.stream.column_of(total)
-        tile = self.values.new("running", total.identity(dtype), scope, column)
+        tile = self.values.new("running", _start(total), scope, column)
         update = Held(dtype, tile, total.loops).apply(total.combine, total.term.cast(dtype))
 
         def nest(loops: Sequence[Loop], outer: Scope) -> list:
