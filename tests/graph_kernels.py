@@ -1,5 +1,7 @@
 """Runs the tile programs that a function's graph is cut into, as plain loops on the CPU."""
 
+from functools import lru_cache
+
 import numpy as np
 from machines import CPU
 from tvm import tirx
@@ -11,6 +13,7 @@ from tvm_tirx.simulation.arguments import bind_arguments, new_array
 from tvm_tirx.tiling.products import product_program
 
 
+@lru_cache(4)
 def compiled(func, arch="sm_90a"):
     done = compile_module(bind_target(func.with_attr("global_symbol", "main"), arch))
     return entry_of({name.name_hint: x for name, x in done.items()})
@@ -20,7 +23,7 @@ class GraphKernels:
     """It leaves out all passes after tiling, and gives each product the plainest plan."""
 
     def run(self, func, args, check=False):
-        whole = compiled(func)
+        whole = compiled(func, "sm_90a")
         _, sizes = bind_arguments(whole.source, args)
         shared = {x: new_array(x, sizes) for x in (whole.partition.shared if whole.parts else ())}
         for array in shared.values():

@@ -6,6 +6,7 @@ It would read that index as `(i + 2) % 4 // 4`. It is right where each division 
 sum of counters, and it leaves alone an index in which a counter is passed to a call.
 """
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from ..ir import Access, collect, dtype_of, map_accesses, variables
@@ -49,3 +50,20 @@ def seal_irregular_indices(func: tirx.PrimFunc) -> tirx.Stmt:
         return buffer, [*outer, last]
 
     return map_accesses(func.body, protect)
+
+
+def seal_address_divisions(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Keep TVM from widening an int32 division with its address, which takes four times as long."""
+
+    def narrow(division: tirx.Div | tirx.Mod) -> ir.Expr:
+        is_shift = isinstance(division.b, tirx.IntImm) and division.b.value.bit_count() == 1
+        if is_shift or dtype_of(division) != "int32":
+            return division
+        return sealed(type(division), "int32", division.a, division.b)
+
+    def protect(buffer: tirx.Buffer, indices: list[ir.Expr]) -> Access | None:
+        if buffer.scope() != "global":
+            return None
+        return buffer, [tvm_ffi.structural_map(x, ((tirx.Div, tirx.Mod), narrow)) for x in indices]
+
+    return func.with_body(map_accesses(func.body, protect))

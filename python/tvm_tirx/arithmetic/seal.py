@@ -28,7 +28,7 @@ _HASHING = (tirx.Mul, tirx.LShift, tirx.BitwiseXor, tirx.Cast, *DIVISIONS)
 _LARGEST_INDEX_FACTOR = 2**16
 _FIRST_WITH_BFLOAT16 = 80
 # By target, the functions that TVM lacks, or computes by formulas that cancel or overflow.
-_FROM_LIBM = {"llvm": {"tan", "tanh", "atanh", "exp10", "fmod"}, "cuda": {"fma"}}
+_FROM_LIBM = {"llvm": {"tan", "tanh", "atanh", "exp10", "fmod", "fma"}, "cuda": {"fma"}}
 # TVM matches the first two against patterns, and the rest hold no arithmetic of the program's.
 _LEFT_ALONE = (tirx.CommReducer, tirx.TilePrimitiveCall, ir.Var)
 

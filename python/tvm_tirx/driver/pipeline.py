@@ -9,6 +9,7 @@ from tvm.tirx import compilation_pipeline
 
 from ..arithmetic import seal, unseal
 from ..arithmetic.addresses import hide_hazardous_indices
+from ..arithmetic.indices import seal_address_divisions
 from ..backend.cuda import nvrtc
 from ..descriptors.signature import record_descriptors
 from ..ir.host_queries import lower_host_queries
@@ -109,6 +110,7 @@ def _lower_module(mod: IRModule) -> IRModule:
             kind, func = handwritten, done.lowered
             if done.variants:
                 kind, func = generated, use_aligned_copies(func, legalise(done.variants[0].program))
+                func = seal_address_divisions(func)
             kind[name] = seal(
                 lower_descriptors(borrow_addresses(place_in_scratch(func)), arch=arch)
             )

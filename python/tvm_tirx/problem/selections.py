@@ -19,7 +19,19 @@ from tvm import tirx
 
 from .index import ZERO, Index, Loop
 from .recurrences import first_iteration_choice, start_of
-from .value import RUNS, TRUE, Apply, Element, Integer, Maximum, Minimum, Reduction, Value
+from .value import (
+    RUNS,
+    TRUE,
+    Apply,
+    Element,
+    Integer,
+    Maximum,
+    Minimum,
+    Reduction,
+    Value,
+    conjunction,
+    conjuncts,
+)
 
 _ORDER_ONLY: dict[Any, Callable[..., Any]] = {
     **{getattr(tirx, x.upper()): getattr(operator, x) for x in "eq ne lt le gt ge".split()},  # noqa: SIM905
@@ -53,14 +65,17 @@ def selected(
     """The last value of the best element, or of something that is chosen with it."""
     for key in (x for x in updates if x in updates[previous].nodes()):
         running = _running(key, updates[key], loop)
-        if term := _other_side(updates[key], running):
+        guard, update = _unguarded(updates[key], running, loop)
+        if term := _other_side(update, running):
             start = at_start(_start(running, loop))
-            selection = _Selection(loop, running, start, term, updates[key])
+            selection = _Selection(loop, running, start, term, update, guard)
             if selection.is_valid:
                 own = _running(previous, updates[previous], loop)
                 if key is previous:
                     return selection.best()
-                return selection.chosen(updates[previous], own, at_start(_start(own, loop)))
+                own_guard, update = _unguarded(updates[previous], own, loop)
+                if own_guard is guard:
+                    return selection.chosen(update, own, at_start(_start(own, loop)))
     return None
 
 
@@ -68,6 +83,19 @@ def _running(previous: Element, update: Value, loop: Loop) -> Value:
     """The previous value as the update sees it, which in the first iteration may be a start."""
     choices = ((x, first_iteration_choice(x, loop)) for x in update.nodes())
     return next((x for x, choice in choices if choice and choice[2] is previous), previous)
+
+
+def _unguarded(update: Value, running: Value, loop: Loop) -> tuple[Value, Value]:
+    """The condition on which an iteration takes part, whatever came before, and its update then."""
+    guards: list[Value] = []
+    while update.is_choice() and update.children[2] is running:
+        tests = conjuncts(update.children[0])
+        free = [x for x in tests if not any(y.carrier is loop for y in x.find(Element))]
+        if not free or (len(free) == len(tests) and running not in update.children[1].nodes()):
+            break
+        guards += free
+        update = conjunction(x for x in tests if x not in free).choose(*update.children[1:])
+    return conjunction(guards), update
 
 
 def _start(running: Value, loop: Loop) -> Value:
@@ -100,6 +128,7 @@ class _Selection:
     start: Value
     term: Value
     update: Value
+    guard: Value
 
     @cached_property
     def takes(self) -> _Takes | None:
@@ -213,7 +242,8 @@ class _Selection:
 
     @property
     def _counts(self) -> Value:
-        return self._step.apply(tirx.GT, self._last_nan) if self._resets else TRUE
+        is_later = self._step.apply(tirx.GT, self._last_nan) if self._resets else TRUE
+        return self.guard.apply(tirx.And, is_later)
 
     @property
     def _extreme(self) -> Value:
@@ -222,7 +252,7 @@ class _Selection:
 
     @property
     def _is_nan(self) -> Value:
-        return self.term.apply("tirx.isnan")
+        return self.guard.apply(tirx.And, self.term.apply("tirx.isnan"))
 
     @property
     def _last_nan(self) -> Value:
@@ -234,6 +264,9 @@ class _Selection:
 
     @property
     def _runs(self) -> Value:
+        """Whether any iteration takes part."""
+        if self.guard is not TRUE:
+            return self._place(self.guard, is_last=True).apply(tirx.GE, 0)
         return Integer("int64", self.loop.extent).apply(RUNS)
 
     @property

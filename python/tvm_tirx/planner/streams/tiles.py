@@ -6,7 +6,7 @@ from ...backend.cuda.hardware import SM
 from ...backend.cuda.warps import has_tensor_memory
 from ...ir.powers import next_power_of_2
 from ...problem.graph.stages import Scan, count_of, extent_of, typical
-from ...problem.graph.streams import MOST_POSITIONS
+from ...problem.graph.streams import MOST_POSITIONS, Dot
 from ...problem.index import Loop
 from ...problem.value import Reduction
 from ...tile_ir.registers import CONSUMER_ROWS
@@ -124,9 +124,8 @@ def _longest_row(shape: StreamShape) -> int:
 def _for_dots(shape: StreamShape) -> Tiles:
     stream = shape.stream
     results, depths = {x.column for x in stream.dots}, {x.over[0] for x in stream.dots}
-    limits = {
-        x: _WIDTH_STEP if x in results & depths else SM.max_mma_columns for x in stream.columns
-    }
+    passed_on = {x.over[0] for x in stream.dots if x.a.find(Dot)}
+    limits = {x: _WIDTH_STEP if x in passed_on else SM.max_mma_columns for x in stream.columns}
     whole = frozenset(x for x in stream.columns if shape.is_within(x, limits[x]))
     widths = {x: ceil_div(shape.length(x), _MMA_DEPTH) * _MMA_DEPTH for x in whole}
     chained = [x for x in stream.dots if x.column in whole and x.over[0] in results - whole]

@@ -93,7 +93,7 @@ def online(graph: Graph) -> Graph:
         return weighted.rewritten(graph, stage)
 
     graph = graph.rewritten(rule)
-    return replace(graph, rewrites=(*graph.rewrites, *rewrites))
+    return replace(graph, rewrites=(*graph.rewrites, *dict.fromkeys(rewrites)))
 
 
 @dataclass(frozen=True, eq=False)

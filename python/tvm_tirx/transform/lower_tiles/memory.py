@@ -6,9 +6,8 @@ from functools import partial
 import tvm_ffi
 from tvm import ir, tirx
 
-from ...arithmetic.sealed import sealed
 from ...errors import ScheduleError
-from ...ir import collect, dtype_of, variables
+from ...ir import collect, variables
 from ...ir.build import Code, constant, local, ptx, ptx_result, shared, when
 from ...tile_ir import tensors
 from ...tile_ir.ops import Elementwise, is_tile
@@ -133,15 +132,7 @@ def _locate(tensor: tirx.Buffer, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, i
         terms = zip(indices, map(constant, tensors.strides(tensor)), strict=True)
         offset = sum((index * stride for index, stride in terms), constant(tensor.elem_offset))
     bounds = [tirx.all(i >= 0, i < size) for i, size in zip(indices, extents, strict=True)]
-    return tensors.all_of(bounds), tvm_ffi.structural_map(offset, ((tirx.Div, tirx.Mod), _narrow))
-
-
-def _narrow(division: tirx.Div | tirx.Mod) -> ir.Expr:
-    """Keep TVM from widening a division with its address, which takes four times as long."""
-    is_shift = isinstance(division.b, tirx.IntImm) and division.b.value.bit_count() == 1
-    if is_shift or dtype_of(division) != "int32":
-        return division
-    return sealed(type(division), "int32", division.a, division.b)
+    return tensors.all_of(bounds), offset
 
 
 def bits_of(value: ir.Expr) -> ir.Expr:
