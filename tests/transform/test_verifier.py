@@ -121,6 +121,6 @@ def test_a_wait_must_leave_no_more_running_than_it_does(name):
 
 
 def test_it_runs_in_every_build(monkeypatch):
-    monkeypatch.setattr(lower_channels._Ring, "_between_proxies", lambda _: None)
+    monkeypatch.setattr(lower_channels._Ring, "_between_proxies", lambda *_: None)
     with pytest.raises(ProtocolError, match="no proxy fence comes before the tma store on staging"):
         tvm_tirx.lower(product({}), HOPPER)
