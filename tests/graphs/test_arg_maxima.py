@@ -78,6 +78,12 @@ def test_a_symbolic_length(machine, length):
 
 
 @for_graphs
+@pytest.mark.parametrize("name", ["first greatest", "unless less"])
+def test_rows_that_are_divided(machine, name):
+    assert len(check(machine, by_loops(TESTS[name], N, None), [tied_rows(70_003)], N=70_003)) > 1
+
+
+@for_graphs
 @pytest.mark.parametrize(
     "axis, is_last, dtype",
     [(1, False, BF16), (0, True, F32), (1, True, "uint8")],

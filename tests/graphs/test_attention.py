@@ -16,12 +16,13 @@ from dense import (
     f32,
     for_graphs,
     kernels_of,
+    legalised,
     linear,
     mapped,
     program,
     reduced,
 )
-from tvm import te, tirx, topi
+from tvm import relax, te, tirx, topi
 from tvm.script import tirx as T
 
 FUSED = ["rows with 2 dots"]
@@ -266,8 +267,15 @@ def by_topi(length, size):
     return program(define, *[(2, length, size)] * 3, dtype=F16)
 
 
+def by_relax(length, size):
+    def define(q, k, v):
+        return relax.op.nn.attention(q, k, v, causal_mask="TopLeft")
+
+    return legalised(define, *[(2, length, 8, size)] * 3, dtype=F16)
+
+
 @for_graphs
-@pytest.mark.parametrize("spelling", [by_rows, by_nests, by_topi])
+@pytest.mark.parametrize("spelling", [by_rows, by_nests, by_topi, by_relax])
 def test_other_spellings(machine, spelling):
     func = spelling(200, 32)
     assert check(machine, func, inputs_of(func), tolerance_of(func)) == FUSED
@@ -294,3 +302,15 @@ def test_a_mask_on_the_weights_hides_larger_scores(machine, dtype, scale):
     assert (
         check(machine, func, [(q * scale).astype(dtype), k, v], tolerance_of(func), M=70) == FUSED
     )
+
+
+@for_graphs
+@pytest.mark.parametrize("scale", [1e6, 1e-7])
+def test_float32_weights_beyond_the_range_of_the_values(machine, scale):
+    def define(q, k, v, factors):
+        dots = linear(q, k)
+        return linear(topi.exp(dots - topi.max(dots, 1, True)) * factors, v) / scale
+
+    func = program(define, (M, 32), (200, 32), (32, 200), ((200,), F32), dtype=F16)
+    *others, factors = drawn(func, 4, M=70)
+    check(machine, func, [*others, factors * np.float32(scale)], 1e-4, M=70)
