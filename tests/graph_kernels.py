@@ -7,6 +7,7 @@ from machines import CPU
 from tvm import tirx
 
 from tvm_tirx.driver.pipeline import bind_target, compile_module, entry_of
+from tvm_tirx.fallback.tiles import tiles_to_loops
 from tvm_tirx.ir import simplify, substitute
 from tvm_tirx.plan import Plan
 from tvm_tirx.simulation.arguments import bind_arguments, new_array
@@ -31,7 +32,7 @@ class GraphKernels:
         for part in whole.parts or [whole]:
             extra = [shared[x] for x in part.source.params[len(args) :]]
             program = _program(part, sizes)
-            CPU.run(tirx.PrimFunc(program.params, program.body), [*args, *extra])
+            CPU.run(tiles_to_loops(tirx.PrimFunc(program.params, program.body)), [*args, *extra])
 
 
 def _program(part, sizes):

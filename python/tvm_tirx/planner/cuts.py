@@ -115,12 +115,11 @@ class _Cutter:
         return list(TopologicalSorter(before).static_order())
 
     def check(self, group: Group) -> None:
-        way = self.way(group)
-        if not way.kernels:
-            raise Unsupported("its graph, or a part of it, fits no one kernel")
-        is_by_threads = all(isinstance(x, Stream) and not x.dots for x in way.kernels)
-        for stage in filter(_is_large_product, group) if is_by_threads else ():
+        if self.way(group).kernels:
+            return
+        for stage in filter(_is_large_product, group):
             raise Unsupported(f"the tensor cores cannot take the large product for {stage}")
+        raise Unsupported("its graph, or a part of it, fits no one kernel")
 
     def time(self, groups: Iterable[Group]) -> float:
         return sum(min(self.way(group).microseconds, 1e30) for group in groups)
@@ -145,7 +144,8 @@ class _Cutter:
         ways = [_product(self.graph, members, outputs, self.arch) or Way(inf, [])]
         table = self.graph.table if self.may_divide else None
         for stream in _streams(self.graph, members, outputs):
-            if not stream.dots or (self.has_chains and not ways[0].kernels):
+            needs_dots = any(map(_is_large_product, group))
+            if self.has_chains and not ways[0].kernels if stream.dots else not needs_dots:
                 with suppress(Unsupported):
                     ways.append(Way(*kernels_of(stream, self.arch, table)))
         return min(ways, key=lambda way: way.microseconds)

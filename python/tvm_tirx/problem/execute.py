@@ -109,8 +109,10 @@ class Executor(Evaluator):
         block = realize.block
         if block.match_buffers:
             raise Unsupported(f"the block `{block.name_hint}` matches a region to a new buffer")
-        if self.value(realize.predicate, memory) is not TRUE:
-            raise Unsupported(f"the block `{block.name_hint}` has a predicate that may be false")
+        if (predicate := self.value(realize.predicate, memory)) is not TRUE:
+            always = s_tir.SBlockRealize(realize.iter_values, True, block)
+            self._branch(predicate, always, None, memory)
+            return
         is_first: Value = TRUE
         for axis, binding in zip(block.iter_vars, realize.iter_values, strict=True):
             self.variables[axis.var] = position = self.value(binding, memory)

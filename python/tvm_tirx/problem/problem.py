@@ -222,12 +222,14 @@ class Output:
     or another output at this point, so all values of a point are computed before any is stored.
 
     It may also use the results of steps and reads. If `by_block`, it is constant over each block,
-    and `target` runs along the blocks' axis in place of N.
+    and `target` runs along the blocks' axis in place of N. If it `adds`, memory adds it to the old
+    value.
     """
 
     target: Access
     value: Expr
     by_block: bool = False
+    adds: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,7 +270,7 @@ class Problem:
             space += f" in blocks {self.blocks.axis} of {self.blocks.size}"
         parts = (*self.reads, *self.contractions, *self.steps)
         sums = [textwrap.indent(str(part), "  ") for part in parts]
-        stores = [f"  {output.target} = {as_text(output.value)}" for output in self.outputs]
+        stores = [f"  {x.target} {'+' * x.adds}= {as_text(x.value)}" for x in self.outputs]
         return "\n".join([f"for {space}:", *sums, *stores])
 
 

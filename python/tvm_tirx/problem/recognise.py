@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.tirx import PrimFunc
 
 from ..errors import Unsupported
@@ -14,11 +14,14 @@ from .execute import Executor
 from .guards import without_tail_guard
 from .maxima import space_with_maxima
 from .memory import Write
-from .problem import Problem
+from .problem import Output, Problem
 from .roles import assign_roles, row_kernel_of
 from .tensor import SymbolicTensor
 from .value import RUNS, STARTS, TRUE, Apply, Sum, Value
 from .windows import with_windows
+
+# Set on a function, it lets `C = C + product` leave the addition to L2, which flushes subnormals.
+ADD_IN_MEMORY = "tvm_tirx.add_in_memory"
 
 
 def recognise(func: PrimFunc) -> Problem:
@@ -37,7 +40,19 @@ def product_of(
     space = space_with_maxima(writes)
     check_operands(space)
     check_independence(space)
-    return emit(func, assign_roles(space))
+    problem = emit(func, assign_roles(space))
+    if func.attrs.get(ADD_IN_MEMORY) and len(problem.outputs) == 1:
+        return replace(problem, outputs=(_added_in_memory(*problem.outputs),))
+    return problem
+
+
+def _added_in_memory(output: Output) -> Output:
+    """A load of an output is of the element that is stored, so `old + term` need not load it."""
+    value, tensor = output.value, output.target.buffer
+    is_sum = isinstance(value, tirx.Add) and tensor.dtype == "float32" and not output.by_block
+    if is_sum and isinstance(value.a, ir.TensorLoad) and value.a.source.same_as(tensor):
+        return replace(output, value=value.b, adds=True)
+    return output
 
 
 def _as_sums(writes: Sequence[Write]) -> list[Write]:

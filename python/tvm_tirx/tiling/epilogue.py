@@ -35,7 +35,7 @@ def epilogue(tiling: Tiling, views: Views, results: Results, by_tma: bool) -> It
 
 
 def _by_threads(tiling: Tiling, store: Store) -> Store:
-    staged = bool(tiling.plan.store_stages) and store.every == 1
+    staged = bool(tiling.plan.store_stages) and store.every == 1 and not store.reduce
     return replace(store, mask=tirx.const(True, "bool"), staged=staged)
 
 
@@ -97,7 +97,7 @@ class _EpilogueWriter:
         store = tiling.store(self.tile_of(view.name, value), origin, view)
         if blocks and output.by_block:
             return replace(store, every=blocks.size, mask=tirx.const(True, "bool"))
-        return store
+        return replace(store, reduce="add") if output.adds else store
 
     def _element(self, value: ir.Expr, i: ir.Var, j: ir.Var) -> ir.Expr:
         """`value` at one element of the output tile."""

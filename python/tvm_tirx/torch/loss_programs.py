@@ -8,6 +8,7 @@ from tvm import ir, te, tirx
 from tvm.target import Target
 
 from ..ir import substitute
+from ..problem.recognise import ADD_IN_MEMORY
 from ..schedule import define_function, define_tensor
 from .kernels import Layout
 from .programs import Size, _like, _matrix, _product, _times, _wide
@@ -147,7 +148,8 @@ def weight_gradient(_: Target, chunk: Chunk, dtype: str, adds: bool) -> tirx.Pri
     dw = define_tensor((chunk.classes, chunk.features), dtype, "d_weight")
     i = te.reduce_axis((0, dz.shape[0]), "i")
     total = te.compute(dw.shape, lambda j, c: te.sum(_wide(dz[i, j]) * _wide(x[i, c]), i))
-    return _overwriting(dw, (lambda j, c: dw[j, c] + total[j, c]) if adds else total, dz, x)
+    func = _overwriting(dw, (lambda j, c: dw[j, c] + total[j, c]) if adds else total, dz, x)
+    return func.with_attr(ADD_IN_MEMORY, True)
 
 
 def bias_gradient(_: Target, chunk: Chunk, dtype: str, adds: bool) -> tirx.PrimFunc:

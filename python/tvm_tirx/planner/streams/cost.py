@@ -19,7 +19,8 @@ from ..work import ceil_div
 from .shape import StreamShape, step_along
 from .tiles import tiles_of
 
-_CALL_INSTRUCTIONS, _SHUFFLE_INSTRUCTIONS = 8, 100  # of an element, and of a row's threads
+_CALL_INSTRUCTIONS = 8  # of an element
+_JOIN_INSTRUCTIONS = 100, 600  # of a row's threads: in one warp, and in a turned tile's many
 _ADDRESS_INSTRUCTIONS = 16  # of an element that is loaded or stored by itself
 _MMA_SHARE = 0.8  # of the tensor cores' rate that a chain of dots reaches
 _SM_BYTES = 80e3  # that one SM loads in a microsecond
@@ -140,7 +141,8 @@ class _Item:
         else:
             self.instructions += points * self.tiles.height * _instructions(node)
             is_by_threads = isinstance(node, Reduction) and node.over[0] in self.tiles.widths
-            self.instructions += is_by_threads * self.tiles.height * _SHUFFLE_INSTRUCTIONS
+            joining = _JOIN_INSTRUCTIONS[self.shape.is_turned and not self.stream.dots]
+            self.instructions += is_by_threads * self.tiles.height * joining
 
     def _gap(self, load: Element | Gather) -> int:
         """The elements from one to the nearest other of its tile."""

@@ -8,9 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...errors import Unsupported
+from ...problem.graph.online import guards_of
 from ...problem.graph.passes import divided, divided_scans, passes_of
-from ...problem.graph.stages import Scan, Stages
+from ...problem.graph.stages import Scan, Stages, count_of
 from ...problem.graph.streams import Stream
+from ...problem.guards import excesses_of
 from ...problem.index import Loop
 from ..work import ceil_div
 from .cost import estimate_stream_us
@@ -43,6 +45,10 @@ def _divisions(shape: StreamShape, table: Stages) -> Iterator[tuple[Stream, Stre
     if stream.part or not columns:
         return
     width = tiles.widths[column := columns[0]]
+    guards = (x for total in passes[0].totals for x in guards_of(total)) if passes else ()
+    is_masked = any({*tiles.rows, column} <= x.loops and excesses_of(x) for x in guards)
+    if is_masked and count_of(tiles.rows) > tiles.height:
+        return  # Its tiles would skip most of the parts.
     steps, waves = ceil_div(shape.length(column), width), _WAVES_OF_DOTS if stream.dots else _WAVES
     counts = (min(n * shape.sms // shape.items(tiles), _MOST_PARTS) for n in waves)
     for parts in sorted({ceil_div(steps, ceil_div(steps, n)) for n in counts if n} - {1}):

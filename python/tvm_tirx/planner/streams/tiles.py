@@ -5,6 +5,7 @@ from dataclasses import replace
 from ...backend.cuda.hardware import SM
 from ...backend.cuda.warps import has_tensor_memory
 from ...ir.powers import next_power_of_2
+from ...problem.graph.passes import passes_of
 from ...problem.graph.stages import Scan, count_of, extent_of, typical
 from ...problem.graph.streams import MOST_POSITIONS, Dot
 from ...problem.index import Loop
@@ -21,6 +22,7 @@ _LEAST, _USUAL, _STEP, _MOST_READ_ONCE = 256, 2048, 4096, 8192
 _USUAL_THREADS, _PART_THREADS = 256, 128
 _SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
 _EVEN_TILES = 16  # of which a partial last one wastes little
+_FEW_TOTALS = 2
 _CTAS = 4  # that keep an SM's loads going
 _MMA_DEPTH, _DEPTH_STEP, _WIDTH_STEP = 16, 64, 128
 
@@ -34,6 +36,8 @@ def threads_of(shape: StreamShape, tiles: Tiles) -> int:
     stream = shape.stream
     if stream.part and not stream.dots:  # All the parts must be resident at once.
         return _PART_THREADS
+    if stream.bound - tiles.whole and not (stream.dots or shape.is_turned):
+        return _USUAL_THREADS * (shape.items(tiles) >= _CTAS * shape.sms)
     is_usual = tiles.height * max(tiles.widths.values(), default=1) > _USUAL // 4
     return _USUAL_THREADS if stream.is_elementwise and is_usual else 0
 
@@ -117,6 +121,10 @@ def _turned_height(shape: StreamShape) -> int:
 
 def _longest_row(shape: StreamShape) -> int:
     """Registers keep a row that is read again."""
+    passes = passes_of(shape.stream, lambda _: False)
+    # A cluster meets once for each reduction, which soon takes longer than to read L2 again.
+    if len(passes) == 1 and len(passes[0].totals) > _FEW_TOTALS:
+        return _MOST_READ_ONCE
     held = MOST_CTA_ELEMENTS * shape.cluster // next_power_of_2(max(len(shape.matrices), 1))
     return max(held * shape.is_read_again, _MOST_READ_ONCE)
 
@@ -127,13 +135,16 @@ def _for_dots(shape: StreamShape) -> Tiles:
     passed_on = {x.over[0] for x in stream.dots if x.a.find(Dot)}
     limits = {x: _WIDTH_STEP if x in passed_on else SM.max_mma_columns for x in stream.columns}
     whole = frozenset(x for x in stream.columns if shape.is_within(x, limits[x]))
-    widths = {x: ceil_div(shape.length(x), _MMA_DEPTH) * _MMA_DEPTH for x in whole}
     chained = [x for x in stream.dots if x.column in whole and x.over[0] in results - whole]
+    widths = {x: ceil_div(shape.length(x), _MMA_DEPTH) * _MMA_DEPTH for x in whole}
+    if len(stream.dots) == 1:  # The tensor cores have time to spare, and whole lines load faster.
+        widths |= {x: _in_lines(shape.length(x)) for x in whole & depths}
     sums = sum(widths[dot.column] for dot in chained)
     height, width = chain_tile(sums, shape.arch) if sums else (2 * CONSUMER_ROWS, _WIDTH_STEP)
+    width = min(width, _WIDTH_STEP)  # The repairs take registers that a wider tile would need.
     is_long = all(shape.length(x) >= _EVEN_TILES * SM.max_mma_columns for x in results)
-    if is_long and depths <= whole and len(stream.dots) == 1:  # Each step's shuffles then count.
-        width = SM.max_mma_columns
+    if is_long and len(stream.dots) == 1 and all(shape.is_within(x, _WIDTH_STEP) for x in depths):
+        width = SM.max_mma_columns  # Each step's shuffles count.
     widths |= {x: width if x in results else _DEPTH_STEP for x in stream.columns if x not in whole}
     widths |= {x: stream.step for x in widths if x is stream.divided}
     tiles = Tiles(tuple(filter(None, [shape.row])), height, widths, whole)
@@ -143,6 +154,10 @@ def _for_dots(shape: StreamShape) -> Tiles:
             break
         tiles = replace(tiles, height=lower)
     return tiles
+
+
+def _in_lines(depth: int) -> int:
+    return min(next_power_of_2(max(depth, _MMA_DEPTH)), ceil_div(depth, _DEPTH_STEP) * _DEPTH_STEP)
 
 
 def _spread(shape: StreamShape, tiles: Tiles) -> Tiles:

@@ -20,6 +20,7 @@ from tvm import tirx
 
 from ..guards import excesses_of, is_negative
 from ..index import ZERO, Index, Loop
+from ..space import strides_of
 from ..value import (
     RUNS,
     TRUE,
@@ -84,13 +85,14 @@ def online(graph: Graph) -> Graph:
         if not (weighted := _Weighted.of(total)):
             return None
         is_short = (extent_of(total.over).constant or math.inf) <= _LONG_ROW
-        has_product = weighted.exponent.loops < total.term.loops or any(
+        has_product = weighted.is_contraction or any(
             len(x.axes) > 1 and isinstance(x.value, Sum) for x in stages_in(weighted.exponent)
         )
-        if is_short and not has_product:
+        if (is_short or _is_across(weighted.exponent, total.over)) and not has_product:
             return None
-        rewrites.append(f"{stage} runs online, beside the maximum that it subtracts")
-        return weighted.rewritten(graph, stage)
+        if value := weighted.rewritten(graph, stage):
+            rewrites.append(f"{stage} runs online, beside the maximum that it subtracts")
+        return value
 
     graph = graph.rewritten(rule)
     return replace(graph, rewrites=(*graph.rewrites, *dict.fromkeys(rewrites)))
@@ -118,22 +120,34 @@ class _Weighted:
                 exponent, offset = difference.children
                 rate = power.rate * (math.log(2) if call.is_a("tirx.exp2") else 1)
                 if offset.loops.isdisjoint(total.over) and _has_maximum(offset, total.over):
+                    guard = conjunction([*conjuncts(guard), *_conditions_around(call, term)])
                     return cls(total, guard, term, call, exponent, offset.cast("float32"), rate)
         return None
 
-    def rewritten(self, graph: Graph, stage: Stage) -> Value:
+    @property
+    def is_contraction(self) -> bool:
+        return self.exponent.loops < self.total.term.loops
+
+    def rewritten(self, graph: Graph, stage: Stage) -> Value | None:
+        """None where that would be less stable than the source."""
         over, table = self.total.over, graph.table
         order = [*stage.axes, *over]
         scaled = _scaled(self.guard.choose(self.exponent, Peak.identity(self.exponent.dtype)), over)
         top = table.read("top", Peak("float32", over, scaled.core), order)
+        if top.tensor not in stages_behind([self.offset]) and not self._has_their_masks():
+            return None
         rate = Value.constant(scaled.rate * self.rate, "float32")
         decay = Apply("float32", DECAY, (scaled.core, top, rate))
         term, later = _with_factor(self.term, self.call, decay.cast(self.call.dtype), over)
-        if any(
-            not isinstance(_unrounded(x), Element) and x is not self.call
-            for x in factors_in(self.term)
-            if not x.loops.isdisjoint(over)
-        ):
+        halves = (x for x in term.nodes() if x.dtype == "float16" and decay in factors_in(x))
+        if later and any(len(factors_in(x)) > 1 for x in halves):
+            return None  # They might overflow, as the division now comes after the rounding.
+        others = [x for x in factors_in(self.term) if x is not self.call and x.loops & set(over)]
+        if self.is_contraction and all(isinstance(_unrounded(x), Element) for x in others):
+            # A weight of zero stands for the guard, but for its parts that can mask the other side.
+            masked = {x: _masked(_unrounded(x), self.guard).cast(x.dtype) for x in others}
+            term = term.replaced(masked)
+        elif others:
             term = self.guard.choose(term, Sum.identity(term.dtype))
         total = table.read(stage.buffer.name, Sum("float32", over, term), order)
         slope, level = _line(top, rate)
@@ -150,12 +164,31 @@ class _Weighted:
             has_terms = table.read("has_terms", flags, order)
         return total.apply(tirx.Mul, has_terms.choose(factor, Value.constant(0, "float32")))
 
+    def _has_their_masks(self) -> bool:
+        """Whether it omits each term that the source's maxima do, which might dwarf the rest."""
+        ours, over = {*conjuncts(self.guard), *_conditions_in(self.exponent)}, self.total.over
+        loads = {x.tensor: x for x in self.offset.find(Element)}
+        for top in (x for x in stages_behind([self.offset]) if isinstance(x.value, Maximum)):
+            term, extents = top.value, [x.extent for x in getattr(top.value, "over", ())]
+            if top in loads and extents == [x.extent for x in over]:
+                term = top.at(loads[top].indices, list(map(Index.of, over)))
+            if not ours.issuperset(_conditions_in(term)):
+                return False
+        return True
+
 
 def decayed(decay: Value) -> Value:
     """A `DECAY` in plain operations: a multiply-add and an `EXP2` for each term."""
     x, top, rate = decay.children
     slope, level = _line(top, rate)
     return x.apply("tirx.fma", slope, level.apply(tirx.Mul, -1)).apply(EXP2)
+
+
+def are_weights(value: Value, dtype: str) -> bool:
+    """Whether a dot may take these float32s as a sum of parts of that dtype."""
+    decays = [x.is_a(DECAY) for x in factors_in(value)]
+    has_range = dtype == "bfloat16" or (dtype == "float16" and all(decays))
+    return value.dtype == "float32" and any(decays) and has_range
 
 
 def references(total: Reduction, earlier: Sequence[Reduction]) -> list[Reduction] | None:
@@ -257,6 +290,30 @@ def _line(top: Value, rate: Value) -> tuple[Value, Value]:
 
 def _clamped(value: Value) -> Value:
     return value.apply(tirx.Max, -_LARGEST).apply(tirx.Min, _LARGEST)
+
+
+def _conditions_around(factor: Value, term: Value) -> list[Value]:
+    """Those without which the term, of which it is a factor, is zero."""
+    if term is factor:
+        return []
+    inner = next(part for part in _parts(term) if factor in factors_in(part))
+    own = conjuncts(term.children[0]) if term.is_choice() else []
+    return [*own, *_conditions_around(factor, inner)]
+
+
+def _conditions_in(value: Value) -> list[Value]:
+    return [test for x in value.nodes() if x.is_choice() for test in conjuncts(x.children[0])]
+
+
+def _masked(load: Value, guard: Value) -> Value:
+    own = [test for test in conjuncts(guard) if test.loops <= load.loops]
+    return conjunction(own).choose(load, Value.constant(0, load.dtype))
+
+
+def _is_across(term: Value, over: Sequence[Loop]) -> bool:
+    """Whether its loads adjoin along other loops, so that warps would meet at each step."""
+    walks = strides_of(load.address for load in term.find(Element) if load.loops > set(over))
+    return any(x not in over and step == 1 for walk in walks for x, step in walk.items())
 
 
 def _has_maximum(offset: Value, over: Sequence[Loop]) -> bool:

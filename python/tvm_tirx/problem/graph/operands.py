@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from ...arithmetic.number_formats import HALVES
 from ..index import Loop
 from ..space import contiguous_pair, strides_of
 from ..tensor import magnitude, overlaps
 from ..value import WIDE_FLOATS, Element, Integer, Maximum, Minimum, Reduction, Sum, Value
-from .online import DECAY
+from .online import DECAY, are_weights
 from .stages import Graph, Output, Stage, count_of, extent_of, stages_behind, stages_in
 
 _LEAST_SIDE = 8  # rows that share an operand, for it to be worth a tensor
@@ -119,7 +118,7 @@ def _spellings(graph: Graph, total: Value, order: Sequence[Loop]) -> Iterator[Va
                 *(stored(x) if x in which and is_narrow(x) else x for x in sides.a + sides.b)
             )
     a, b = (side[0] if len(side) == 1 else product(side) for side in sides)
-    if a.dtype != b.dtype and not (_has_decay(a) and b.dtype in HALVES):
+    if a.dtype != b.dtype and not are_weights(a, b.dtype):
         a, b = a.cast(total.dtype), b.cast(total.dtype)
     plain_a, plain_b = (x if isinstance(x, Element) else stored(x) for x in (a, b))
     if not _has_decay(a):

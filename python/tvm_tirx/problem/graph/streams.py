@@ -24,7 +24,7 @@ from ..index import ZERO, Division, Index, Loop
 from ..space import MAX_ALIGNMENTS, contiguous_pair, fusion, strides_of
 from ..tensor import magnitude
 from ..value import Element, Gather, Integer, Reduction, Sum, Value
-from .online import DECAY, factors_in
+from .online import are_weights
 from .operands import factors_of, sides_of, unwidened
 from .stages import Graph, Output, Scan, Stage, count_of, digits_of, extent_of, loads_in
 
@@ -282,8 +282,8 @@ class _Former:
         a = self._inlined(a, outer, depth)
         term = a.cast(total.dtype).apply(tirx.Mul, b.cast(total.dtype))
         dot = Dot(total.dtype, (k,), term, across, column)
-        are_weights = a.dtype == "float32" and any(x.is_a(DECAY) for x in factors_in(a))
-        return dot if b.dtype in HALVES and (a.dtype == b.dtype or are_weights) else None
+        is_alike = a.dtype == b.dtype and b.dtype in HALVES
+        return dot if is_alike or are_weights(a, b.dtype) else None
 
     def _member(self, node: Value) -> Stage | None:
         if not isinstance(node, Element | Gather) or node.tensor not in self.members:

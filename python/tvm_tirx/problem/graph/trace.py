@@ -6,6 +6,7 @@ from functools import partial
 
 from tvm import DataType, tirx
 
+from ...arithmetic.number_formats import HALVES
 from ...errors import Unsupported
 from ..check import check_closed_forms
 from ..execute import Executor
@@ -18,7 +19,7 @@ from ..space import affine
 from ..tensor import SymbolicTensor, overlaps
 from ..value import STARTS, Apply, Element, Gather, Integer, Reduction, Sum, Unknown, Value
 from .online import with_peak
-from .operands import sides_of
+from .operands import factors_of, sides_of
 from .stages import Graph, Output, Scan, Stage, Stages, count_of, loads_in
 
 # Nodes: of a value that later loops see as it is, and of one that takes in the maps that it reads.
@@ -109,6 +110,8 @@ class _Tracer(Executor):
         assert isinstance(total, Reduction)
         if isinstance(total, Sum):
             total = Sum(total.dtype, total.over, widened(total.term, total.dtype))
+        if scaled := _without_scale(total):
+            return self.table.read(name, scaled[0], order).apply(tirx.Mul, scaled[1])
         if prefix := _as_scan(total):
             scan, position = prefix
             return self.table.read(name, scan, order).substitute({scan.along: position})
@@ -151,6 +154,17 @@ def _without_start(node: Value) -> Value:
         case Apply(operator=tirx.Add, operands=(start, Sum() as total)) if start.is_zero():
             return total if sides_of(total) and not _is_empty(total.over) else node
     return node
+
+
+def _without_scale(total: Reduction) -> tuple[Sum, Value] | None:
+    """A contraction of two 16-bit factors and a constant, and that constant, which can wait."""
+    scale, *pair = sorted(factors_of(total.term), key=lambda x: x.number is None)
+    if scale.number is None or len(pair) != 2 or any(x.dtype not in HALVES for x in pair):
+        return None
+    if total.dtype != "float32" or not sides_of(total):
+        return None
+    a, b = (x.cast(total.dtype) for x in pair)
+    return Sum(total.dtype, total.over, a.apply(tirx.Mul, b)), scale.cast(total.dtype)
 
 
 def _guarded_tensors(value: Value, everywhere: bool = False) -> set[SymbolicTensor]:

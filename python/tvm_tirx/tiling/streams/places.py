@@ -164,8 +164,10 @@ class Grid:
     def long_column(self) -> Loop | None:
         return long_column(self.stream)
 
-    def element(self, load: Element, place: Place, is_stored: bool = False) -> ir.TensorLoad:
+    def element(self, load: Element, place: Place) -> ir.TensorLoad:
         """Through a view that has an axis for each loop, unless the tensor's own are as good."""
+        # A tile's overhang must not reach the elements that another work item stores.
+        is_stored = any(target.tensor is load.tensor for target in self.stream.targets)
         if not is_stored and self._is_scattered(load):
             size = prod(load.tensor.shape, start=ONE)
             return self._view(load.tensor.buffer, ZERO, [size], [ONE])[place.index(load.address)]

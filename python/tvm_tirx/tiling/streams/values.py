@@ -54,7 +54,10 @@ class Values:
                 home.held[value] = masked
             else:
                 name = name or (value.tensor.buffer.name if isinstance(value, Element) else "value")
-                home.held[value] = self.new(name, value, home, self.stream.column_of(value))
+                height = 1 if self._is_for_all_rows(value) else None
+                tile = self.allocated(name, value.dtype, home, self.stream.column_of(value), height)
+                self.assign(tile, value, home)
+                home.held[value] = tile
         return home.held[value]
 
     def new(self, name: str, value: Value, scope: Scope, column: Loop | None) -> tirx.Buffer:
@@ -63,8 +66,11 @@ class Values:
         self.assign(tile, value, scope)
         return tile
 
-    def allocated(self, name: str, dtype: str, scope: Scope, column: Loop | None) -> tirx.Buffer:
-        tile = new_tile(name, self.tiles.height, self.tiles.widths[column] if column else 1, dtype)
+    def allocated(
+        self, name: str, dtype: str, scope: Scope, column: Loop | None, height: int | None = None
+    ) -> tirx.Buffer:
+        width = self.tiles.widths[column] if column else 1
+        tile = new_tile(name, height or self.tiles.height, width, dtype)
         scope.code.append(tirx.AllocBuffer(tile))
         return tile
 
@@ -72,7 +78,7 @@ class Values:
         """A tile of the value's own dtype along the column, which it need not follow."""
         if self.stream.column_of(value) is column:
             tile = self.tile_of(value, scope, name)
-            if str(tile.dtype) == value.dtype:
+            if str(tile.dtype) == value.dtype and shape(tile)[0] == self.tiles.height:
                 return tile
         return self.new(name or "value", value, scope, column)
 
@@ -120,8 +126,19 @@ class Values:
             value.children[0], column, Place(self.grid, scope, constant(0), constant(0))
         )
 
+    def _is_for_all_rows(self, value: Value) -> bool:
+        """Whether threads had better compute it once for each column."""
+        if self.stream.dots or self.tiles.height == 1 or not self.stream.column_of(value):
+            return False
+        is_call = isinstance(value, Apply) and str(value.operator).startswith("tirx.")
+        is_costly = (is_call or value.is_a(tirx.Div)) and "float" in value.dtype
+        is_plain = not any(isinstance(x, Reduction | Scan | Held) for x in value.nodes())
+        return is_costly and is_plain and value.loops.isdisjoint(self.tiles.rows)
+
     def _has_tile(self, value: Value, scope: Scope, is_wide: bool) -> bool:
         if isinstance(value, Reduction | Scan) or value in scope.home_of(value).held:
+            return True
+        if self._is_for_all_rows(value):
             return True
         if isinstance(value, Element):
             has_rows = not value.loops.isdisjoint(self.tiles.rows) or not self.tiles.rows
@@ -140,7 +157,8 @@ class Values:
 
     def _read(self, value: Value, place: Place, _: bool = False) -> ir.Expr:
         tile = self.tile_of(value, place.scope)
-        return cast(tile[place.row, place.column if shape(tile)[1] > 1 else 0], value.dtype)
+        row = place.row if shape(tile)[0] == self.tiles.height else 0
+        return cast(tile[row, place.column if shape(tile)[1] > 1 else 0], value.dtype)
 
     def _operand(self, value: Value, place: Place, is_wide: bool) -> ir.Expr:
         is_held = self._has_tile(value, place.scope, is_wide)

@@ -411,7 +411,7 @@ class _Writer:
             corner = self.grid.first_row, scope.start(column)
             origin = *(constant(place.index(x)) for x in batch), *corner[:: -1 if is_turned else 1]
             return ops.Store(tile, tensor, origin, transpose=is_turned)
-        walk, element = walk_of(target), self.grid.element(target, place, is_stored=True)
+        walk, element = walk_of(target), self.grid.element(target, place)
         edges = [x for x in (*rows[:1], column) if x and not (walk and Index.of(x) in walk[1])]
         mask = [place.is_inside(loop) for loop in edges]
         mask += [] if rows or self.tiles.height == 1 else [place.row < 1]

@@ -151,7 +151,7 @@ class Dataflow:
 
     def _minor_axis(self, tile: tirx.Buffer) -> int:
         """That along which its own elements adjoin in a tensor, or else most of those linked."""
-        for run, _ in self.accesses[tile]:
+        for run in (x for x, _ in self.accesses[tile] if len(x.axes) == 2):
             return run.along or 0
         moved = [self._traffic((tile, axis)).total() + (shape(tile)[axis] > 1) for axis in (0, 1)]
         return int(moved[1] >= moved[0])

@@ -120,10 +120,13 @@ def with_instructions(
         return result
 
     def bind(let: tirx.Let, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
-        """Turn a `Let` into a statement, since a moved call may use its variable."""
-        value = mutator.mutate(let.value)
-        code.append(tirx.Bind(let.var, value))
-        return mutator.mutate(let.body)
+        """Turn a `Let` into a statement, since a moved call may use its variable.
+
+        That is a new one, as a block may hold the `Let` of several elements.
+        """
+        own = ir.Var(let.var.name, let.var.ty)
+        code.append(tirx.Bind(own, mutator.mutate(let.value)))
+        return mutator.mutate(substitute(let.body, {let.var: own}))
 
     def load(element: ir.TensorLoad, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
         element = mutator.default_mutate(element)

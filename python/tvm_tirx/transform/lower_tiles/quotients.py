@@ -5,6 +5,7 @@ With `r = 1 / b` and `q = a * r`, the sum `q - (b * q - a) * r` of two fused mul
 underflows, so a thread that has other values divides as usual.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from tvm import ir, tirx
@@ -23,7 +24,10 @@ def divisions(formulas: Sequence[ir.Expr]) -> Iterator[tirx.Div]:
     """Those of float32 that can be made ahead of the formulas, the inner ones first."""
     bound = {let.var for let in collect(formulas, tirx.Let)}
     for division in collect(formulas, tirx.Div, "post"):
-        if dtype_of(division) == "float32" and bound.isdisjoint(variables(division)):
+        # NVRTC multiplies by the reciprocal of a power of two.
+        is_exact = isinstance(division.b, tirx.FloatImm) and math.frexp(division.b.value)[0] == 0.5
+        is_free = bound.isdisjoint(variables(division))
+        if dtype_of(division) == "float32" and is_free and not is_exact:
             yield division
 
 
