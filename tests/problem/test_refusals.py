@@ -113,8 +113,8 @@ CASES = [
     ),
     case(
         "predicate",
-        "predicate that may be false",
-        in_nest("with T.sblock('C'):", "    T.where(k < 5)", "    C[i, j] += A[i, k] * B[j, k]"),
+        "under a condition",
+        in_nest("with T.sblock('C'):", "    T.where(k <= i)", "    C[i, j] += A[i, k] * B[j, k]"),
     ),
     case("output as operand", "still computing", in_nest("C[i, j] += C[i, k] * B[j, k]")),
     case(
@@ -246,8 +246,12 @@ def test_scheduled_function():
         recognise(schedule.mod["main"])
 
 
-def test_split_with_a_remainder():
-    schedule = tvm.s_tir.Schedule(matmul(8, 8, 10, out_dtype="float32"))
-    schedule.split(schedule.get_loops("C")[-1], [None, 4])
-    with pytest.raises(Unsupported, match="predicate"):
+def test_only_k_may_be_split_with_a_remainder():
+    schedule = tvm.s_tir.Schedule(matmul(10, 8, 10, out_dtype="float32"))
+    whole = str(recognise(schedule.mod["main"]))
+    rows, _, terms = schedule.get_loops("C")
+    schedule.split(terms, [None, 4])
+    assert str(recognise(schedule.mod["main"])) == whole
+    schedule.split(rows, [None, 4])
+    with pytest.raises(Unsupported, match="under a condition"):
         recognise(schedule.mod["main"])

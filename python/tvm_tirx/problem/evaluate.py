@@ -71,7 +71,7 @@ class Evaluator:
         return tensor, tuple(digits)
 
     def index(self, expr: Expr, memory: Memory, what: str) -> Index:
-        return _as_index(self.value(expr, memory).rewrite(_unwrapped), what)
+        return _as_index(self.value(expr, memory).rewrite(unwrapped), what)
 
     def value(self, expr: Expr, memory: Memory) -> Value:
         if isinstance(expr, ir.Call) and not _is_mathematical(expr):
@@ -141,10 +141,10 @@ def _with_bit_pairs(node: Value) -> Value:
     """Let two bits of a byte take part in index arithmetic."""
     if isinstance(node, Apply) and node.dtype in INDEX_DTYPES and (pair := as_bit_pair(node)):
         return Integer(node.dtype, Index.of(pair))
-    return _unwrapped(node)
+    return unwrapped(node)
 
 
-def _unwrapped(node: Value) -> Value:
+def unwrapped(node: Value) -> Value:
     """Convert integer arithmetic to an index. An index or a bound is assumed not to wrap."""
     if not isinstance(node, Apply):
         return node

@@ -3,6 +3,7 @@
 Each loop body runs once, for an arbitrary iteration, so the time does not depend on the extents.
 """
 
+import math
 from dataclasses import replace
 
 from tvm import ir, s_tir, tirx
@@ -12,10 +13,10 @@ from ..ir import collect, variables
 from .evaluate import Evaluator
 from .index import ZERO, Index, Loop, factorise
 from .memory import Memory, Write
-from .ranges import loop_range
+from .ranges import Range, loop_range, tabulated_range
 from .summarise import summarise
 from .tensor import digits_of_store
-from .value import FALSE, STARTS, TRUE, Integer, Value
+from .value import FALSE, STARTS, TRUE, Integer, Unknown, Value, conjunction, conjuncts
 
 MAX_STORES = 128
 
@@ -68,20 +69,54 @@ class Executor(Evaluator):
         if stmt.kind == tirx.ForKind.THREAD_BINDING:
             raise Unsupported("the function is already scheduled: a loop is bound to threads")
         stmt = _with_fixed_extent(stmt)
-        name = stmt.loop_var.name
-        what = f"the range of the loop over `{name}`"
-        step = 1 if stmt.step is None else self.index(stmt.step, memory, what).constant
-        if not step:
-            raise Unsupported(f"the step of the loop over `{name}` is not a constant")
-        span = loop_range(stmt, step, lambda bound: self.index(bound, memory, what), what)
+        span, step = self._range(stmt, memory)
         extents = self._fused_extents(stmt, span.extent, memory)
-        loops = [Loop(name, extent) for extent in extents if extent != 1]
+        loops = [Loop(stmt.loop_var.name, extent) for extent in extents if extent != 1]
         count = ZERO
         for loop in loops:
             count = count * loop.extent + loop
         position = span.start + count * step
         self.variables[stmt.loop_var] = Integer(str(stmt.loop_var.ty.dtype), position)
-        self._nest(loops, span.includes(position), stmt.body, memory)
+        writes = self._nest(loops, span.includes(position), stmt.body, memory)
+        if _has_unknown(writes) and not any(write.finished for write in writes):
+            writes = self._as_one_loop(stmt, memory) or writes
+        for write in writes:
+            self.commit(write, memory)
+
+    def _range(self, stmt: tirx.For, memory: Memory) -> tuple[Range, int]:
+        """The loop's range and its step."""
+        name = stmt.loop_var.name
+        what = f"the range of the loop over `{name}`"
+        step = 1 if stmt.step is None else self.index(stmt.step, memory, what).constant
+        if not step:
+            raise Unsupported(f"the step of the loop over `{name}` is not a constant")
+        if collect(stmt.extent, tirx.Select) and step == 1:
+            start, extent = self.index(stmt.min, memory, what), self.value(stmt.extent, memory)
+            if span := tabulated_range(start, extent):
+                return span, step
+        return loop_range(stmt, step, lambda bound: self.index(bound, memory, what), what), step
+
+    def _as_one_loop(self, stmt: tirx.For, memory: Memory) -> list[Write] | None:
+        """The writes of a static nest, if they are known once its loops are fused.
+
+        An arg-max over two axes is a selection in the fused loop, but not in the outer one.
+        """
+        nest = [stmt]
+        while isinstance(nest[-1].body, tirx.For):
+            nest.append(nest[-1].body)
+        if len(nest) == 1 or not all(map(_is_static, nest)):
+            return None
+        loop = Loop(stmt.loop_var.name, Index.of(math.prod(int(x.extent) for x in nest)))
+        rest = Index.of(loop)
+        for inner in reversed(nest):
+            rest, digit = divmod(rest, Index.of(int(inner.extent)))
+            dtype = str(inner.loop_var.ty.dtype)
+            self.variables[inner.loop_var] = Integer(dtype, digit + int(inner.min))
+        try:
+            writes = self._nest([loop], TRUE, nest[-1].body, memory)
+        except Unsupported:
+            return None
+        return None if _has_unknown(writes) else writes
 
     def _fused_extents(self, stmt: tirx.For, extent: Index, memory: Memory) -> list[Index]:
         """Split a fused loop's extent at each divisor by which its body divides its variable."""
@@ -93,7 +128,10 @@ class Executor(Evaluator):
         ]
         return factorise(extent, [d.index for d in divisors if isinstance(d, Integer)])
 
-    def _nest(self, loops: list[Loop], guard: Value, body: tirx.Stmt, memory: Memory) -> None:
+    def _nest(
+        self, loops: list[Loop], guard: Value, body: tirx.Stmt, memory: Memory
+    ) -> list[Write]:
+        """Run the loops, and return the writes that are still to be committed to `memory`."""
         # A buffer that is not known yet is allocated in the body, and lives for one iteration.
         stored = (store.buffer for store in collect(body, tirx.BufferStore))
         carried = frozenset(self.tensors[buffer] for buffer in stored if buffer in self.tensors)
@@ -101,28 +139,27 @@ class Executor(Evaluator):
         for loop in loops:
             scopes.append(Memory(scopes[-1], loop, carried))
         self._branch(guard, body, None, scopes[-1])
+        writes: list[Write] = []
         for loop in reversed(loops):
-            for write in summarise(loop, scopes.pop(), scopes[-1]):
+            for write in writes:
                 self.commit(write, scopes[-1])
+            writes = summarise(loop, scopes.pop(), scopes[-1])
+        return writes
 
     def _block(self, realize: s_tir.SBlockRealize, memory: Memory) -> None:
         block = realize.block
         if block.match_buffers:
             raise Unsupported(f"the block `{block.name_hint}` matches a region to a new buffer")
-        if (predicate := self.value(realize.predicate, memory)) is not TRUE:
-            always = s_tir.SBlockRealize(realize.iter_values, True, block)
-            self._branch(predicate, always, None, memory)
-            return
-        is_first: Value = TRUE
+        predicate, reduced = self.value(realize.predicate, memory), []
         for axis, binding in zip(block.iter_vars, realize.iter_values, strict=True):
             self.variables[axis.var] = position = self.value(binding, memory)
             if axis.iter_type == tirx.IterVar.CommReduce:
-                at_start = position.apply(tirx.EQ, self.value(axis.dom.min, memory))
-                is_first = is_first.apply(tirx.And, at_start.apply(STARTS))
+                bounds = (self.value(x, memory) for x in (axis.dom.min, axis.dom.extent))
+                reduced.append((position, *bounds))
         for buffer in block.alloc_buffers:
             self.allocate(buffer, memory)
-        self._branch(is_first, block.init, None, memory)
-        self.run(block.body, memory)
+        self._branch(_starts(predicate, reduced), block.init, None, memory)
+        self._branch(predicate, block.body, None, memory)
 
     def _branch(
         self, condition: Value, then: tirx.Stmt | None, otherwise: tirx.Stmt | None, memory: Memory
@@ -141,6 +178,22 @@ class Executor(Evaluator):
             self.commit(write, memory)
 
 
+def _starts(predicate: Value, reduced: list[tuple[Value, ...]]) -> Value:
+    """The condition of a block's `T.init`, from each reduced axis's position, start and extent.
+
+    It holds even for an empty sum, unless the predicate may skip the first term of a longer one.
+    """
+    tails = [
+        position.apply(tirx.LT, extent) for position, start, extent in reduced if start.is_zero()
+    ]
+    guards = [x for x in conjuncts(predicate) if x not in tails]
+    firsts = [position.apply(tirx.EQ, start) for position, start, _ in reduced]
+    origin = {loop: ZERO for first in firsts for loop in first.loops}
+    if all(x.loops.isdisjoint(origin) or x.substitute(origin) is TRUE for x in guards):
+        firsts = [first.apply(STARTS) for first in firsts]
+    return conjunction(guards + firsts)
+
+
 def _with_fixed_extent(loop: tirx.For) -> tirx.For:
     """Turn `for t in range(min(block, rest))` into `for t in range(block): if t < rest`."""
     if not isinstance(loop.extent, tirx.Min):
@@ -151,6 +204,15 @@ def _with_fixed_extent(loop: tirx.For) -> tirx.For:
         return loop
     body = tirx.IfThenElse(loop.loop_var - loop.min < rest, loop.body, None)
     return tirx.For(loop.loop_var, loop.min, block, loop.kind, body, step=loop.step)
+
+
+def _is_static(loop: tirx.For) -> bool:
+    is_fixed = isinstance(loop.min, tirx.IntImm) and isinstance(loop.extent, tirx.IntImm)
+    return is_fixed and loop.step is None and int(loop.extent) > 0
+
+
+def _has_unknown(writes: list[Write]) -> bool:
+    return any(write.value.find(Unknown) for write in writes)
 
 
 def _is_outside_loops(memory: Memory | None) -> bool:

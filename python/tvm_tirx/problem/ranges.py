@@ -3,6 +3,7 @@
 for j in range(i + 1):        becomes        for j in range(n): if j < i + 1:
 """
 
+import math
 from collections.abc import Callable
 from itertools import product
 from typing import NamedTuple
@@ -11,11 +12,13 @@ from tvm import ir, tirx
 
 from ..errors import Unsupported
 from ..ir import simplify
+from .evaluate import unwrapped
 from .guards import below_zero
 from .index import Index
-from .value import Value, conjunction
+from .value import TRUE, Integer, Value, conjunction
 
 _MOST_TAPS = 64  # of a window that keeps its own positions. A longer one is a mask on a whole row.
+_MOST_CASES = 1024  # of the outer loops, for which an extent is evaluated
 
 
 class Range(NamedTuple):
@@ -25,8 +28,12 @@ class Range(NamedTuple):
     extent: Index
     firsts: list[Index] = []  # noqa: RUF012
     ends: list[Index] = []  # noqa: RUF012
+    length: Value | None = None  # a limit on the iterations that is no index, and is at least 1
 
     def includes(self, position: Index) -> Value:
+        if self.length:
+            count = Integer(self.length.dtype, position - self.start)
+            return count.apply(tirx.EQ, 0).choose(TRUE, count.apply(tirx.LT, self.length))
         excesses = [x - position - 1 for x in self.firsts] + [position - x for x in self.ends]
         return conjunction(map(below_zero, excesses))
 
@@ -48,6 +55,20 @@ def loop_range(loop: tirx.For, step: int, index: Callable[[ir.Expr], Index], wha
         if start is not None and end is not None:
             return Range(start, end - start, firsts, ends)
     raise Unsupported(f"{what} varies with an outer loop, and has no bounds that are affine in it")
+
+
+def tabulated_range(start: Index, extent: Value) -> Range | None:
+    """Bound an extent by evaluating it in each outer iteration, as for adaptive pooling."""
+    sizes = {loop: loop.extent.constant or 0 for loop in extent.loops}
+    if not 0 < math.prod(sizes.values()) <= _MOST_CASES:
+        return None
+    lengths = set()
+    for case in product(*map(range, sizes.values())):
+        values = dict(zip(sizes, map(Index.of, case), strict=True))
+        lengths.add(int(extent.substitute(values).rewrite(unwrapped).number or 0))
+    if min(lengths) < 1:
+        return None
+    return Range(start, Index.of(max(lengths)), length=extent if len(lengths) > 1 else None)
 
 
 def _end(loop: tirx.For) -> ir.Expr:

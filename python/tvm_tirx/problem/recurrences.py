@@ -11,7 +11,7 @@ from functools import reduce
 from tvm import tirx
 
 from .guards import excesses_of
-from .index import ZERO, Index, Loop
+from .index import ZERO, Division, Index, Loop
 from .value import (
     RUNS,
     STARTS,
@@ -129,7 +129,7 @@ def first_iteration_choice(value: Value, loop: Loop) -> tuple[Value, Value, Valu
     if not value.is_choice():
         return None
     condition, then, otherwise = value.children
-    if any(_implies_first(part, loop) for part in conjuncts(condition)):
+    if _implies_first(condition, loop):
         return condition, then, otherwise
     is_later = excesses_of(condition, holds=False) == [Index.of(loop) - 1]
     if is_later or (condition.is_a(tirx.NE) and _difference(condition) in _either_sign(loop)):
@@ -147,10 +147,17 @@ def _difference(comparison: Value) -> Index | None:
 
 
 def _implies_first(condition: Value, loop: Loop) -> bool:
-    condition = condition.children[0] if condition.is_a(STARTS) else condition
-    if not condition.is_a(tirx.EQ) or (gap := _difference(condition)) is None:
-        return False
-    return (gap - loop).is_nonnegative or (gap * -1 - loop).is_nonnegative
+    """Whether it says that the loop is at zero, or that each digit of a fused loop is."""
+    tests = (x.children[0] if x.is_a(STARTS) else x for x in conjuncts(condition))
+    gaps = [gap for x in tests if x.is_a(tirx.EQ) and (gap := _difference(x)) is not None]
+    digits = [x for gap in gaps for x in gap.atoms if isinstance(x, Division) and x.is_remainder]
+    divisors = {x.dividend: x.divisor for x in digits if Index.of(x) in gaps}
+    rest = Index.of(loop)
+    while not any((gap * sign - rest).is_nonnegative for gap in gaps for sign in (1, -1)):
+        if rest not in divisors:
+            return False
+        rest //= divisors.pop(rest)
+    return True
 
 
 def _carrier(kind: type[Reduction], previous: Element) -> str:
@@ -205,7 +212,10 @@ class _Splitter:
     def _guarded(self, condition: Value, then: Value, otherwise: Value) -> _Parts | None:
         """`total + x if c else total` takes `x if c else 0`."""
         taken, skipped = self.split(then), self.split(otherwise)
-        if not (taken and skipped and taken[0] == skipped[0]) or self._has_previous(condition):
+        if not (taken and skipped) or self._has_previous(condition):
+            return None
+        is_first_taken = not skipped[0] and condition.substitute({self.loop: ZERO}) is TRUE
+        if taken[0] != skipped[0] and not is_first_taken:
             return None
         a, b = Counter(taken[1]), Counter(skipped[1])
         terms = [*(a & b).elements(), *self._unless(condition, (a - b).elements(), holds=False)]

@@ -24,6 +24,7 @@ from .value import (
     TRUE,
     Apply,
     Element,
+    Gather,
     Integer,
     Maximum,
     Minimum,
@@ -76,7 +77,26 @@ def selected(
                 own_guard, update = _unguarded(updates[previous], own, loop)
                 if own_guard is guard:
                     return selection.chosen(update, own, at_start(_start(own, loop)))
-    return None
+    return _by_place(previous, updates[previous], loop, at_start)
+
+
+def _by_place(
+    place: Element, update: Value, loop: Loop, at_start: Callable[[Value], Value]
+) -> Value | None:
+    """The last place of `if x[k] > x[place]: place = k`, whose best element is `x[place]`."""
+    bests = [x for x in update.find(Gather) if place in x.operands]
+    if len(bests) != 1 or not update.is_choice() or not (taken := _other_side(update, place)):
+        return None
+    best, operands = bests[0], [taken if x is place else x for x in bests[0].operands]
+    indices = tuple(x.index for x in operands if isinstance(x, Integer))
+    if len(indices) < len(operands) or loop in best.loops:
+        return None
+    term = Element(best.dtype, best.tensor, indices, None)
+    sides = (best if side is place else term for side in update.children[1:])
+    selection = _Selection(
+        loop, best, at_start(best), term, update.children[0].choose(*sides), TRUE
+    )
+    return selection.chosen(update, place, at_start(place)) if selection.is_valid else None
 
 
 def _running(previous: Element, update: Value, loop: Loop) -> Value:
@@ -287,7 +307,7 @@ class _Selection:
         """The value in the iteration at `place`."""
         if isinstance(value, Integer) and (form := value.index.affine()):
             stride = form[1].get(self.loop, ZERO)
-            rest, moved = value.index - stride * self.loop, place.cast(value.dtype)
+            rest, moved = (value.index - stride * self.loop).lightest(), place.cast(value.dtype)
             moved = moved if stride == 1 else moved.apply(tirx.Mul, Integer(value.dtype, stride))
             return moved if rest == 0 else moved.apply(tirx.Add, Integer(value.dtype, rest))
         if self.loop not in value.loops:
