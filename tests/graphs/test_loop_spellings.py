@@ -33,10 +33,10 @@ def test_a_reduction_with_ragged_splits(machine, reducer, axes):
 
 
 @for_graphs
-@pytest.mark.parametrize("axes", [[0], [2], [0, 2]])
+@pytest.mark.parametrize("axes", [[0], [2], [0, 1, 2]])
 def test_a_product_with_ragged_splits(machine, axes):
     func = program(linear, (70, 72), (72, 72), dtype=F16)
-    check(machine, split(func, "dots", axes), 2, 1e-5)
+    assert check(machine, split(func, "dots", axes), 2, 1e-5) == ["product"]
 
 
 @for_graphs

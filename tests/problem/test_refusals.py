@@ -246,12 +246,13 @@ def test_scheduled_function():
         recognise(schedule.mod["main"])
 
 
-def test_only_k_may_be_split_with_a_remainder():
+def test_splits_with_a_remainder():
     schedule = tvm.s_tir.Schedule(matmul(10, 8, 10, out_dtype="float32"))
     whole = str(recognise(schedule.mod["main"]))
-    rows, _, terms = schedule.get_loops("C")
+    rows, columns, terms = schedule.get_loops("C")
     schedule.split(terms, [None, 4])
-    assert str(recognise(schedule.mod["main"])) == whole
-    schedule.split(rows, [None, 4])
-    with pytest.raises(Unsupported, match="under a condition"):
+    _, within = schedule.split(rows, [None, 4])
+    assert str(recognise(schedule.mod["main"])).replace("_0", "") == whole
+    schedule.reorder(columns, within)
+    with pytest.raises(Unsupported, match="`C` is written out of bounds"):
         recognise(schedule.mod["main"])

@@ -14,6 +14,7 @@ from .evaluate import Evaluator
 from .index import ZERO, Index, Loop, factorise
 from .memory import Memory, Write
 from .ranges import Range, loop_range, tabulated_range
+from .splits import rejoined
 from .summarise import summarise
 from .tensor import digits_of_store
 from .value import FALSE, STARTS, TRUE, Integer, Unknown, Value, conjunction, conjuncts
@@ -68,7 +69,7 @@ class Executor(Evaluator):
     def _loop(self, stmt: tirx.For, memory: Memory) -> None:
         if stmt.kind == tirx.ForKind.THREAD_BINDING:
             raise Unsupported("the function is already scheduled: a loop is bound to threads")
-        stmt = _with_fixed_extent(stmt)
+        stmt = _with_fixed_extent(rejoined(stmt))
         span, step = self._range(stmt, memory)
         extents = self._fused_extents(stmt, span.extent, memory)
         loops = [Loop(stmt.loop_var.name, extent) for extent in extents if extent != 1]
