@@ -86,7 +86,7 @@ def test_rows_that_are_divided(machine, name):
 @for_graphs
 @pytest.mark.parametrize(
     "axis, is_last, dtype",
-    [(1, False, BF16), (0, True, F32), (1, True, "uint8")],
+    [(1, False, BF16), (0, True, F32), (1, True, "uint8"), (None, False, F32)],
 )
 def test_topi(machine, axis, is_last, dtype):
     func = program(

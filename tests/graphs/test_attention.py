@@ -224,6 +224,39 @@ def by_rows(length, size):
     return main
 
 
+def by_triangles(length, size):
+    @T.prim_func
+    def main(
+        Q: T.Buffer((length, size), BF16),
+        K: T.Buffer((length, size), BF16),
+        V: T.Buffer((length, size), BF16),
+        Y: T.Buffer((length, size), BF16),
+    ):
+        for i in range(length):
+            scores = T.alloc_buffer((length,), F32)
+            out = T.alloc_buffer((size,), F32)
+            top = T.float32(-1e30)
+            total = T.float32(0)
+            for j in range(i + 1):
+                scores[j] = 0
+                for d in range(size):
+                    scores[j] += f32(Q[i, d]) * f32(K[j, d]) * 0.125
+            for j in range(i + 1):
+                if scores[j] > top:
+                    top = scores[j]
+            for d in range(size):
+                out[d] = 0
+            for j in range(i + 1):
+                weight = T.exp(scores[j] - top)
+                total += weight
+                for d in range(size):
+                    out[d] += weight * f32(V[j, d])
+            for d in range(size):
+                Y[i, d] = T.Cast(BF16, out[d] / total)
+
+    return main
+
+
 def by_nests(length, size):
     @T.prim_func
     def main(
@@ -275,7 +308,7 @@ def by_relax(length, size):
 
 
 @for_graphs
-@pytest.mark.parametrize("spelling", [by_rows, by_nests, by_topi, by_relax])
+@pytest.mark.parametrize("spelling", [by_rows, by_triangles, by_nests, by_topi, by_relax])
 def test_other_spellings(machine, spelling):
     func = spelling(200, 32)
     assert check(machine, func, inputs_of(func), tolerance_of(func)) == FUSED

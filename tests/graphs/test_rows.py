@@ -202,3 +202,34 @@ def test_dtypes_that_are_only_stored(machine, dtype):
 def test_the_batch_norm_of_relax(machine):
     func = legalised(lambda *x: relax.op.nn.batch_norm(*x, axis=1), (4, 6, 9, 11), *[(6,)] * 4)
     assert check(machine, func, 5, 1e-5) == ["rows", "rows"]
+
+
+@for_graphs
+def test_blocks_over_split_loops(machine):
+    @T.prim_func(s_tir=True)
+    def main(X: T.Buffer((10, N), F32), Y: T.Buffer((10, N), F32)):
+        top = T.sblock_alloc_buffer((10,), F32)
+        total = T.sblock_alloc_buffer((10,), F32)
+        for a, b, c in T.grid(3, 4, N):
+            with T.sblock("top"):
+                i = T.axis.spatial(10, a * 4 + b)
+                j = T.axis.reduce(N, c)
+                T.where(a * 4 + b < 10)
+                with T.init():
+                    top[i] = T.float32(-INF)
+                top[i] = T.max(top[i], X[i, j])
+        for c, a, d in T.grid(T.ceildiv(N, 8), 10, 8):
+            with T.sblock("total"):
+                i = T.axis.spatial(10, a)
+                j = T.axis.reduce(N, c * 8 + d)
+                T.where(c * 8 + d < N)
+                with T.init():
+                    total[i] = 0.0
+                total[i] += T.exp(X[i, j] - top[i])
+        for a in range(10 * N):
+            with T.sblock("Y"):
+                i = T.axis.spatial(10, a // N)
+                j = T.axis.spatial(N, a % N)
+                Y[i, j] = T.exp(X[i, j] - top[i]) / total[i]
+
+    assert len(check(machine, main, 1, 1e-6, N=77)) <= 2

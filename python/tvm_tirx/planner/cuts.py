@@ -143,9 +143,13 @@ class _Cutter:
         ]
         ways = [_product(self.graph, members, outputs, self.arch) or Way(inf, [])]
         table = self.graph.table if self.may_divide else None
-        for stream in _streams(self.graph, members, outputs):
-            needs_dots = any(map(_is_large_product, group))
-            if self.has_chains and not ways[0].kernels if stream.dots else not needs_dots:
+        streams = list(_streams(self.graph, members, outputs))
+        # A stream takes all the dots that it can, or none.
+        counts = {0} if not any(map(_is_large_product, group)) else set()
+        if self.has_chains and not ways[0].kernels:
+            counts |= {max((len(x.dots) for x in streams), default=0)} - {0}
+        for stream in streams:
+            if len(stream.dots) in counts:
                 with suppress(Unsupported):
                     ways.append(Way(*kernels_of(stream, self.arch, table)))
         return min(ways, key=lambda way: way.microseconds)

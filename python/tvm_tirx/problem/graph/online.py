@@ -13,6 +13,7 @@ rows, infinities and NaN come out as in the source. No term's weight exceeds 1, 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -152,7 +153,10 @@ class _Weighted:
         total = table.read(stage.buffer.name, Sum("float32", over, term), order)
         slope, level = _line(top, rate)
         rest = _clamped(top).apply(tirx.Mul, -1).apply("tirx.fma", slope, level).apply("tirx.exp2")
-        gap = _clamped(scaled.of(top)).apply(tirx.Sub, self.offset)
+        # Their maximum of the same terms differs only in a row of NaNs, whose sum is NaN anyway.
+        same = (x for x, term in self._their_terms.items() if _scaled(term, over) == scaled)
+        offset = self.offset.replaced({x: scaled.of(top).cast(x.dtype) for x in same})
+        gap = _clamped(scaled.of(top)).apply(tirx.Sub, offset)
         gap = gap if self.rate == 1 else gap.apply(tirx.Mul, self.rate)
         factor = rest.apply(tirx.Mul, gap.apply("tirx.exp"))
         for operator, operand in later:
@@ -164,17 +168,24 @@ class _Weighted:
             has_terms = table.read("has_terms", flags, order)
         return total.apply(tirx.Mul, has_terms.choose(factor, Value.constant(0, "float32")))
 
+    @cached_property
+    def _their_terms(self) -> dict[Value, Value]:
+        """Each maximum along these loops that the offset reads, with its term."""
+        over, terms = self.total.over, dict[Value, Value]()
+        for load in self.offset.find(Element):
+            if not (isinstance(top := load.tensor, Stage) and isinstance(top.value, Maximum)):
+                continue
+            if [x.extent for x in top.value.over] == [x.extent for x in over]:
+                terms[load] = top.at(load.indices, list(map(Index.of, over)))
+        return terms
+
     def _has_their_masks(self) -> bool:
         """Whether it omits each term that the source's maxima do, which might dwarf the rest."""
-        ours, over = {*conjuncts(self.guard), *_conditions_in(self.exponent)}, self.total.over
-        loads = {x.tensor: x for x in self.offset.find(Element)}
-        for top in (x for x in stages_behind([self.offset]) if isinstance(x.value, Maximum)):
-            term, extents = top.value, [x.extent for x in getattr(top.value, "over", ())]
-            if top in loads and extents == [x.extent for x in over]:
-                term = top.at(loads[top].indices, list(map(Index.of, over)))
-            if not ours.issuperset(_conditions_in(term)):
-                return False
-        return True
+        ours = {*conjuncts(self.guard), *_conditions_in(self.exponent)}
+        rest = self.offset.replaced({x: Value.constant(0, x.dtype) for x in self._their_terms})
+        others = (x.value for x in stages_behind([rest]) if isinstance(x.value, Maximum))
+        terms = [*self._their_terms.values(), *others]
+        return ours.issuperset(test for term in terms for test in _conditions_in(term))
 
 
 def decayed(decay: Value) -> Value:

@@ -17,7 +17,19 @@ from ..recognise import bounded_depth
 from ..recurrences import widened
 from ..space import affine
 from ..tensor import SymbolicTensor, overlaps
-from ..value import STARTS, Apply, Element, Gather, Integer, Reduction, Sum, Unknown, Value
+from ..value import (
+    STARTS,
+    Apply,
+    Element,
+    Gather,
+    Integer,
+    Maximum,
+    Minimum,
+    Reduction,
+    Sum,
+    Unknown,
+    Value,
+)
 from .online import with_peak
 from .operands import factors_of, sides_of
 from .stages import Graph, Output, Scan, Stage, Stages, count_of, loads_in
@@ -74,7 +86,8 @@ class _Tracer(Executor):
         self.guarded |= _guarded_tensors(value)
         value = self._with_maps(value.rewrite(_defined), write.finished)
         order = [*write.strides, *(x for total in value.find(Reduction)[::-1] for x in total.over)]
-        value = value.rewrite(with_peak).rewrite(_without_start)
+        for rule in _without_start, _without_scale, _with_first, with_peak:
+            value = value.rewrite(rule)
         return value.rewrite(partial(self._stage, write.tensor.buffer.name, order))
 
     def ahead_of_stores(self, target: Element, value: Value, written: set[SymbolicTensor]) -> Value:
@@ -110,8 +123,6 @@ class _Tracer(Executor):
         assert isinstance(total, Reduction)
         if isinstance(total, Sum):
             total = Sum(total.dtype, total.over, widened(total.term, total.dtype))
-        if scaled := _without_scale(total):
-            return self.table.read(name, scaled[0], order).apply(tirx.Mul, scaled[1])
         if prefix := _as_scan(total):
             scan, position = prefix
             return self.table.read(name, scan, order).substitute({scan.along: position})
@@ -156,15 +167,27 @@ def _without_start(node: Value) -> Value:
     return node
 
 
-def _without_scale(total: Reduction) -> tuple[Sum, Value] | None:
-    """A contraction of two 16-bit factors and a constant, and that constant, which can wait."""
-    scale, *pair = sorted(factors_of(total.term), key=lambda x: x.number is None)
+def _without_scale(node: Value) -> Value:
+    """The constant in a contraction of two 16-bit factors can wait until after it."""
+    if not (isinstance(node, Sum) and node.dtype == "float32" and sides_of(node)):
+        return node
+    scale, *pair = sorted(factors_of(node.term), key=lambda x: x.number is None)
     if scale.number is None or len(pair) != 2 or any(x.dtype not in HALVES for x in pair):
-        return None
-    if total.dtype != "float32" or not sides_of(total):
-        return None
-    a, b = (x.cast(total.dtype) for x in pair)
-    return Sum(total.dtype, total.over, a.apply(tirx.Mul, b)), scale.cast(total.dtype)
+        return node
+    a, b, scale = (x.cast(node.dtype) for x in (*pair, scale))
+    return Sum(node.dtype, node.over, a.apply(tirx.Mul, b)).apply(tirx.Mul, scale)
+
+
+def _with_first(node: Value) -> Value:
+    """A maximum or minimum that starts from the term before its first runs over all of them."""
+    match node:
+        case Apply(operands=(start, Maximum(over=(step,)) | Minimum(over=(step,)) as total)):
+            if node.is_a(tirx.Max if isinstance(total, Maximum) else tirx.Min):
+                whole = Loop(step.name, step.extent + 1)
+                term = total.term.substitute({step: Index.of(whole) - 1})
+                if start.loops and term.substitute({whole: ZERO}) is start:
+                    return type(total)(total.dtype, (whole,), term)
+    return node
 
 
 def _guarded_tensors(value: Value, everywhere: bool = False) -> set[SymbolicTensor]:
