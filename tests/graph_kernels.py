@@ -11,7 +11,10 @@ from tvm_tirx.fallback.tiles import tiles_to_loops
 from tvm_tirx.ir import simplify, substitute
 from tvm_tirx.plan import Plan
 from tvm_tirx.simulation.arguments import bind_arguments, new_array
+from tvm_tirx.tile_ir.program import Program
+from tvm_tirx.tile_ir.tensors import strides
 from tvm_tirx.tiling.products import product_program
+from tvm_tirx.transform.normalise import is_tile_program
 
 
 @lru_cache(4)
@@ -32,7 +35,27 @@ class GraphKernels:
         for part in whole.parts or [whole]:
             extra = [shared[x] for x in part.source.params[len(args) :]]
             program = _program(part, sizes)
+            _check_views(program, sizes)
             CPU.run(tiles_to_loops(tirx.PrimFunc(program.params, program.body)), [*args, *extra])
+
+
+def _check_views(program, sizes):
+    """A GPU's loads are bounded only by their view, so all of it must lie in its tensor."""
+
+    def numbers(values):
+        return [int(simplify(substitute(x, sizes))) for x in values]
+
+    def reach(tensor):
+        shape, steps, (first,) = map(numbers, (tensor.shape, strides(tensor), [tensor.elem_offset]))
+        spans = [(n - 1) * step for n, step in zip(shape, steps, strict=True)]
+        ends = [first + sum(side(x, 0) for x in spans) for side in (min, max)]
+        return range(ends[0], ends[1] + 1) if min(shape, default=1) > 0 else range(0)
+
+    parts = Program.of(program) if is_tile_program(program) else None
+    if parts and min(numbers(x.extent for x in parts.grid)) > 0:
+        for view, owner in parts.owners.items():
+            seen, whole = reach(view), reach(owner)
+            assert not seen or (seen[0] in whole and seen[-1] in whole), (view, seen, whole)
 
 
 def _program(part, sizes):

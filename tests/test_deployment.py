@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
-from machines import GPU, assert_rounded, poison, product_of
+from machines import CPU, GPU, assert_rounded, poison, product_of
 from programs import arguments, matmul
 
 import tvm_tirx
@@ -33,6 +33,17 @@ def test_a_library_holds_a_cubin_for_each_target_and_no_source(tmp_path):
     contents = path.read_bytes()
     assert contents.count(b"\x7fELF") == 3 and b"__global__" not in contents
     assert b"sm_90a" in contents and b"sm_100a" in contents
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float32"])
+def test_a_function_passes_its_tensor_on_with_its_dtype(dtype):
+    """As a library's does, to the function for the GPU at hand."""
+    seen, tensor = [], tvm.tirx.decl_buffer((4,), dtype, "x")
+    tvm.register_global_func("tests.take", lambda x: seen.append(str(x.dtype)), override=True)
+    call = tvm.tirx.Evaluate(tvm.tirx.call_packed("tests.take", tensor))
+    func = tvm.tirx.PrimFunc([tensor], call).with_attr("global_symbol", "main")
+    CPU.run(func, [np.zeros(4, dtype)])
+    assert seen == [dtype]
 
 
 def test_a_failed_export_keeps_the_old_library(tmp_path):

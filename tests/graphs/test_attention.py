@@ -169,12 +169,12 @@ def test_few_rows_or_keys_at_run_time(machine, sizes):
 
 @for_graphs
 @pytest.mark.parametrize(
-    "form", [dict(rows=1, heads=(8, 2)), dict(rows=4, seen=lambda i, j: j <= i + 1500)]
+    "form",
+    [dict(rows=1, heads=(32, 4)), dict(rows=4, heads=(8, 8), seen=lambda i, j: j <= i + 1500)],
 )
 def test_few_queries_share_out_many_keys(machine, form):
     func = attention(keys=5000, **form)
-    parts, joined = check(machine, func, inputs_of(func), tolerance_of(func))
-    assert parts.startswith("rows with") and joined == "rows"
+    assert check(machine, func, inputs_of(func), tolerance_of(func)) == [*FUSED, "rows"]
 
 
 @for_graphs

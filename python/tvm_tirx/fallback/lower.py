@@ -20,6 +20,7 @@ from .kernels import Splitter, has_halves
 from .loops import aliased_buffers, count_loops, to_plain_loops
 from .narrow_types import remove_narrow_types
 from .overlap import overlap_checks
+from .passed_dtypes import hide_passed_dtypes, restore_passed_dtypes
 from .placement import place_buffers, share_large_buffers, widen_offsets
 from .speculation import with_movable_bounds
 from .sums import carry_sums, sums_in_16_bits
@@ -39,10 +40,12 @@ def lower_fallback(mod: IRModule) -> IRModule:
         tirx.transform.NarrowDataType(32),
         tirx.transform.StmtSimplify(),
         *_module_passes(),
+        tirx.transform.Apply(restore_passed_dtypes),
     ]
     if any(map(_may_alias, mod.functions.values())):
         passes.append(tirx.transform.Apply(lambda func: unrestrict_updates(func, may_alias=True)))
-    return tvm.transform.Sequential(passes)(schedule_fallback(mod))
+    scheduled = schedule_fallback(tirx.transform.Apply(hide_passed_dtypes)(mod))
+    return tvm.transform.Sequential(passes)(scheduled)
 
 
 def schedule_fallback(mod: IRModule) -> IRModule:

@@ -22,7 +22,7 @@ from ...errors import Unsupported
 from ...tile.dtypes import FLOATS, INTEGERS
 from ..index import ZERO, Division, Index, Loop
 from ..space import MAX_ALIGNMENTS, contiguous_pair, fusion, strides_of
-from ..tensor import magnitude
+from ..tensor import SymbolicTensor, magnitude
 from ..value import Element, Gather, Integer, Reduction, Sum, Value
 from .online import are_weights
 from .operands import factors_of, sides_of, unwidened
@@ -310,7 +310,15 @@ def walk_of(load: Element) -> tuple[Index, dict[Index, Index]] | None:
             strides[Index.of(moving[0])] = strides.get(Index.of(moving[0]), ZERO) + rest
         else:
             offset += rest
-    return offset, strides
+    return (offset, strides) if _is_inside(load.tensor, offset, strides) else None
+
+
+def _is_inside(tensor: SymbolicTensor, offset: Index, strides: Mapping[Index, Index]) -> bool:
+    """Whether all of the box is. A tile's overhang reaches corners that no loop's position does."""
+    lasts = {axis: last for axis in strides if (last := axis.bound(upper=True)) is not None}
+    address = sum((strides[x] * Loop("axis", last + 1) for x, last in lasts.items()), offset)
+    end = tensor.address(tuple(size - 1 for size in tensor.shape)) + 1
+    return len(lasts) == len(strides) and (address - tensor.offset).is_below(end - tensor.offset)
 
 
 def is_matrix(load: Value, rows: Loop, columns: Loop) -> bool:
