@@ -6,12 +6,13 @@ from functools import partial
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvm import te, tirx
 
 from tvm_tirx import workloads
 
 from ..cases import Case, kind, normal, weights
-from ..contenders import kernel, pytorch
+from ..contenders import eager, kernel, pytorch
 from ..programs import f32, function, linear, placeholders, reduced, rounded
 
 _WINDOW, _CAP = 512, 30.0
@@ -81,6 +82,19 @@ def attention(batch, heads, length, size, mask):
     options = {"window": _WINDOW, "soft_cap": _CAP} if mask == "window" else {}
     peers = {"tiles": kernel(partial(workloads.attention, **options), size, mask != "full")}
     return Case(inputs, reference, ours, peers, tolerance=2**-6)
+
+
+@kind((1, 32, 4096, 128, "full"), (1, 32, 4096, 128, "causal"), draw=_draw_attention)
+def attention_beside_pytorch(batch, heads, length, size, mask):
+    """The peer is the better of PyTorch's kernels. They take no window, so that is causal."""
+
+    def peer(backend, *inputs):
+        with sdpa_kernel(backend):
+            return functional.scaled_dot_product_attention(*inputs, is_causal=mask != "full")
+
+    case = attention(batch, heads, length, size, "full" if mask == "full" else "causal")
+    backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention": SDPBackend.FLASH_ATTENTION}
+    return replace(case, peers={name: eager(partial(peer, x)) for name, x in backends.items()})
 
 
 @kind(

@@ -20,7 +20,8 @@ from .shape import StreamShape, step_along
 from .tiles import tiles_of
 
 _CALL_INSTRUCTIONS = 8  # of an element
-_JOIN_INSTRUCTIONS = 100, 600  # of a row's threads: in one warp, and in a turned tile's many
+# Of a row's threads: in one warp, in a turned tile's many, and with the stores that wait for those.
+_JOIN_INSTRUCTIONS = 100, 600, 4000
 _ADDRESS_INSTRUCTIONS = 16  # of an element that is loaded or stored by itself
 _MMA_SHARE = 0.8  # of the tensor cores' rate that a chain of dots reaches
 _SM_BYTES = 80e3  # that one SM loads in a microsecond
@@ -141,7 +142,8 @@ class _Item:
         else:
             self.instructions += points * self.tiles.height * _instructions(node)
             is_by_threads = isinstance(node, Reduction) and node.over[0] in self.tiles.widths
-            joining = _JOIN_INSTRUCTIONS[self.shape.is_turned and not self.stream.dots]
+            is_turned = self.shape.is_turned and not self.stream.dots
+            joining = _JOIN_INSTRUCTIONS[is_turned * (1 + bool(self.stream.free_column))]
             self.instructions += is_by_threads * self.tiles.height * joining
 
     def _gap(self, load: Element | Gather) -> int:

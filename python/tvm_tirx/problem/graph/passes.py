@@ -49,7 +49,7 @@ def divided(
     part = Loop("part", Index.of(parts))
     results = {x: _for_each(part, stream, x, table) for x in first.totals}
     outputs = tuple((load, total) for total, load in results.items())
-    begun = Stream((part, *stream.outer), stream.columns, outputs, part, first.column, width)
+    begun = _in_parts(stream, part, first.column, width).with_outputs(outputs)
     along = table.loop("parts", part.extent)
     joined: dict[Value, Value] = {}
     for total, load in results.items():
@@ -81,11 +81,14 @@ def divided_scans(
             .choose(load.substitute({part: Index.of(along)}), total.identity(scan.dtype))
         )
         started[scan] = scan.kind(scan.dtype, (along,), term).apply(total.combine, scan)
-    begun = Stream(
-        (part, *stream.outer), stream.columns, tuple(outputs), part, column, width
-    ).trimmed()
-    ended = tuple((x, value.replaced(started)) for x, value in stream.outputs)
-    return begun, Stream(begun.outer, (*stream.columns, along), ended, part, column, width)
+    in_parts = _in_parts(stream, part, column, width)
+    ended = in_parts.with_outputs((x, value.replaced(started)) for x, value in stream.outputs)
+    begun = in_parts.with_outputs(outputs).trimmed()
+    return begun, replace(ended, columns=(*stream.columns, along))
+
+
+def _in_parts(stream: Stream, part: Loop, column: Loop, width: int) -> Stream:
+    return replace(stream, outer=(part, *stream.outer), part=part, divided=column, step=width)
 
 
 def _for_each(part: Loop, stream: Stream, total: Reduction, table: Stages) -> Element:

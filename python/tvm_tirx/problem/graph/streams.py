@@ -64,6 +64,7 @@ class Stream:
     A reduction over a column is one of a whole row. Any other is a loop of one element's own.
 
     Attributes:
+        is_narrow: Whether all that the function gives are floats of at most 16 bits.
         part: Set where the work items also divide a column. It is then one of the outer loops.
         divided: That column. Its reductions and scans, and the outputs along it, are one part's.
         step: The width of its tiles, of which each part has as many.
@@ -72,6 +73,7 @@ class Stream:
     outer: tuple[Loop, ...]
     columns: tuple[Loop, ...]
     outputs: tuple[Output, ...]
+    is_narrow: bool
     part: Loop | None = None
     divided: Loop | None = None
     step: int = 0
@@ -199,7 +201,8 @@ class _Former:
             if not options:
                 raise Unsupported("the outputs have no rows in common")
             outputs.append(min(options, key=lambda x: len(set(x[1].nodes()) - known)))
-        stream = Stream(tuple(outer), tuple(self.columns), tuple(outputs)).trimmed()
+        is_narrow = all(x.bits <= 16 and "float" in x.dtype for x, _ in self.graph.outputs)
+        stream = Stream(tuple(outer), tuple(self.columns), tuple(outputs), is_narrow).trimmed()
         stream = _fused(_by_shared_operands(stream))
         _check_dtypes(stream)
         _check_in_place(stream)

@@ -91,14 +91,16 @@ class Values:
             is_known = value in scope.home_of(value).held or isinstance(value, Reduction | Scan)
             result = (self._read if is_known else self._computed)(value, place, is_wide)
             return (
-                with_quick_exponentials(with_quick_sigmoids(result)) if self._is_narrow else result
+                with_quick_exponentials(with_quick_sigmoids(result)) if self.is_narrow else result
             )
 
         return elementwise(tile, element)
 
     @cached_property
-    def _is_narrow(self) -> bool:
-        return are_narrow_floats(target.tensor.buffer for target in self.stream.targets)
+    def is_narrow(self) -> bool:
+        """Whether its results are rounded to 16 bits, here or by the kernels after it."""
+        stored = (target.tensor.buffer for target in self.stream.targets)
+        return self.stream.is_narrow or are_narrow_floats(stored)
 
     def _masked(self, value: Value, scope: Scope) -> tirx.Buffer | None:
         """Beside the tensor cores, only a partial tile pays for its mask."""

@@ -30,7 +30,6 @@ from ...tile.dtypes import widened
 from ...tile_ir import ops
 from ...tile_ir.program import OWN_ELEMENTS, Program
 from ...tile_ir.tensors import all_of, tile_count
-from ..activations import are_narrow_floats
 from .masks import loads_as_matrix, needed_columns, with_tails_masked
 from .places import Grid, Place, Scope, Tiles
 from .values import Held, Values
@@ -360,10 +359,9 @@ class _Writer:
 
     def _parts(self, dot: Dot) -> Iterator[Value]:
         """Values of `b`'s dtype whose sum is `a`, to far below the rounding of the outputs."""
-        is_narrow = are_narrow_floats(target.tensor.buffer for target in self.stream.targets)
         rest = dot.a
         self.values.uses[rest] += rest.dtype != dot.b.dtype
-        for _ in range(1 if rest.dtype == dot.b.dtype else 2 if is_narrow else 3):
+        for _ in range(1 if rest.dtype == dot.b.dtype else 2 if self.values.is_narrow else 3):
             yield (part := rest.cast(dot.b.dtype))
             rest = rest.apply(tirx.Sub, part.cast(rest.dtype))
 
