@@ -21,6 +21,7 @@ from ..problem.graph.products import as_product
 from ..problem.graph.stages import Graph, Output, Stage, count_of, loads_in, stages_in
 from ..problem.graph.streams import Stream, as_streams
 from ..problem.value import Sum
+from ..tile.dtypes import FLOATS, INTEGERS
 from .machines import machine_of
 from .products.describe import describe
 from .streams.cost import moved_bytes
@@ -161,7 +162,13 @@ def _union(groups: Iterable[Group]) -> Group:
 
 def _streams(graph: Graph, members: set[Stage], outputs: list[Output]) -> Iterator[Stream]:
     with suppress(Unsupported):
-        yield from as_streams(graph, members, outputs)
+        yield from filter(_has_tile_dtypes, as_streams(graph, members, outputs))
+
+
+def _has_tile_dtypes(stream: Stream) -> bool:
+    """Whether threads can load, compute and store each of its values."""
+    values = (x for x in (*stream.targets, *stream.nodes) if x.dtype != "bool")
+    return all(x.bits >= 8 and x.dtype in (*INTEGERS, *FLOATS) for x in values)
 
 
 def _is_large_product(node: Node) -> bool:

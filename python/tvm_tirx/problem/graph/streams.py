@@ -19,7 +19,6 @@ from tvm import tirx
 
 from ...arithmetic.number_formats import HALVES
 from ...errors import Unsupported
-from ...tile.dtypes import FLOATS, INTEGERS
 from ..index import ZERO, Division, Index, Loop
 from ..space import MAX_ALIGNMENTS, contiguous_pair, fusion, strides_of
 from ..tensor import SymbolicTensor, magnitude
@@ -204,7 +203,6 @@ class _Former:
         is_narrow = all(x.bits <= 16 and "float" in x.dtype for x, _ in self.graph.outputs)
         stream = Stream(tuple(outer), tuple(self.columns), tuple(outputs), is_narrow).trimmed()
         stream = _fused(_by_shared_operands(stream))
-        _check_dtypes(stream)
         _check_in_place(stream)
         return stream
 
@@ -384,12 +382,6 @@ def _fused(stream: Stream) -> Stream:
             return _fused(replace(stream.substituted(values), columns=columns))
         return _fused(stream.substituted(values, [loop]))
     return stream
-
-
-def _check_dtypes(stream: Stream) -> None:
-    for node in (*stream.targets, *stream.nodes):
-        if node.dtype != "bool" and (node.bits < 8 or node.dtype not in (*INTEGERS, *FLOATS)):
-            raise Unsupported(f"a row kernel takes no {node.dtype}")
 
 
 def _check_in_place(stream: Stream) -> None:
