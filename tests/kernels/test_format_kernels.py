@@ -6,7 +6,8 @@ import plans
 import pytest
 from binaries import assert_lean
 from format_programs import mixed_matmul, scaled_matmul, sparse_matmul, tiled_offset
-from machines import ALL_CHECKERS, GPU, SIMULATOR, on_each_machine, poison
+from graph_kernels import GRAPH_KERNELS
+from machines import ALL_CHECKERS, CPU, GPU, ON_GPU, SIMULATOR, on_each_machine, poison
 from programs import matmul
 from tvm import runtime, te, tirx
 
@@ -311,15 +312,35 @@ def test_sparse_under_other_plans(plan):
 @pytest.mark.parametrize(
     "func, arch, reason",
     [
-        (mixed_matmul(64, 64, 64, "float32", "float16", "float32"), "sm_100a", "two float32"),
         (mixed_matmul(64, 64, 64, "int8", "int8", "int32"), "sm_103a", "no integer MMA"),
         (mixed_matmul(64, 64, 128, FP4, FP4, "float32"), "sm_90a", "4-bit"),
         (mixed_matmul(64, 64, 64, FP4, FP4, "float32"), "sm_100a", "128 values"),
-        (mixed_matmul(64, 64, 64, E4M3, E4M3, "float32", trans_b=False), "sm_90a", "no MMA"),
-        (scaled_matmul(64, 64, 128, E4M3, E4M3, E8M0, 32), "sm_90a", "every 32 values"),
     ],
 )
 def test_a_format_that_the_target_lacks_takes_the_fallback(func, arch, reason):
     report = tvm_tirx.explain(func, arch)
     assert reason in report.fallback_reason
     assert report.cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("machine", [pytest.param(GRAPH_KERNELS, id="graph"), ON_GPU])
+@pytest.mark.parametrize(
+    "func",
+    [
+        mixed_matmul(64, 64, 64, "float32", "float16", "float32"),
+        mixed_matmul(64, 64, 64, E4M3, E4M3, "float32", trans_b=False),
+        scaled_matmul(64, 64, 128, E4M3, E4M3, E8M0, 32),
+    ],
+)
+def test_operands_that_no_mma_takes_are_converted_first(machine, func):
+    """Sums of these small powers of two are exact."""
+    rng, results = np.random.default_rng(0), []
+    shapes = [([int(n) for n in x.shape], str(x.dtype)) for x in func.params]
+    choices = {x: [1, 2, 4] if x == E8M0 else [-2, -1, 0, 1, 2] for _, x in shapes}
+    inputs = [rng.choice(choices[x], shape).astype("float32").astype(x) for shape, x in shapes[:-1]]
+    for runner in machine, CPU:
+        results.append(np.full(shapes[-1][0], np.nan, shapes[-1][1]))
+        runner.run(func, [*inputs, results[-1]])
+    np.testing.assert_array_equal(*results)
+    assert np.isfinite(results[0]).all() and results[0].any()
+    assert tvm_tirx.explain(func, "sm_90a").fallback_reason is None

@@ -11,6 +11,7 @@ from ...ir import constant, when
 from ...problem.emit import applied
 from ...problem.graph.online import DECAY, EXP2, decayed
 from ...problem.graph.stages import Scan
+from ...problem.graph.streams import Dot
 from ...problem.index import Division, Loop
 from ...problem.value import RUNS, Apply, Element, Gather, Integer, Reduction, Scalar, Value
 from ...tile.dtypes import cast
@@ -20,6 +21,8 @@ from .masks import INSIDE, is_partial
 from .places import Grid, Place, Scope
 
 _FEW_NODES = 12  # of indices alone, which are computed again at each use
+_LARGE = 2.0**64  # by which a tiny divisor is scaled, so that its reciprocal is finite
+_SCALES = Value.constant(_LARGE, "float32"), Value.constant(1, "float32")
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +140,13 @@ class Values:
         is_plain = not any(isinstance(x, Reduction | Scan | Held) for x in value.nodes())
         return is_costly and is_plain and value.loops.isdisjoint(self.tiles.rows)
 
+    def _is_normalising(self, division: Value) -> bool:
+        """Whether it divides a weighted dot by a row's value, whose reciprocal is then as good."""
+        a, b = division.children
+        is_weighted = any(x.is_a(DECAY) for dot in a.find(Dot) for x in dot.a.nodes())
+        is_by_row = self.stream.column_of(a) and not self.stream.column_of(b)
+        return bool(is_weighted and is_by_row and self.is_narrow and b.dtype == "float32")
+
     def _has_tile(self, value: Value, scope: Scope, is_wide: bool) -> bool:
         if isinstance(value, Reduction | Scan) or value in scope.home_of(value).held:
             return True
@@ -180,6 +190,10 @@ class Values:
                 return place.is_inside(*index.loops)
             case Apply() if value.is_a(DECAY):
                 return self._computed(decayed(value), place, is_wide)
+            case Apply(operator=tirx.Div, operands=(a, b)) if self._is_normalising(value):
+                scale = b.apply("tirx.fabs").apply(tirx.LT, 1 / _LARGE).choose(*_SCALES)
+                inverse = Value.constant(1, b.dtype).apply(tirx.Div, b.apply(tirx.Mul, scale))
+                value = a.apply(tirx.Mul, scale).apply(tirx.Mul, inverse)
         operands = [self._operand(child, place, is_wide) for child in value.children]
         if isinstance(value, Gather):
             return value.tensor.buffer[tuple(operands)]
