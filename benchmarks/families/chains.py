@@ -92,7 +92,7 @@ def attention_beside_pytorch(batch, heads, length, size, mask):
         with sdpa_kernel(backend):
             return functional.scaled_dot_product_attention(*inputs, is_causal=mask != "full")
 
-    case = attention(batch, heads, length, size, "full" if mask == "full" else "causal")
+    case = attention.make(batch, heads, length, size, "full" if mask == "full" else "causal")
     backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention": SDPBackend.FLASH_ATTENTION}
     return replace(case, peers={name: eager(partial(peer, x)) for name, x in backends.items()})
 
