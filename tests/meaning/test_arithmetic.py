@@ -365,3 +365,33 @@ def test_a_nan_of_constants_is_unordered(machine, dtype, name):
     machine.run(func, [y])
     assert y.tolist() == [5] * 5
     assert tvm_tirx.explain(func, "sm_90a").ptx.count("setp") >= 4  # None is decided early.
+
+
+@pytest.mark.parametrize("machine", [CPU, SIMULATOR, ON_GPU], ids=["llvm", "sim", None])
+def test_a_small_index_of_64_bits_may_be_shifted_far(machine):
+    """Philox takes the upper half of its offsets, which here are computed and then loaded."""
+
+    @T.prim_func
+    def main(X: T.Buffer((32,), "int64"), Y: T.Buffer((5, 32), "uint32"), seed: T.int32):
+        offsets = (tile.arange(32) * 3 + tile.full((4, 32), 1, "int32")).astype("int64") % 23 - 2
+        tile.store(Y, [0, 0], tile.randint(seed, offsets))
+        tile.store(Y, [4, 0], tile.randint(seed, tile.load(X, [0], (32,))))
+
+    assert cuda_of(main)  # The simulator runs before TVM narrows integers.
+    poison(y := np.empty((5, 32), "uint32"))
+    machine.run(main, [(np.arange(32) * 3 + 1) % 23 - 2, y, 7])
+    np.testing.assert_array_equal(y[:4], y[[4] * 4])
+    assert len(set(y[0])) == 23
+
+
+@pytest.mark.parametrize("machine", [CPU, SIMULATOR, ON_GPU], ids=["llvm", "sim", None])
+def test_places_that_are_a_narrowed_hash(machine):
+    @T.prim_func
+    def main(Y: T.Buffer((32,), "int32")):
+        places = (tile.arange(32) * 1103515245).astype("int8") % 23
+        for step in range(3):
+            tile.atomic_add(Y, [places], tile.arange(32) + step)
+
+    machine.run(main, [y := np.zeros(32, "int32")])
+    places = (np.arange(32) * 1103515245).astype("int8") % 23
+    np.testing.assert_array_equal(y, np.bincount(places, 3 * np.arange(32) + 3, 32))

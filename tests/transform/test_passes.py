@@ -113,3 +113,12 @@ def test_the_launcher_encodes_each_map_once_from_its_attrs():
     encodings = [call for call in collect(func.body, ir.Call) if "encode" in call.op.name]
     # A, B and its last tile, and C's subtiles of 64 and of 8 columns.
     assert sorted(call.attrs.swizzle for call in encodings) == [0, 3, 3, 3, 3]
+
+
+def test_an_operation_stays_a_key_however_many_others_are_viewed():
+    program = after(None)
+    held = list(tile_ops(program.body))
+    store = held[-1].statement()
+    for _ in range(2000):
+        assert list(tile_ops(as_operation(store).statement()))
+    assert list(tile_ops(program.body)) == held

@@ -122,7 +122,8 @@ class _Sealer:
         kind, dtype = type(node), dtype_of(operands[0])
         if dtype in _INDEX_DTYPES:
             named = (operand for operand in operands if not isinstance(operand, tirx.IntImm))
-            if dtype != "bool" and not (any(map(self.is_data, named)) or is_hashing(node)):
+            is_data = any(map(self.is_data, named)) or is_hashing(node) or _shifts_far(node)
+            if dtype != "bool" and not is_data:
                 return node
         elif not _is_scalar(node):
             return node
@@ -219,6 +220,13 @@ def _seal_hashes(store: tirx.BufferStore, scalars: set[ir.Var], has_counters: bo
     if value.same_as(store.value):
         return store
     return tirx.BufferStore(store.buffer, value, store.indices, span=store.span)
+
+
+def _shifts_far(expr: ir.Expr) -> bool:
+    """Whether `expr` may shift 64 bits by 32 or more. TVM would narrow a small operand to 32."""
+    if not isinstance(expr, tirx.LShift | tirx.RShift) or expr.ty.dtype.bits < 64:
+        return False
+    return not (isinstance(expr.b, tirx.IntImm) and expr.b.value < 32)
 
 
 def _is_small(factor: ir.Expr) -> bool:

@@ -1,9 +1,11 @@
 """Typed views of our IR operations: a dataclass to the passes, a readable call in the IR."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Any, ClassVar, dataclass_transform
+from weakref import WeakValueDictionary
 
 from tvm import ir, tirx
 
@@ -42,6 +44,18 @@ class Operation(Statement):
         return tirx.Evaluate(self.call())
 
 
+def interned[View](view_of: Callable[[Any], View]) -> Callable[[Any], View]:
+    """Gives the same view of a node for as long as anyone holds it, so that views can be keys."""
+    held: WeakValueDictionary[Any, View] = WeakValueDictionary()
+
+    @lru_cache(maxsize=512)  # Each pass asks about each node several times.
+    def find(node: Any) -> View:
+        view = held.get(node) or view_of(node)
+        return view and held.setdefault(node, view)
+
+    return find
+
+
 def as_operation(node: Any) -> Operation | None:
     """The operation that a call, or a statement of one call, stands for."""
     call = node.value if isinstance(node, tirx.Evaluate) else node
@@ -50,7 +64,7 @@ def as_operation(node: Any) -> Operation | None:
     return _decode_call(call) if call.op.name in Operation._by_name else None
 
 
-@lru_cache(maxsize=512)  # Each pass asks about each call several times.
+@interned
 def _decode_call(call: ir.Call) -> Operation:
     kind = Operation._by_name[call.op.name]
     # A stored call may lack the last fields, which then keep their defaults.

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import tvm_ffi
 from tvm import ir, sym, tirx
 
-from ..ir import collect, map_blocks, statements, variables
+from ..ir import collect, dtype_of, map_blocks, statements, variables
+from ..ir.scalars import is_hashing
 from .copies import indices_of
 from .ops import Elementwise, Load, Store, as_tile_op, shape
 
@@ -25,8 +27,15 @@ class TileAccess:
         """The first and the last index, for one work item or else for a whole `grid` of them."""
         ranges = self.domain | (grid or {})
         sets = {v: sym.IntervalSet(r.min, r.min + r.extent - 1) for v, r in ranges.items()}
-        found = sym.Analyzer().int_set(self.indices[axis], sets)
+        index = tvm_ffi.structural_map(self.indices[axis], ((tirx.Cast, tirx.Mul), _unless_wraps))
+        found = sym.Analyzer().int_set(index, sets)
         return found.min_value, found.max_value
+
+
+def _unless_wraps(expr: ir.Expr) -> ir.Expr:
+    """`expr`, or an unknown if it may wrap, since its operands' bounds then say nothing."""
+    is_narrowing = isinstance(expr, tirx.Cast) and dtype_of(expr) not in ("int32", "int64")
+    return tirx.Var("wrapped", dtype_of(expr)) if is_narrowing or is_hashing(expr) else expr
 
 
 def accesses(block: tirx.Stmt, domain: Domain | None = None) -> Iterator[TileAccess]:

@@ -6,13 +6,13 @@ says which of a tensor's elements a copy pairs with each of a tile's.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import cast
 
 from tvm import ir, tirx
 
 from ..errors import ScheduleError
 from ..ir import Operation, Statement, as_operation, collect, proves
+from ..ir.operation import interned
 from ..ir.rewrite import map_operations
 
 TILE_SCOPES = ("tile", "shared", "tmem", "fragment", "packed", "blocked")
@@ -462,7 +462,7 @@ def shape(tile: tirx.Buffer) -> tuple[int, int]:
     return int(rows), int(columns)
 
 
-@lru_cache(maxsize=512)  # Each pass asks about each statement several times.
+@interned
 def as_tile_op(stmt: tirx.Stmt) -> TileOp | None:
     if isinstance(op := as_operation(stmt), TileOp.__value__):
         return cast(TileOp, op)
