@@ -26,6 +26,8 @@ OPTIONS = {
     "ping_pong": {"consumers": 2, "ping_pong": True, "tile_n": 32},
     "cluster_of_four": {"cluster_m": 2, "cluster_n": 2, "scheduler": "persistent"},
     "order_and_hints": {"band": 2, "band_axis": "n", "eviction_a": "last", "eviction_b": "first"},
+    "longest_first": {"longest": "first", "tile_n": 24},
+    "longest_last_multicast": {"longest": "last", "cluster_m": 2, "scheduler": "persistent"},
     "bare_launch": {"prefetch_descriptors": False, "dependent_launch": False, "store_stages": 0},
     "split_k": {"split_k": 3, "tile_n": 72},
     "split_k_multicast_swapped": {"split_k": 2, "cluster_n": 2, "swap": True},

@@ -35,6 +35,7 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "cta_group": (1, 2),
     "scheduler": ("persistent", "one_shot", "launch_control"),
     "band_axis": ("m", "n"),
+    "longest": ("none", "first", "last"),
     **{f"eviction_{side}": ("normal", "first", "last") for side in "abc"},
     **{f"copy_{side}": ("tma", "vector", "plain", "repack", "none") for side in "ab"},
     **{f"read_{side}": ("none", "ldmatrix", "plain") for side in "ab"},
@@ -103,6 +104,7 @@ class Plan(tvm_ffi.ObjectConvertible):
         lookahead: Each of those asks L2 for the first tiles of the one so many later, if any.
         occupancy: The CTAs of a tile program with dots that share an SM, which hides their waits.
         start_m, start_n: Tiles are visited from the one that holds this index, and round again.
+        longest: The end of `n` whose tiles take longest. They go first, and there are no bands.
     """
 
     tile_m: int
@@ -145,6 +147,7 @@ class Plan(tvm_ffi.ObjectConvertible):
     items: int = 1
     lookahead: int = 0
     occupancy: int = 1
+    longest: str = "none"
 
     def __post_init__(self) -> None:
         check_fields({k: v for k, v in vars(self).items() if v is not DEFAULTS[k]})

@@ -5,6 +5,10 @@ import pytest
 from machines import ALL_CHECKERS, GPU, SIMULATOR, check_matmul, on_each_machine, poison
 from plans import OPTIONS, PAIR, PLAIN, draw_legal_plan
 from programs import arguments, matmul
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tvm_tirx import explain, tile
 
 BLACKWELL_OPTIONS = {
     "launch_control": {"scheduler": "launch_control"},
@@ -69,3 +73,32 @@ def test_split_k_repeats_bit_for_bit():
         poison(args[2])
         GPU.call(kernel, args)
         assert np.array_equal(args[2], first.setdefault(run % 2, args[2].copy()))
+
+
+def triangle(is_growing):
+    """Each work item counts its steps, of which those at one end of a row have the most."""
+    rows, columns = tirx.Var("rows", "int32"), tirx.Var("columns", "int32")
+
+    @T.prim_func
+    def main(A: T.Buffer((136, 16), "float16"), C: T.Buffer((rows, columns, 128, 16), "float32")):
+        for m in T.parallel(rows):
+            for n in T.parallel(columns):
+                total = tile.zeros((128, 16), "float32")
+                for _ in range(n + 1 if is_growing else columns - n):
+                    a = tile.load(A, [m % 2, 0], (128, 16))
+                    total += tile.dot(a, tile.load(A, [m % 2, 0], (16, 16)))
+                tile.store(C, [m, n, 0, 0], total, reduce="add")
+
+    return main
+
+
+@on_each_machine
+@pytest.mark.parametrize("is_growing", [True, False])
+def test_the_longest_tiles_go_first_and_each_runs_once(machine, is_growing):
+    func = triangle(is_growing)
+    assert explain(func, machine.arch).plan.longest == ("last" if is_growing else "first")
+    for rows, columns in [(1, 1), (11, 3), (2, 13), (7, 5)] + [(300, 7)] * (machine is GPU):
+        counts = np.zeros((rows, columns, 128, 16), "float32")
+        machine.run(func, [np.ones((136, 16), "float16"), counts])
+        steps = np.arange(1, columns + 1)[:: 1 if is_growing else -1]
+        assert (counts == 16 * steps[:, None, None]).all()

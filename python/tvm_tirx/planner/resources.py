@@ -103,6 +103,8 @@ def _team_violations(plan: Plan) -> Iterator[str]:
 def _stream_violations(plan: Plan) -> Iterator[str]:
     if plan.split_k > 1 or plan.scheduler != "persistent":
         yield "stream_k needs scheduler='persistent' and split_k=1"
+    if plan.longest != "none":
+        yield "stream_k needs longest='none'"
     warps = plan.cooperating_consumers * WARPGROUP_WARPS
     if (subtiles := counters_a_tile(plan.tile_m, plan.tile_n) // warps) > MOST_SUBTILES:
         yield f"stream_k gives a warp {subtiles} subtiles, and the limit is {MOST_SUBTILES}"

@@ -130,7 +130,10 @@ def _order(plan: Plan, work: Work, arch: str, chosen: Fields) -> dict[str, Any]:
     looped = [load for load in work.loads if load.times > 0.5]
     shared = {axis for axis in "mn" for load in looped if axis not in load.axes}
     if len(shared) < 2:  # Then neighbours along the one axis that shares run together.
-        return {"band": 1, "band_axis": "n" if "m" in shared else "m"}
+        if "m" in shared:
+            return {"band": 1, "band_axis": "n"}
+        longest = "none" if chosen.keys() & {"band", "band_axis"} else work.longest
+        return {"band": 1, "band_axis": "m", "longest": longest}
     if work.uneven_axis:  # A wide band would deal its empty items unevenly to the SMs.
         return {"band": 2, "band_axis": work.uneven_axis}
     rows, columns = work.cluster_grid(plan)

@@ -31,6 +31,7 @@ from .work import (
     Work,
     ceil_div,
     estimate,
+    longest_end,
     options,
     trips_of,
 )
@@ -83,6 +84,7 @@ class _LegalForm:
         self.notes = {a.buffer: a.annotations for a in allocations if ops.is_tile(a.buffer)}
         self.moved = {x: dependents(self.body, loop.loop_var) for x, loop in self.axes.items()}
         self.uneven = [x for x, y in self.axes.items() if not runs_in_step(self.body, y.loop_var)]
+        self.longest = longest_end(self.body, self.axes["n"].loop_var)
 
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         rows, columns = shape(self.dots[0].result if self.dots else self.stores[0].tile)
@@ -159,6 +161,7 @@ class _LegalForm:
             divide_registers(self.arch, plan.consumers, helpers, bool(copied), plan.occupancy),
             steps=steps,
             uneven_axis="".join(self.uneven[:1]),
+            longest=self.longest,
             macs=sum(share[dot] * _macs(dot) for dot in self.dots),
             mma_bytes=sum(share[dot] * self._read_bytes(dot, plan) for dot in self.dots),
             waits=self._waits,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from tvm import ir, sym, tirx
 
 from ..backend.cuda.warps import Registers
-from ..ir import constant, map_blocks, simplify, statements, substitute, variables
+from ..ir import collect, constant, map_blocks, simplify, statements, substitute, variables
 from ..plan import Plan
 from ..tile_ir.ops import TileOp, as_tile_op
 from ..tile_ir.tensors import LINE_BYTES
@@ -18,6 +18,7 @@ type Sizes = Mapping[str, int]  # example values of symbolic sizes, by name
 
 TYPICAL_TRIPS = 32  # of a loop whose extent only a launch can tell
 _MOST_TRIPS = 4096  # A bound up to this is the program's own, and not that of a type.
+_LARGE_SIZE = 2**12
 
 
 class Transfer(NamedTuple):
@@ -60,6 +61,7 @@ class Work:
     Attributes:
         used: The share of the steps' depth that lies within K.
         uneven_axis: An axis along which work items take different numbers of steps.
+        longest: The end of `n` at which they take the most, if the loops' bounds tell.
         macs: The tensor cores' work in a step, counted as for 16-bit operands.
         mma_bytes: What they read from shared memory in a step.
         waits: The consumers wait for each step's dots.
@@ -85,6 +87,7 @@ class Work:
     steps: int = 1
     used: float = 1
     uneven_axis: str = ""
+    longest: str = "none"
     macs: float = 0
     mma_bytes: float = 0
     waits: bool = False
@@ -176,6 +179,25 @@ def trips_of(block: tirx.Stmt, sizes: Sizes) -> dict[TileOp, int]:
 
     visit(block, 1)
     return found
+
+
+def longest_end(block: tirx.Stmt, index: ir.Var) -> str:
+    """Whether the work items with the `first` or the `last` values of `index` loop most, or `none`.
+
+    It compares two of them, with every other variable as a large size.
+    """
+    extents = [x.extent for x in collect(block, tirx.For) if index in variables(x.extent)]
+    extents = [x for x in extents if not collect(x, ir.TensorLoad)]
+
+    def steps(place: int) -> int:
+        values = {
+            x: constant(place if x.same_as(index) else _LARGE_SIZE, x.ty.dtype)
+            for x in variables(extents)
+        }
+        return sum(getattr(simplify(x), "value", 0) for x in substitute(extents, values))
+
+    growth = steps(2) - steps(0) if extents else 0
+    return "last" if growth > 0 else "first" if growth < 0 else "none"
 
 
 def _times(stmt: tirx.Stmt, sizes: Sizes) -> int:

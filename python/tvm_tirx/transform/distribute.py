@@ -40,7 +40,7 @@ from ..tile_ir.scalars import dependents, runs_in_step
 from ..tile_ir.tensors import MAX_EXTENT, all_of
 from .kernel import Kernel, defined_id, plan_of, scope_id
 from .multicast import multicast_group
-from .work_sources import Pinned, StreamK, WorkSource
+from .work_sources import LongestFirst, Pinned, StreamK, WorkSource
 
 
 def distribute(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -67,13 +67,18 @@ def distribute(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
     rows = simplify(constant(tirx.ceildiv(m.extent, plan.cluster_m)))
     columns = simplify(constant(tirx.ceildiv(n.extent, plan.cluster_n)))
+    all_rows = prod((constant(loop.extent) for loop in batch), start=rows)
     items = simplify(prod((constant(loop.extent) for loop in batch), start=rows * columns))
     source = (StreamK if plan.stream_k else WorkSource)(items, body, plan)
+    if plan.longest != "none":
+        source = LongestFirst(all_rows, columns, body, plan)
     indices: dict[ir.Var, ir.Expr] = {}
     outer, within = divide(source.tile, rows * columns) if batch else (None, source.tile)
     for loop in reversed(batch):
         outer, indices[loop.loop_var] = divide(outer, loop.extent)
-    if plan.band_axis == "m":
+    if plan.longest != "none":
+        row, column = divide(within, tirx.max(columns, 1))
+    elif plan.band_axis == "m":
         row, column = _banded(within, rows, columns, plan.band)
     else:
         column, row = _banded(within, columns, rows, plan.band)

@@ -1,4 +1,4 @@
-"""Where a cluster's work items come from: the grid's tiles, or also pieces of their K loops."""
+"""Where a cluster's work items come from: the grid's tiles in some order, or pieces of them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tvm import ir, tirx
 
 from ..backend.cuda import native
-from ..ir import Code, Operation, as_operation, constant, divide, seq, statements
+from ..ir import Code, Operation, as_operation, constant, divide, seq, simplify, statements
 from ..ir.host_queries import Counters, Once, Scratch, SmCount, StreamingClusters, TailSteps, region
 from ..plan import Plan
 from ..tile_ir.ops import OwnSteps, Piece, SumSplits, shape, tile_ops
@@ -18,6 +18,8 @@ from ..tile_ir.stream_k import counters_a_tile
 from .kernel import defined_id, scope_id
 
 PARTIALS, COUNTERS = "partials", "counters"  # the names of stream-K's regions of scratch memory
+# With fewer, the clusters of a causal product end 10% apart and not 6%. More would overfill L2.
+_SECTION_WAVES = 3
 
 
 class Pinned(Operation):
@@ -72,6 +74,42 @@ class WorkSource:
 
     def _loop(self, items: ir.Expr, *body: Code) -> tirx.Stmt:
         return tirx.For(self.work, 0, items, tirx.ForKind.PARALLEL, seq(body))
+
+
+class LongestFirst(WorkSource):
+    """Tiles whose time grows or falls along each row of `columns`, dealt so that all end together.
+
+    A section is the rows of a few waves, whose operands stay in L2. It is walked a column at a time
+    from the long end, and every other wave is dealt backwards. The last takes the rows left over.
+    """
+
+    def __init__(self, rows: ir.Expr, columns: ir.Expr, body: tirx.Stmt, plan: Plan) -> None:
+        super().__init__(simplify(rows * columns), body, plan)
+        self.rows, self.columns = rows, tirx.max(columns, 1)
+        self.tile, self.waves = _variables("tile", "waves")
+        self.height, self.last = _variables("height", "last_section")
+
+    def host(self) -> Iterator[Code]:
+        yield super().host()
+        for var, value in (
+            (self.height, divide(_SECTION_WAVES * self.resident - 1, self.columns)[0] + 1),
+            (self.last, tirx.max(divide(self.rows, self.height)[0] - 1, 0)),
+            (self.waves, divide(self.tiles - 1, tirx.max(self.clusters, 1))[0] + 1),
+        ):
+            yield tirx.Bind(var, Once(value).call())
+
+    def device(self, indices: Code) -> Code:
+        place, top = _variables("place", "top")
+        wave, seat = divide(self.work, self.clusters)
+        is_backwards = divide(self.waves - wave, 2)[1] == 0  # The last may be partial, so is not.
+        dealt = self.work + tirx.Select(is_backwards, self.clusters - 1 - 2 * seat, 0)
+        section = tirx.min(divide(place, self.height * self.columns)[0], self.last)
+        height = tirx.Select(top < self.last * self.height, self.height, self.rows - top)
+        column, row = divide(place - top * self.columns, height)
+        column = self.columns - 1 - column if self.plan.longest == "last" else column
+        tile = (top + row) * self.columns + column
+        pins = _pin(place, dealt), _pin(top, section * self.height), _pin(self.tile, tile)
+        return super().device((pins, indices))
 
 
 class StreamK(WorkSource):
