@@ -5,7 +5,8 @@ from itertools import combinations
 
 from tvm import ir, tirx
 
-from ..ir import Code, constant
+from ..arithmetic.sealed import sealed
+from ..ir import Code, constant, proves
 from ..ir.host_queries import Address, require
 from ..tile_ir import tensors
 
@@ -44,28 +45,46 @@ def same_layout(first: tirx.Buffer, second: tirx.Buffer) -> ir.Expr:
 def _apart(first: tirx.Buffer, second: tirx.Buffer) -> ir.Expr:
     (a, a_end), (b, b_end) = _address_range(first), _address_range(second)
     reasons = [a_end <= b, b_end <= a, *(extent == 0 for extent in (*first.shape, *second.shape))]
-    # Strided views may interleave, each keeping to its own part of every period.
     strided = first if first.strides else second
-    for step in tensors.strides(strided) if strided.strides else ():
-        period = tirx.max(tirx.abs(step) * strided.dtype.bits // 8, 1)
-        (a, a_end), (b, b_end) = _address_range(first, period), _address_range(second, period)
-        gap = (b - a) % period
-        reasons.append(tirx.all(a_end - a <= gap, gap + b_end - b <= period))
-    return tirx.any(*reasons)
+    steps = [x for x in tensors.strides(strided) if strided.strides and not proves(x == 1)]
+    periods = (tirx.max(tirx.abs(step) * strided.dtype.bits, 8) for step in steps)
+    return tirx.any(*reasons, *(_interleave(first, second, period) for period in periods))
 
 
-def _address_range(tensor: tirx.Buffer, period: ir.Expr | None = None) -> tuple[ir.Expr, ir.Expr]:
-    """A tensor's first byte and the one after its last, with strides modulo `period` bytes."""
-    bits, axes = tensor.dtype.bits, zip(tensor.shape, tensors.strides(tensor), strict=True)
-    first = last = constant(tensor.elem_offset, "int64") * bits
-    for extent, step in axes:
-        reach = (extent - 1) * (step * bits if period is None else step * bits % (period * 8))
+def _interleave(first: tirx.Buffer, second: tirx.Buffer, period: ir.Expr) -> ir.Expr:
+    """Whether each keeps to its own part of every `period` of bits, as views of one tensor may."""
+
+    def within(x: ir.Expr) -> ir.Expr:
+        if isinstance(x, tirx.IntImm) and isinstance(period, tirx.IntImm):
+            return x % period
+        return sealed(tirx.FloorMod, "int64", x, period)  # TVM takes minutes over the signs.
+
+    def length(tensor: tirx.Buffer) -> ir.Expr:
+        bits, axes = tensor.dtype.bits, zip(tensor.shape, tensors.strides(tensor), strict=True)
+        return sum(
+            ((extent - 1) * within(step * bits) for extent, step in axes), constant(bits, "int64")
+        )
+
+    addresses = Address(second.data).call() - Address(first.data).call()
+    gap = within(addresses * 8 + _offset_bits(second) - _offset_bits(first))
+    return tirx.all(length(first) <= gap, gap + length(second) <= period)
+
+
+def _offset_bits(tensor: tirx.Buffer) -> ir.Expr:
+    return constant(tensor.elem_offset, "int64") * tensor.dtype.bits
+
+
+def _address_range(tensor: tirx.Buffer) -> tuple[ir.Expr, ir.Expr]:
+    """A tensor's first byte and the one after its last."""
+    first = last = _offset_bits(tensor)
+    for extent, step in zip(tensor.shape, tensors.strides(tensor), strict=True):
+        reach = (extent - 1) * step * tensor.dtype.bits
         if tensor.strides:
             first, last = first + tirx.min(reach, 0), last + tirx.max(reach, 0)
         else:
             last += reach
     start = Address(tensor.data).call()
-    return start + first // 8, start + (last + bits + 7) // 8
+    return start + first // 8, start + (last + tensor.dtype.bits + 7) // 8
 
 
 def _distinct_elements(tensor: tirx.Buffer) -> ir.Expr:
