@@ -11,49 +11,74 @@ from tvm_tirx import workloads
 
 from ..cases import Case, kind, normal
 from ..contenders import Contender, eager, kernel, operators, relax, torch_compile
+from .training import step
 
 _BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "FlashAttention": SDPBackend.FLASH_ATTENTION,
     "efficient attention": SDPBackend.EFFICIENT_ATTENTION,
 }
-_TOLERANCE = 2**-5  # The probabilities are rounded to bfloat16.
+TOLERANCE = 2**-5  # The probabilities are rounded to bfloat16.
+
+
+def _causal(b, h, i, j):
+    return i >= j
+
+
+def by_heads(q, k, v, score_mod=None, mask_mod=None):
+    """The definition, a head at a time. The mods must not depend on the batch."""
+    i, j = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
+
+    def one(head):
+        key_head, place = head * k.shape[1] // q.shape[1], (0, i.new_tensor(head), i[:, None], j)
+        scores = q[:, head] @ k[:, key_head].mT * q.shape[3] ** -0.5
+        scores = score_mod(scores, *place) if score_mod else scores
+        scores = scores.where(mask_mod(*place), -torch.inf) if mask_mod else scores
+        return scores.softmax(-1) @ v[:, key_head]
+
+    return torch.stack(list(map(one, range(q.shape[1]))), 1)
+
+
+def flex(q, k, v, score_mod=None, mask_mod=None):
+    """Compiled FlexAttention for such inputs, given its block mask."""
+    sizes = None, None, q.shape[2], k.shape[2], q.device
+    mask = flex_attention.create_block_mask(mask_mod, *sizes) if mask_mod else None
+    function = torch_compile(flex_attention.flex_attention)
+    return partial(function, score_mod=score_mod, block_mask=mask, enable_gqa=True)
+
+
+def backends(group, causal):
+    """Each of SDPA's, as a function of the inputs."""
+
+    def run(backend, *inputs):
+        with sdpa_kernel(backend):
+            return _sdpa(group, causal, *inputs)
+
+    return {name: partial(run, backend) for name, backend in _BACKENDS.items()}
+
+
+def _sdpa(group, causal, q, k, v):
+    options = {"is_causal": bool(causal), "enable_gqa": group > 1}
+    return functional.scaled_dot_product_attention(q, k, v, **options)
+
+
+def inputs_of(batch, key_heads, group, queries, keys, head_size):
+    q = normal(batch, key_heads * group, queries, head_size)
+    return [q, *(normal(batch, key_heads, keys, head_size) for _ in "kv")]
 
 
 def attention_case(batch, key_heads, group, queries, keys, head_size, causal):
     """`group` heads of queries share each head of keys."""
-
-    def reference(q, k, v):
-        out, hidden = torch.empty_like(q), q.new_ones(queries, keys, dtype=torch.bool).triu(1)
-        for head in range(key_heads * group):
-            scores = q[:, head] @ k[:, head // group].mT * head_size**-0.5
-            scores = scores.masked_fill(hidden, -torch.inf) if causal else scores
-            out[:, head] = scores.softmax(-1) @ v[:, head // group]
-        return out
-
-    def sdpa(q, k, v):
-        options = {"is_causal": bool(causal), "enable_gqa": group > 1}
-        return functional.scaled_dot_product_attention(q, k, v, **options)
-
-    def with_backend(backend, *inputs):
-        with sdpa_kernel(backend):
-            return sdpa(*inputs)
-
-    def flex(q, k, v):
-        sizes = None, None, queries, keys, q.device
-        mask = causal and flex_attention.create_block_mask(lambda b, h, i, j: i >= j, *sizes)
-        function = torch_compile(flex_attention.flex_attention)
-        return partial(function, block_mask=mask or None, enable_gqa=True)
-
+    mask_mod = _causal if causal else None
     ours = {
         "tiles": kernel(workloads.attention, head_size, bool(causal)),
         **operators(lambda q, k, v: ops.attention(q, k, v, bool(causal))),
-        "Relax": relax(sdpa),
+        "Relax": relax(partial(_sdpa, group, causal)),
     }
-    peers = {name: eager(partial(with_backend, backend)) for name, backend in _BACKENDS.items()}
-    q = normal(batch, key_heads * group, queries, head_size)
-    inputs = [q, *(normal(batch, key_heads, keys, head_size) for _ in "kv")]
-    return Case(inputs, reference, ours, peers | {"FlexAttention": Contender(flex)}, _TOLERANCE)
+    peers = {name: eager(peer) for name, peer in backends(group, causal).items()}
+    peers["FlexAttention"] = Contender(partial(flex, mask_mod=mask_mod))
+    inputs = inputs_of(batch, key_heads, group, queries, keys, head_size)
+    return Case(inputs, partial(by_heads, mask_mod=mask_mod), ours, peers, TOLERANCE)
 
 
 def _draw(draw):
@@ -71,3 +96,40 @@ def _draw(draw):
 )
 def attention(batch, key_heads, group, length, head_size, causal):
     return attention_case(batch, key_heads, group, length, length, head_size, causal)
+
+
+@kind((2, 16, 1, 4096, 128, 1), (4, 16, 1, 2048, 64, 0), draw=_draw)
+def backward(batch, key_heads, group, length, head_size, causal):
+    """Forward and backward."""
+    inputs = inputs_of(batch, key_heads, group, length, length, head_size)
+    ours = {"operators": eager(partial(step, partial(ops.attention, is_causal=bool(causal))), 8)}
+    peers = {name: eager(partial(step, peer)) for name, peer in backends(group, causal).items()}
+    reference = partial(step, partial(by_heads, mask_mod=_causal if causal else None))
+    return Case([normal(*inputs[0].shape), *inputs], reference, ours, peers, TOLERANCE)
+
+
+def _variants(heads, length):
+    documents = (torch.rand(length) < 1 / 512).cumsum(0).int()
+    slopes = torch.exp2(-8 * (torch.arange(heads) + 1) / heads)
+    return {
+        "window": (None, lambda b, h, i, j: (i >= j) & (i - j < 512)),
+        "prefix": (None, lambda b, h, i, j: (i >= j) | (j < length // 4)),
+        "documents": (None, lambda b, h, i, j: (documents[i] == documents[j]) & (i >= j)),
+        "alibi": (lambda x, b, h, i, j: x + slopes[h] * (j - i), _causal),
+        "soft_cap": (lambda x, b, h, i, j: 30 * torch.tanh(x / 30), _causal),
+    }
+
+
+def _draw_variant(draw):
+    sizes = draw.size(1, 4), draw.size(8, 32), draw.size(512, 8192), draw.choice([64, 128])
+    return *sizes, draw.choice(list(_variants(1, 1)))
+
+
+@kind(*((2, 16, 4096, 128, name) for name in _variants(1, 1)), draw=_draw_variant)
+def variant(batch, heads, length, head_size, name):
+    """With a `score_mod` and a `mask_mod`. We look at the mask in each call, and the peer once."""
+    mods = dict(zip(("score_mod", "mask_mod"), _variants(heads, length)[name], strict=True))
+    ours = {"operators": eager(partial(ops.attention, **mods))}
+    peers = {"FlexAttention": Contender(partial(flex, **mods))}
+    inputs = inputs_of(batch, heads, 1, length, length, head_size)
+    return Case(inputs, partial(by_heads, **mods), ours, peers, TOLERANCE)

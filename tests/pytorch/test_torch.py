@@ -330,7 +330,10 @@ SAMPLES = {
         [1, 1],
         "relu",
     ),
-    "attention": lambda draw: (*draw(3, 1, 2, 20, 64), True, None),
+    "attention": lambda draw: (
+        *trainable(draw, *[(1, 2, 20, 64)] * 3),
+        *(None, None, None, None, [], "batched", "top_left", None, None, None, "", True),
+    ),
     "scale_and_count": lambda draw: (draw(5, 8), 2.0, draw(2).int()),
 }
 
@@ -348,9 +351,6 @@ def test_opcheck(name, draw):
 
 @pytest.mark.parametrize("device", ["cpu"])
 def test_mistakes_are_named(draw):
-    q = draw(1, 2, 20, 64).requires_grad_()
-    with pytest.raises(NotImplementedError, match="tvm_tirx::attention has no backward"):
-        ops.attention(q, q, q).sum().backward()
     for arguments, reason in (
         ((draw(4, 8), draw(8, 4)), "does not fit x"),
         ((draw(4, 8), draw(4, 8).float()), "agree in dtype"),

@@ -24,10 +24,10 @@ class Derivatives(NamedTuple):
     Each takes the operator's arguments last, with None for a tensor that is not saved.
 
     Attributes:
-        gradients: Takes first the output's gradient, and then what was kept. That has no
+        gradients: Takes first each output's gradient, and then what was kept. That has no
             derivatives, so it is empty where the gradients are differentiated in their turn.
         tangent: Takes first the arguments' tangents, None where there is none.
-        keeping: Gives the output and then tensors to keep, or nothing if none are worth it.
+        keeping: Gives the outputs and then tensors to keep, or nothing if none are worth it.
     """
 
     gradients: Callable[..., Gradients]
@@ -73,6 +73,7 @@ def has_tangent(*arguments: Any) -> bool:
 
 def autograd_kernel(operator: Any, derivatives: Derivatives) -> Callable[..., Tensor]:
     """The kernel to register for the dispatch key `Autograd`. It takes the key set first."""
+    results = len(private.schema_of(operator).returns)
 
     def below_autograd(keys: Any, *arguments: Any) -> Tensor:
         with private.BelowAutograd():
@@ -85,29 +86,29 @@ def autograd_kernel(operator: Any, derivatives: Derivatives) -> Callable[..., Te
 
     class Differentiated(private.SingleLevelFunction):
         @staticmethod
-        def forward(ctx: Any, keys: Any, *arguments: Any) -> Tensor:
+        def forward(ctx: Any, keys: Any, *arguments: Any) -> Any:
             # `torch.func` always makes gradients that can be differentiated.
             keeps = any(ctx.needs_input_grad) and not private.are_transforms_active()
             with private.BelowAutograd():
                 outputs = derivatives.keeping(*arguments) if keeps else ()
             ctx.options = [None if isinstance(x, Tensor) else x for x in arguments]
-            ctx.save_for_backward(*arguments[derivatives.saved], *outputs[1:])
+            ctx.save_for_backward(*arguments[derivatives.saved], *outputs[results:])
             ctx.save_for_forward(*arguments[derivatives.saved])
             ctx.set_materialize_grads(False)
             if outputs:
-                return outputs[0]
+                return outputs[0] if results == 1 else tuple(outputs[:results])
             # A function runs with both modes off, but the levels outside this one need them.
             with torch.enable_grad(), private.set_forward_grad_enabled(True):
                 return below_autograd(keys, *arguments)
 
         @staticmethod
-        def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-            if gradient is None:
+        def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+            if all(x is None for x in given):
                 return (None,) * len(ctx.needs_input_grad)
             tensors, count = ctx.saved_tensors, derivatives.saved.stop
-            is_differentiated = torch.is_grad_enabled() or has_tangent(gradient, *tensors)
+            is_differentiated = torch.is_grad_enabled() or has_tangent(*given, *tensors)
             kept = () if is_differentiated else tensors[count:]
-            makers = None, *derivatives.gradients(gradient, kept, *restored(ctx, tensors[:count]))
+            makers = None, *derivatives.gradients(*given, kept, *restored(ctx, tensors[:count]))
             pairs = zip(makers, ctx.needs_input_grad, strict=True)
             return tuple(make() if make and needed else None for make, needed in pairs)
 

@@ -249,11 +249,17 @@ def _batched(operator: Any, info: Any, axes: Sequence[int | None], *arguments: A
 
 def in_turn(operator: Any, info: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
     """A rule for `vmap` that makes a call for each member of the batch."""
-    each = (
-        [x] * info.batch_size if axis is None else x.unbind(axis)
-        for x, axis in zip(arguments, axes, strict=True)
-    )
-    return torch.stack(list(map(operator, *each))), 0
+
+    def members(x: Any, axis: Any) -> Sequence[Any]:
+        if isinstance(axis, list):
+            parts = [*map(members, x, axis)]
+            return [[part[at] for part in parts] for at in range(info.batch_size)]
+        return [x] * info.batch_size if axis is None else x.unbind(axis)
+
+    results = list(map(operator, *map(members, arguments, axes)))
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return tuple(map(torch.stack, zip(*results, strict=True))), 0
 
 
 def _gated(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend.cuda.hardware import TMA
 from . import programs
 from .kernels import (
     FP8,
@@ -16,9 +15,7 @@ from .kernels import (
     compact,
     define,
     dtype_of,
-    form_of,
     launch,
-    memo_for,
     shapes,
 )
 
@@ -52,13 +49,6 @@ def convolution(
     axes = weight.ndim - 2
     lists = ([x] * axes if isinstance(x, int) else list(x) for x in (stride, padding, dilation))
     return CONVOLUTION(x, weight, bias, *lists, activation)
-
-
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, scale: float | None = None
-) -> Tensor:
-    """As `scaled_dot_product_attention` with `enable_gqa`, on (batch, heads, length, head size)."""
-    return ATTENTION(q, k, v, is_causal, scale)
 
 
 def _scaled_output(a: Tensor, b: Tensor, sa: Tensor, sb: Tensor, dtype: torch.dtype) -> Tensor:
@@ -119,38 +109,6 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Ten
     return out
 
 
-def _attention_output(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
-    """Check the arguments, and allocate the output with its heads inside its positions."""
-    check_halves(q=q, k=k, v=v)
-    fits = q.ndim == k.ndim == 4 and k.shape == v.shape and q.shape[::3] == k.shape[::3]
-    fits = fits and q.shape[3] % 8 == 0
-    fits = fits and (not q.shape[1] or (k.shape[1] and q.shape[1] % k.shape[1] == 0))
-    check(fits, lambda: f"{shapes(q, k, v)} are no queries, keys and values with heads of 8 * n")
-    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], q.shape[3]).transpose(1, 2)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None) -> Tensor:
-    def addressed(x: Tensor) -> Tensor:
-        *outer, inner = x.stride()
-        places = x.data_ptr(), *(step * x.element_size() for step in outer)
-        aligned = not any(n % TMA.alignment_bytes for n in places) and max(outer) < 2**31
-        return x if inner == 1 and aligned else x.new_empty(x.shape).copy_(x)
-
-    memo = memo_for(form_of(q), form_of(k), form_of(v), is_causal, scale)
-    if known := memo.get("without copies"):
-        shape, strides, kernel = known
-        kernel(q, k, v, out := q.new_empty_strided(shape, strides))
-        return out
-    out = _attention_output(q, k, v)
-    if not (q.numel() and k.numel()):
-        return out.zero_()
-    options, inputs = (q.shape[3], is_causal, dtype_of(q), scale), [*map(addressed, (q, k, v))]
-    kernel = launch(programs.attention, options, *inputs, out)
-    if all(passed is own for passed, own in zip(inputs, (q, k, v), strict=True)):
-        memo["without copies"] = tuple(out.shape), out.stride(), kernel
-    return out
-
-
 SCALED_MATMUL = define(
     "scaled_matmul(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType out_dtype) "
     "-> Tensor",
@@ -162,9 +120,4 @@ CONVOLUTION = define(
     "int[] dilation, str? activation) -> Tensor",
     _convolve,
     _convolution_output,
-)
-ATTENTION = define(
-    "attention(Tensor q, Tensor k, Tensor v, bool is_causal, float? scale) -> Tensor",
-    _attend,
-    _attention_output,
 )

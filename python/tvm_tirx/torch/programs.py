@@ -161,19 +161,6 @@ def convolution(_: Target, *options: Any) -> tirx.PrimFunc:
     return workloads.convolution(*geometry, lambda y: ACTIVATIONS[activation](tile, y))  # type: ignore[call-arg]
 
 
-def attention(
-    target: Target, head_size: int, causal: bool, dtype: str, scale: float | None
-) -> tirx.PrimFunc:
-    """Attention on tensors with any strides but the last, such as views of one projection."""
-    func = workloads.attention(head_size, causal, dtype, scale, target=for_tiles(target))
-
-    def strided(param: tirx.Buffer) -> tirx.Buffer:
-        steps = [tirx.Var(f"{param.name}_stride{axis}", "int32") for axis in range(3)]
-        return tirx.decl_buffer(param.shape, param.dtype, param.name, strides=[*steps, 1])
-
-    return substitute(func, {param: strided(param) for param in func.params})
-
-
 def for_tiles(target: Target) -> Target | str:
     return target if is_accelerated(target) else "sm_90a"
 

@@ -1,0 +1,241 @@
+"""The kernels of attention's forward and backward passes, in their order."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tvm import tirx
+from tvm.target import Target
+
+from ... import tile
+from ...backend.cuda.hardware import TMA
+from ...planner.work import ceil_div
+from ...target import architecture
+from ...workloads.attention import steps, tiles
+from ...workloads.attention.backward import TERM_ROWS, key_gradients, query_gradient, row_terms
+from ...workloads.attention.forward import forward, join
+from ...workloads.attention.sequences import KEYS, QUERIES, Batched, Packed, Paged, Pages
+from ...workloads.attention.shape import Shape
+from ...workloads.attention.tiles import WIDEST_SUM, Heads, Tiles
+from ...workloads.attention.variant import Mods, Variant
+from ..kernels import compact, dtype_of, launch, target_of
+from ..programs import for_tiles
+from .arguments import Arguments
+from .mods import Captured, captured_buffer, mods_of
+
+
+class _Form(NamedTuple):
+    """All that a program depends on but its tiles. `sequences` is a class and its arguments."""
+
+    heads: Heads
+    variant: Variant
+    sequences: tuple[Any, ...]
+    mods: str
+    captured: tuple[Captured, ...]
+    attn_mask: Captured | None
+    is_backward: bool
+
+    def shape(self, chosen: Tiles) -> Shape:
+        kind, *options = self.sequences
+        variant = replace(self.variant, mods=self.all_mods)
+        return Shape(*self.heads[:3], variant, kind(*options), *chosen)
+
+    @property
+    def all_mods(self) -> Mods:
+        mods = mods_of(self.mods, self.captured, self.is_backward)
+        return _with_mask(mods, self.attn_mask) if self.attn_mask else mods
+
+
+class _Call:
+    """One call's inputs as the kernels take them. Calls of equal forms share their `memo`."""
+
+    def __init__(self, given: Arguments, memo: dict[Any, Any], is_backward: bool = False) -> None:
+        self.given, self.memo, device = given, memo, given.q.device
+        captured = [compact(x.to(device)) for x in given.captured]
+        masks = [] if given.attn_mask is None else [_unexpanded(given.attn_mask)]
+        self.tables = [compact(x.int()) for x in given[5:7] if x is not None] + captured + masks
+        inputs = given[:3] if memo.get("as they are") else tuple(map(_addressable, given[:3]))
+        self.q, self.k, self.v = inputs
+        if given.layout == "paged":
+            (self.k, of_keys), (self.v, of_values) = map(_as_rows, inputs[1:])
+        if "form" not in memo:
+            sequences: tuple[Any, ...] = (Batched, True) if given.layout == "batched" else (Packed,)
+            if given.layout == "paged":
+                counts = given.q.shape[1], given.k.shape[1]
+                sequences = Paged, given.k.shape[2], counts, of_keys, of_values
+            is_heavy = bool(given.mods or masks or given.k.dtype != given.q.dtype)
+            sizes = given.q.shape[3], given.v.shape[3]
+            heads = Heads(*sizes, dtype_of(given.q), is_heavy)
+            forms = tuple(map(_captured_form, captured)), _captured_form(*masks) if masks else None
+            memo["as they are"] = all(map(operator.is_, inputs, given))
+            memo["arch"] = architecture(for_tiles(target_of(device)))
+            memo["form"] = _Form(heads, given.variant, sequences, given.mods, *forms, is_backward)
+        self.form: _Form = memo["form"]
+        self.arch: str = memo["arch"]
+
+    def launch(self, program: Callable, chosen: Tiles, options: tuple, *tensors: Tensor) -> None:
+        if kernel := self.memo.get(key := (program, chosen, options)):
+            kernel(*self.tables, *tensors)
+        else:
+            arguments = *self.tables, *tensors
+            self.memo[key] = launch(_program, (program, self.form, chosen, *options), *arguments)
+
+    def items(self, side: int, height: int) -> int:
+        """As `tiles` of the sequences."""
+        rows = self.given.keys if side == KEYS else self.q.shape[2]
+        if self.given.layout == "packed":
+            return rows // height + len(self.tables[0]) - 1
+        return ceil_div(rows, height)
+
+    def lists(self, chosen: Tiles, side: int) -> list[Tensor]:
+        """The tiles that each work item visits, if a mask decides that."""
+        if not (self.form.heads.is_heavy and (mods := self.form.all_mods).mask):
+            return []
+        (batch, heads, queries, _), heights = self.q.shape, (chosen.height, chosen.columns)
+        by_batch, by_head = mods.mask_axes
+        outer = batch if by_batch or self.given.layout == "paged" else 1
+        items = outer, heads // chosen.group if by_head else 1, self.items(side, heights[side])
+        blocks = ceil_div(queries if side == KEYS else self.given.keys, heights[1 - side])
+        kinds, lists = (self.q.new_empty(*items, blocks + x, dtype=torch.int32) for x in (0, 1))
+        self.launch(steps.survey, chosen, (side,), _grouped(self.q, chosen), self.k, kinds)
+        launch(_listing, (), kinds.flatten(0, 2), lists.flatten(0, 2))
+        return [lists]
+
+
+def attend(given: Arguments, memo: dict[Any, Any], out: Tensor, stats: Tensor) -> None:
+    """Fills `out`, and `stats` if they are kept."""
+    if given.v.shape[3] > WIDEST_SUM:
+        for v, piece in zip(given.v.split(WIDEST_SUM, 3), out.split(WIDEST_SUM, 3), strict=True):
+            narrow = given._replace(v=v)
+            attend(narrow, memo.setdefault((v.shape[3], "wide"), {}), piece, stats)
+        return
+    call = _Call(given, memo)
+    if "tiles" not in call.memo:
+        call.memo["tiles"] = _forward_tiles(call)
+    chosen, splits = call.memo["tiles"]
+    sinks = [] if given.sinks is None else [compact(given.sinks.float())]
+    inputs = _grouped(call.q, chosen), call.k, call.v, *call.lists(chosen, QUERIES), *sinks
+    outputs = [stats] * given.keeps_stats
+    if splits == 1:
+        call.launch(forward, chosen, (given.keeps_stats,), *inputs, *outputs, _grouped(out, chosen))
+        return
+    of_parts, parts = (
+        stats.new_empty(splits, 3, *out.shape[:3]),
+        stats.new_empty(splits, *out.shape),
+    )
+    stacked = _grouped(parts.flatten(0, 1), chosen)
+    call.launch(forward, chosen, (True, True), *inputs, of_parts, stacked)
+    call.launch(join, Tiles(*chosen[:2]), (given.keeps_stats,), of_parts, parts, *outputs, out)
+
+
+def differentiate(
+    given: Arguments, found: Sequence[Tensor], d_out: Tensor, d_lse: Tensor | None, into: Any
+) -> None:
+    """Fills those of the gradients of `q`, `k` and `v` that are not None, given the outputs."""
+    call = _Call(given, given.memo.setdefault("backward", {}), is_backward=True)
+    (out, stats), (dq, dk, dv) = found, into
+    heads, d_out, d_lses = (
+        call.form.heads,
+        _addressable(d_out),
+        [] if d_lse is None else [compact(d_lse)],
+    )
+    terms = stats.new_empty(*out.shape[:2], call.items(QUERIES, TERM_ROWS), 3, TERM_ROWS)
+    summarised = call.k, compact(stats), d_out, _addressable(out), *d_lses, terms
+    call.launch(row_terms, Tiles(TERM_ROWS, TERM_ROWS), (bool(d_lses),), *summarised)
+    inputs = call.q, call.k, call.v
+    if dq is not None:
+        chosen = tiles.query_gradient_tiles(heads, call.arch)
+        lists = call.lists(chosen, QUERIES)
+        call.launch(query_gradient, chosen, (), *inputs, *lists, d_out, terms, dq)
+    if dk is None and dv is None:
+        return
+    chosen = tiles.key_gradient_tiles(heads, call.arch)
+    lists = call.lists(chosen, KEYS)
+    for pair in [(dk, dv)] if tiles.holds_both_gradients(heads) else [(dk, None), (None, dv)]:
+        if outputs := [x for x in pair if x is not None]:
+            wanted = tuple(x is not None for x in pair)
+            call.launch(key_gradients, chosen, wanted, *inputs, *lists, d_out, terms, *outputs)
+
+
+def _forward_tiles(call: _Call) -> tuple[Tiles, int]:
+    """The tiles, and the work items that share the keys of each."""
+    given, (batch, heads, queries, _) = call.given, call.q.shape
+    if given.layout == "packed":  # Its lengths are unknown here, but for their means.
+        count = max(len(given.q_table) - 1, 1)
+        return tiles.forward_tiles(
+            call.form.heads, call.arch, queries // count, given.keys // count, 1
+        ), 1
+    keys = min(given.keys, queries) if given.causal == "top_left" else given.keys
+    keys = min(keys, given.window + queries) if given.window else keys
+    chosen = tiles.forward_tiles(
+        call.form.heads, call.arch, queries, keys, heads // given.k.shape[1]
+    )
+    items = batch * heads // chosen.group * ceil_div(queries, chosen.height)
+    return chosen, tiles.splits_for(items, ceil_div(keys, chosen.columns), chosen, call.arch)
+
+
+def _program(_: Target, make: Callable, form: _Form, chosen: Tiles, *options: Any) -> tirx.PrimFunc:
+    return make(form.shape(chosen), *options)
+
+
+def _listing(_: Target) -> tirx.PrimFunc:
+    return steps.listing()
+
+
+def _with_mask(mods: Mods, form: Captured) -> Mods:
+    """The mods and then an `attn_mask`, which hides keys or else is added to the scores."""
+    mask, (dtype, is_long) = captured_buffer("attn_mask", *form), form
+
+    def value(*place: Any) -> Any:
+        return tile.load(mask, [x if y else 0 for x, y in zip(place, is_long, strict=True)])
+
+    def score(scores: Any, *place: Any) -> Any:
+        return (mods.score(scores, *place) if mods.score else scores) + value(*place)
+
+    def sees(*place: Any) -> Any:
+        return mods.mask(*place) & (value(*place) != 0) if mods.mask else value(*place) != 0
+
+    both = replace(mods, captured=(*mods.captured, mask))
+    if dtype != "uint8":
+        return replace(both, score=score)
+    by_batch, by_head = mods.mask_axes if mods.mask else (False, False)
+    return replace(both, mask=sees, mask_axes=(by_batch or is_long[0], by_head or is_long[1]))
+
+
+def _captured_form(x: Tensor) -> Captured:
+    return dtype_of(x), tuple(size != 1 for size in x.shape)
+
+
+def _unexpanded(mask: Tensor) -> Tensor:
+    """The mask with four axes, each of length 1 where it only repeats. Booleans become bytes."""
+    mask = mask[(None,) * (4 - mask.ndim)]
+    mask = compact(mask[tuple(slice(None if step else 1) for step in mask.stride())])
+    return mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+
+
+def _grouped(x: Tensor, chosen: Tiles) -> Tensor:
+    return x if chosen.group == 1 else x.unflatten(1, (-1, chosen.group))
+
+
+def _addressable(x: Tensor) -> Tensor:
+    """The tensor if TMA can address it, or else a copy."""
+    *outer, inner = x.stride()
+    places = x.data_ptr(), *(step * x.element_size() for step in outer)
+    is_aligned = not any(n % TMA.alignment_bytes for n in places) and max(outer) < 2**31
+    return x if inner == 1 and is_aligned else x.new_empty(x.shape).copy_(x)
+
+
+def _as_rows(pages: Tensor) -> tuple[Tensor, Pages]:
+    """A matrix among whose rows are all of the pages' slots, and where they are."""
+    *sizes, width = pages.shape
+    steps = [step * (size > 1) for size, step in zip(sizes, pages.stride(), strict=False)]
+    pitch = math.gcd(*steps) or width
+    if pitch < width:
+        return _as_rows(pages.contiguous())
+    count = 1 + sum((size - 1) * step for size, step in zip(sizes, steps, strict=True)) // pitch
+    where = Pages(dtype_of(pages), pitch, *(step // pitch for step in steps))
+    return pages.as_strided((count, width), (pitch, 1)), where

@@ -1,0 +1,37 @@
+"""Attention of any variant, on sequences that lie in any way, forward and backward."""
+
+from tvm import tirx
+
+from ...target import TargetLike, architecture, device_target
+from .forward import forward
+from .sequences import Batched
+from .shape import Shape
+from .tiles import Heads, widest
+from .variant import Variant
+
+
+def attention(
+    head_size: int,
+    causal: bool | str = False,
+    dtype: str = "bfloat16",
+    scale: float | None = None,
+    block: tuple[int, int] | None = None,
+    target: TargetLike | None = None,
+    *,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    value_size: int | None = None,
+) -> tirx.PrimFunc:
+    """`out = softmax(q @ k.T * scale) @ v`, on tensors of (batch, heads, length, `head_size`).
+
+    `k` and `v` may have fewer heads, each serving a run of the queries' heads. If `causal`, query
+    `i` sees keys 0 to `i`, or with a `window` only so many of the last. With "bottom_right" for
+    `causal`, it is the last query that sees up to the last key. With a `soft_cap`, a scaled score
+    `x` counts as `soft_cap * tanh(x / soft_cap)`. `block` is the queries and the keys of one step.
+    By default it suits `target`, or else this machine's GPU, or else any.
+    """
+    corner = causal if isinstance(causal, str) else "top_left" if causal else None
+    variant = Variant(head_size**-0.5 if scale is None else scale, corner, window, soft_cap)
+    heads, target = Heads(head_size, value_size or head_size, dtype), target or device_target()
+    block = block or widest(heads, "sm_100a" if target is None else architecture(target))[:2]
+    return forward(Shape(*heads[:3], variant, Batched(), *block))

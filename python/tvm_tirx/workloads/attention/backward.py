@@ -1,0 +1,151 @@
+"""Attention's gradients, from probabilities that are computed again a tile at a time.
+
+One program has a tile of queries for a work item, and the other a tile of keys. So each sum belongs
+to one work item, and repeats bit for bit.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ... import tile
+from .sequences import KEYS, QUERIES, Span, size
+from .shape import INVERSE_SUM, ROW_MAX, Item, Shape
+from .steps import lists_of, place_of, sees, steps_of
+
+TERM_ROWS = 128  # A sequence's terms fill whole tiles of so many, which all other tiles divide.
+_LARGEST, _LOG_SUM, _DELTA = range(3)
+
+
+def row_terms(shape: Shape, has_d_lse: bool) -> tirx.PrimFunc:
+    """What the gradients need of each query. It takes `k`, `stats`, `d_out`, `out`, any `d_lse`.
+
+    Its `terms` are the largest score, the logarithm of the sum relative to that, and the mean of
+    the probabilities' gradients. Those past a sequence's end make every probability zero.
+    """
+    shape = replace(shape, rows=TERM_ROWS)
+    k, variant, (d_out, terms) = shape.inputs[1], shape.variant, _common(shape)
+    out = shape.tensor("out", QUERIES, shape.value_size)
+    stats, d_lse = shape.by_query("stats", 3), shape.by_query("d_lse")
+
+    @T.inline
+    def summarise(item: Item, span: Span) -> None:
+        b, head, m = T.meta_var((item.batch, item.head, span.block))
+        d_result = shape.loader(d_out, b, head, span, QUERIES)(m).astype("float32")
+        delta = tile.sum(d_result * shape.loader(out, b, head, span, QUERIES)(m), 1)[:, None]
+        if has_d_lse:
+            delta -= shape.copy_column(tile.load, d_lse, [b, head], span)
+        row_max = shape.copy_column(tile.load, stats, [ROW_MAX, b, head], span)
+        inverse_sum = shape.copy_column(tile.load, stats, [INVERSE_SUM, b, head], span)
+        factor = variant.factor(row_max)
+        largest = tile.where(inverse_sum == 0, 0.0, row_max / factor)
+        log_sum = -tile.fma(largest, factor, -row_max) - tile.log2(inverse_sum)
+        tile.store(terms, [b, head, item.number, _LARGEST, 0], largest.ravel())
+        tile.store(terms, [b, head, item.number, _LOG_SUM, 0], log_sum.ravel())
+        tile.store(terms, [b, head, item.number, _DELTA, 0], delta.ravel())
+
+    return shape.program(summarise, QUERIES, [k, stats, d_out, out, *[d_lse] * has_d_lse, terms])
+
+
+def query_gradient(shape: Shape) -> tirx.PrimFunc:
+    """It takes `q`, `k`, `v`, any lists, `d_out`, `terms` and `dq`."""
+    (q, k, v), variant, lists = shape.inputs, shape.variant, lists_of(shape)
+    (d_out, terms), dq = _common(shape), shape.tensor("dq", QUERIES, shape.head_size)
+
+    @T.inline
+    def differentiate(item: Item, span: Span) -> None:
+        b, head, m = T.meta_var((item.batch, item.head, span.block))
+        steps = T.meta_var(steps_of(shape, lists, item, span, QUERIES))
+        keys = T.meta_var(shape.loader(k, b, shape.key_head(head), span, KEYS))
+        values = T.meta_var(shape.loader(v, b, shape.key_head(head), span, KEYS))
+        query = shape.loader(q, b, head, span, QUERIES)(m)
+        d_result = shape.loader(d_out, b, head, span, QUERIES)(m)
+        largest = tile.load(terms, _term(shape, span, b, head, m, _LARGEST), (shape.rows,))[:, None]
+        log_sum = tile.load(terms, _term(shape, span, b, head, m, _LOG_SUM), (shape.rows,))[:, None]
+        delta = tile.load(terms, _term(shape, span, b, head, m, _DELTA), (shape.rows,))[:, None]
+        total = tile.zeros((shape.rows, shape.widths[0]), "float32")
+        for step in range(steps.first, steps.end):
+            n = steps.block(step)
+            key = keys(n)
+            value = values(n)
+            place = T.meta_var(place_of(shape, span, head, m, n))
+            dots = tile.dot(query, key.T)
+            d_probs = tile.dot(d_result, value.T)
+            scores = variant.scores(dots, place)
+            if steps.is_cut(step):
+                scores = tile.where(sees(shape, span, place, n), scores, -math.inf)
+            probs = tile.exp2((scores - largest) * variant.to_base_two - log_sum)
+            d_dots = variant.d_dots(probs, d_probs - delta, dots, place)
+            total = tile.dot(d_dots.astype(shape.dtype), key, total)
+        shape.store(dq, b, head, span, QUERIES, total * variant.scale)
+
+    return shape.program(differentiate, QUERIES, [q, k, v, *lists, d_out, terms, dq])
+
+
+def key_gradients(shape: Shape, of_keys: bool, of_values: bool) -> tirx.PrimFunc:
+    """It takes `q`, `k`, `v`, any lists, `d_out`, `terms`, and `dk` or `dv` or both.
+
+    Its scores are transposed, so that they and their gradients are the left operands of the sums.
+    """
+    (q, k, v), variant, lists = shape.inputs, shape.variant, lists_of(shape)
+    d_out, terms = _common(shape)
+    dk, dv = shape.tensor("dk", KEYS, shape.head_size), shape.tensor("dv", KEYS, shape.value_size)
+    group = q.shape[1] // tirx.max(k.shape[1], 1)
+
+    @T.inline
+    def differentiate(item: Item, span: Span) -> None:
+        b, n = T.meta_var((item.batch, span.block))
+        key = shape.loader(k, b, item.head, span, KEYS)(n)
+        if of_keys:
+            value = shape.loader(v, b, item.head, span, KEYS)(n)
+            d_key = tile.zeros((shape.columns, shape.widths[0]), "float32")
+        if of_values:
+            d_value = tile.zeros((shape.columns, shape.widths[1]), "float32")
+        for head in range(item.head * group, (item.head + 1) * group):
+            steps = T.meta_var(steps_of(shape, lists, item._replace(head=head), span, KEYS))
+            queries = T.meta_var(shape.loader(q, b, head, span, QUERIES))
+            d_results = T.meta_var(shape.loader(d_out, b, head, span, QUERIES))
+            for step in range(steps.first, steps.end):
+                m = steps.block(step)
+                query = queries(m)
+                d_result = d_results(m)
+                # The hint has TMA load them ahead. Threads would hold them through the dots.
+                origin = T.meta_var(_term(shape, span, b, head, m, 0))
+                own = tile.load(terms, origin, (4, shape.rows), eviction="last")
+                place = T.meta_var(place_of(shape, span, head, m, n).turned())
+                dots = tile.dot(key, query.T)
+                if of_keys:
+                    d_probs = tile.dot(value, d_result.T)
+                scores = variant.scores(dots, place)
+                if steps.is_cut(step):
+                    seen = sees(shape, span, place, n) & (place.query < span.lengths[QUERIES])
+                    scores = tile.where(seen, scores, -math.inf)
+                probs = tile.exp2((scores - own[_LARGEST]) * variant.to_base_two - own[_LOG_SUM])
+                if of_values:
+                    d_value = tile.dot(probs.astype(shape.dtype), d_result, d_value)
+                if of_keys:
+                    d_dots = variant.d_dots(probs, d_probs - own[_DELTA], dots, place)
+                    d_key = tile.dot(d_dots.astype(shape.dtype), query, d_key)
+        if of_keys:
+            shape.store(dk, b, item.head, span, KEYS, d_key * variant.scale)
+        if of_values:
+            shape.store(dv, b, item.head, span, KEYS, d_value)
+
+    tensors = q, k, v, *lists, d_out, terms, *[dk] * of_keys, *[dv] * of_values
+    return shape.program(differentiate, KEYS, tensors)
+
+
+def _common(shape: Shape) -> tuple[tirx.Buffer, tirx.Buffer]:
+    """`d_out` and `terms`."""
+    sizes = shape.sequences.batch, shape.heads, size("term_tiles"), 3, TERM_ROWS
+    terms = tirx.decl_buffer(sizes, "float32", "terms")
+    return shape.tensor("d_out", QUERIES, shape.value_size), terms
+
+
+def _term(shape: Shape, span: Span, batch: Any, head: Any, block: Any, which: int) -> list[Any]:
+    """Where one of the terms of a tile of queries starts."""
+    first, blocks = shape.sequences.first_tile(span, QUERIES, TERM_ROWS), TERM_ROWS // shape.rows
+    return [batch, head, first + block // blocks, which, block % blocks * shape.rows]

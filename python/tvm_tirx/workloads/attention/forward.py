@@ -1,0 +1,124 @@
+"""Attention with an online softmax, as in FlashAttention-3 (arXiv 2407.08608)."""
+
+import math
+from typing import Any
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ... import tile
+from ...tile import Tile
+from ...tile.storage import stored
+from .sequences import KEYS, QUERIES, Span, size
+from .shape import INVERSE_SUM, LOG_SUM_EXP, ROW_MAX, Item, Shape, function
+from .steps import lists_of, place_of, sees, steps_of
+from .variant import LOWEST, Variant
+
+MOST_SPLITS = 128
+_JOINED_AT_ONCE = 16
+
+
+def forward(shape: Shape, keeps_stats: bool = False, is_split: bool = False) -> tirx.PrimFunc:
+    """It takes `q`, `k`, `v`, any lists, any sinks, any `stats`, and `out`.
+
+    If it `is_split`, each of several parts takes a share of the keys, and `join` adds them up. The
+    parts are a first axis of `stats`, and lie one after another in a float32 `out`.
+    """
+    (q, k, v), variant, lists = shape.inputs, shape.variant, lists_of(shape)
+    splits, sinks = (
+        [size("splits")] * is_split,
+        tirx.decl_buffer((shape.heads,), "float32", "sinks"),
+    )
+    stats, out = shape.by_query("stats", *splits, 3), shape.tensor("out", QUERIES, shape.value_size)
+    if is_split:
+        out = tirx.decl_buffer((splits[0] * out.shape[0], *out.shape[1:]), "float32", "parts")
+
+    def sink_of(item: Item, span: Span) -> Tile:
+        """Each row's, as one of its scores. Only the first split counts it."""
+        head, query = shape.heads_and_queries(item.head, span.block)
+        sink: Any = tile.load(sinks, [head + tile.zeros_like(query)]).ravel()
+        return tile.where(item.split == 0, sink / variant.late_scale, -math.inf)
+
+    def store(item: Item, span: Span, total: Any, row_max: Tile, row_sum: Tile) -> None:
+        part, found = [item.split] * is_split, _stats(variant, row_max, row_sum)
+        batch = item.split * q.shape[0] + item.batch if is_split else item.batch
+        shape.store(
+            out, batch, item.head, span, QUERIES, total * stored(found[INVERSE_SUM])[:, None]
+        )
+        for plane, x in found.items() if keeps_stats or is_split else ():
+            at = [*part, plane, item.batch, item.head]
+            shape.copy_column(tile.store, stats, at, span, x[:, None])
+
+    @T.inline
+    def attend(item: Item, span: Span) -> None:
+        steps = T.meta_var(steps_of(shape, lists, item, span, QUERIES).part(item.split, *splits))
+        keys = T.meta_var(shape.loader(k, item.batch, shape.key_head(item.head), span, KEYS))
+        values = T.meta_var(shape.loader(v, item.batch, shape.key_head(item.head), span, KEYS))
+        query = shape.loader(q, item.batch, item.head, span, QUERIES)(span.block)
+        row_max = tile.full((shape.rows,), LOWEST, "float32")
+        row_sum = tile.zeros((shape.rows,), "float32")
+        if variant.has_sinks:
+            sink = sink_of(item, span)
+            row_max = tile.maximum(row_max, variant.exponent(sink))
+            row_sum = tile.exp2(sink * variant.factor(row_max) - row_max)
+        total = tile.zeros((shape.rows, shape.widths[1]), "float32")
+        for step in range(steps.first, steps.end):
+            n = steps.block(step)
+            key = keys(n)
+            value = values(n)
+            place = T.meta_var(place_of(shape, span, item.head, span.block, n))
+            scores = variant.scores(tile.dot(query, key.T), place)
+            if steps.is_cut(step):
+                scores = tile.where(sees(shape, span, place, n), scores, -math.inf)
+            new_max = tile.maximum(row_max, variant.exponent(tile.max(scores, 1)))
+            probs = tile.exp2(scores * variant.factor(new_max)[:, None] - new_max[:, None])
+            correction = tile.exp2(row_max - new_max)
+            row_max = new_max
+            row_sum = row_sum * correction + tile.sum(probs, 1)
+            total = tile.dot(probs.astype(shape.dtype), value, total * correction[:, None])
+        store(item, span, total, row_max, row_sum)
+
+    optional = [sinks] * variant.has_sinks + [stats] * (keeps_stats or is_split)
+    return shape.program(attend, QUERIES, [q, k, v, *lists, *optional, out], *splits)
+
+
+def join(shape: Shape, keeps_stats: bool) -> tirx.PrimFunc:
+    """Adds up the parts of a `forward` that is split, in a fixed order."""
+    splits, columns = size("splits"), shape.value_size
+    stats, out = shape.by_query("stats", 3), shape.tensor("out", QUERIES, columns)
+    of_parts = shape.by_query("of_parts", splits, 3)
+    parts = tirx.decl_buffer((splits, *out.shape), "float32", "parts")
+
+    def sums(split: Tile, at: list[Any], row_max: Tile) -> Tile:
+        """Those of some parts, relative to the whole row's maximum. Beyond the last they are 0."""
+        own, inverse = (tile.load(of_parts, [split, x, *at]) for x in (ROW_MAX, INVERSE_SUM))
+        return tile.where(inverse == 0, 0.0, tile.exp2(own - row_max) / inverse)
+
+    def store(at: list[Any], total: Any, row_max: Tile, row_sum: Tile) -> None:
+        found = _stats(shape.variant, row_max, row_sum)
+        tile.store(out, [*at, 0], total * found[INVERSE_SUM])
+        for plane, x in found.items() if keeps_stats else ():
+            tile.store(stats, [plane, *at], x)
+
+    @T.prim_func(check_well_formed=False)
+    def main() -> None:
+        for b in T.parallel(out.shape[0]):
+            for head in T.parallel(out.shape[1]):
+                for i in T.parallel(out.shape[2]):
+                    every = tile.arange(MOST_SPLITS)
+                    at = T.meta_var([b, head, i])
+                    row_max = tile.max(tile.load(of_parts, [every, ROW_MAX, *at], other=LOWEST))
+                    total = tile.zeros((_JOINED_AT_ONCE, columns), "float32")
+                    for first in range(0, splits, _JOINED_AT_ONCE):
+                        split = T.meta_var(first + tile.arange(_JOINED_AT_ONCE)[:, None])
+                        part = tile.load(parts, [split, *at, tile.arange(columns)])
+                        total += part * sums(split, at, row_max)
+                    store(at, tile.sum(total, 0), row_max, tile.sum(sums(every, at, row_max)))
+
+    return function(main, [*shape.tables, of_parts, parts, *[stats] * keeps_stats, out])
+
+
+def _stats(variant: Variant, row_max: Any, row_sum: Any) -> dict[int, Any]:
+    largest = row_max / variant.factor(row_max) * variant.late_scale
+    inverse_sum = tile.where(row_sum == 0, 0.0, 1 / row_sum)
+    return {LOG_SUM_EXP: largest + tile.log(row_sum), ROW_MAX: row_max, INVERSE_SUM: inverse_sum}

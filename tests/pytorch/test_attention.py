@@ -1,0 +1,333 @@
+"""The attention operators and their gradients, against the definition in float64."""
+
+import math
+from functools import partial
+from importlib import import_module
+from itertools import pairwise
+
+import pytest
+import torch
+from machines import ALL_CHECKERS, SIMULATOR
+
+import tvm_tirx.torch as ops
+from tvm_tirx.target import resolve_target
+from tvm_tirx.torch.kernels import dtype_of, memo_for
+
+launches = import_module("tvm_tirx.torch.attention.launches")  # A function has its package's name.
+
+RARELY = pytest.mark.skipif(not ALL_CHECKERS, reason="runs with `./dev test --all`")
+on_each_device = pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("sim", marks=RARELY), pytest.param("cuda", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """In the simulator, Blackwell's kernels run on the CPU's tensors and are checked for races."""
+
+    def as_array(x):
+        whole = x.detach().view(getattr(torch, f"int{8 * x.element_size()}"))
+        return whole.numpy().view(dtype_of(x))
+
+    def simulated(program, options, *tensors):
+        func = program(resolve_target(SIMULATOR.arch), *options)
+        SIMULATOR.run(func, list(map(as_array, tensors)), check=True)
+
+    if request.param == "sim":
+        monkeypatch.setattr(launches, "launch", simulated)
+        monkeypatch.setattr(launches, "target_of", lambda _: resolve_target(SIMULATOR.arch))
+    memo_for.cache_clear()
+    yield request.param.replace("sim", "cpu")
+    memo_for.cache_clear()
+
+
+@pytest.fixture
+def draw(device):
+    torch.manual_seed(0)
+    return lambda *shape, dtype=torch.bfloat16: torch.randn(shape, device=device).to(dtype)
+
+
+@pytest.fixture(autouse=True)
+def poisoned_outputs():
+    """`torch.empty` then gives NaN."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def defined(q, k, v, is_causal=False, scale=None, *, first_batch=0, **options):
+    """The result and the log-sum-exp."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    b, h, i, j = torch.meshgrid(
+        *(torch.arange(n, device=q.device) for n in scores.shape), indexing="ij"
+    )
+    b, seen = b + first_batch, torch.ones_like(scores, dtype=torch.bool)
+    if cap := options.get("soft_cap"):
+        scores = cap * (scores / cap).tanh()
+    if mod := options.get("score_mod"):
+        scores = mod(scores, b, h, i, j)
+    if (mask := options.get("attn_mask")) is not None:
+        scores, seen = (scores, mask) if mask.dtype == torch.bool else (scores + mask, seen)
+    if mod := options.get("mask_mod"):
+        seen = seen & mod(b, h, i, j)
+    if is_causal:
+        behind = i - j + (k.shape[2] - q.shape[2] if is_causal == "bottom_right" else 0)
+        seen = seen & (behind >= 0) & (behind < options.get("window", math.inf))
+    scores = scores.where(seen, -math.inf)
+    sinks = options.get("sinks", q.new_full(q.shape[1:2], -math.inf))
+    scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
+    top = scores.detach().amax(3, keepdim=True).clamp(min=-1e300)
+    probs = (scores - top).exp()
+    total = probs.sum(3, keepdim=True)
+    lse = (top + total.clamp(min=1e-300).log()).where(total > 0, -math.inf)
+    return probs[..., :-1] / total.clamp(min=1e-300) @ v, lse[..., 0]
+
+
+def assert_close(actual, exact):
+    """Allow a few roundings of the element, and of the largest in its matrix."""
+    assert actual.shape == exact.shape
+    eps = max(torch.finfo(actual.dtype).eps, 2**-19)
+    largest = exact.abs().amax((-2, -1), keepdim=True) if exact.ndim > 1 and exact.numel() else 1
+    assert ((actual - exact).abs() <= eps * (exact.abs() + largest) + 1e-6).all()
+
+
+def check(ours, reference, inputs, gradients=True):
+    """Both give the result and the log-sum-exp, which each get a random gradient."""
+    narrow = [x.detach().requires_grad_(gradients) for x in inputs]
+    wide = [x.detach().double().requires_grad_(gradients) for x in inputs]
+    (out, lse), (exact, exact_lse) = ours(*narrow), reference(*wide)
+    assert_close(out, exact)
+    torch.testing.assert_close(lse.double(), exact_lse, atol=1e-4, rtol=1e-5)
+    if gradients:
+        weights = torch.randn_like(out), torch.randn_like(lse) * lse.isfinite()
+        found = torch.autograd.grad((out, lse), narrow, weights, retain_graph=True)
+        again = torch.autograd.grad((out, lse), narrow, weights)
+        expected = torch.autograd.grad((exact, exact_lse), wide, [x.double() for x in weights])
+        for first, second, right in zip(found, again, expected, strict=True):
+            assert torch.equal(first, second)
+            if right.ndim == 1:  # a sum of terms that each have the result's rounding
+                torch.testing.assert_close(first.double(), right, atol=0.2, rtol=0.02)
+            else:
+                assert_close(first, right)
+
+
+def check_batched(inputs, gradients=True, **options):
+    ours = partial(ops.attention, return_lse=True, **options)
+    check(ours, partial(defined, **options), inputs, gradients)
+
+
+def qkv(draw, batch, heads, key_heads, queries, keys, size=64, value_size=None, **options):
+    q = draw(batch, queries, heads, size, **options).transpose(1, 2) * 2
+    sizes = size, value_size or size
+    return q, *(draw(batch, key_heads, keys, x, **options) for x in sizes)
+
+
+SHAPES = {  # the sizes for `qkv`, and options
+    "full": ((2, 4, 2, 150, 200), {}),
+    "causal": ((1, 2, 2, 300, 300, 128), {"is_causal": True}),
+    "more queries than keys": ((1, 2, 1, 260, 70), {"is_causal": "bottom_right"}),
+    "window and cap": (
+        (1, 2, 1, 200, 330, 40),
+        {"is_causal": "bottom_right", "window": 70, "soft_cap": 2.0},
+    ),
+    "narrower values": ((1, 2, 2, 140, 140, 192, 128), {"is_causal": True, "scale": -0.1}),
+    "decode": ((2, 14, 2, 3, 1100), {"is_causal": "bottom_right"}),
+    "no keys": ((1, 2, 2, 5, 0), {}),
+    "no queries": ((1, 2, 2, 0, 5), {}),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", SHAPES)
+def test_any_shape(draw, name):
+    sizes, options = SHAPES[name]
+    check_batched(qkv(draw, *sizes), **options)
+
+
+@on_each_device
+def test_float32_keeps_its_precision(draw):
+    check_batched(qkv(draw, 1, 2, 1, 100, 140, dtype=torch.float32), is_causal=True)
+
+
+@on_each_device
+def test_latent_decode_takes_its_values_from_its_keys(draw):
+    q, k, _ = qkv(draw, 1, 16, 1, 1, 300, 576)
+    check_batched([q / 2, k, k[..., :512]], gradients=False)
+
+
+@on_each_device
+@pytest.mark.parametrize("sizes", [(2, 4, 2, 140, 140), (1, 4, 1, 1, 1500)], ids=["long", "decode"])
+def test_sinks(draw, sizes):
+    def with_sinks(function, q, k, v, sinks):
+        return function(q, k, v, "bottom_right", sinks=sinks)
+
+    sinks = draw(4, dtype=torch.float32) * 3 + 4
+    ours = partial(with_sinks, partial(ops.attention, return_lse=True))
+    check(ours, partial(with_sinks, defined), [*qkv(draw, *sizes), sinks])
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", ["padding", "random", "bias", "decode"])
+def test_attn_mask(draw, kind):
+    inputs = qkv(draw, 2, 4, 2, *((1, 1400) if kind == "decode" else (140, 300)))
+    queries, keys = inputs[0].shape[2], inputs[1].shape[2]
+    lengths = torch.tensor([keys - 100, 0], device=inputs[0].device)[:, None, None, None]
+    mask = (torch.arange(keys, device=lengths.device) < lengths).expand(2, 1, queries, keys)
+    if kind == "random":
+        mask = draw(4, queries, keys) > 0.5
+    if kind == "bias":
+        mask = draw(queries, keys).where(draw(queries, keys) < 1, -math.inf)
+    check_batched(inputs, kind != "decode", attn_mask=mask)
+
+
+def mods(draw):
+    slopes, table = draw(4, dtype=torch.float32) / 20, draw(2, 9, dtype=torch.float32)
+    document = (draw(2, 300) > 2.3).cumsum(1)
+    return {
+        "documents": {"mask_mod": lambda b, h, i, j: (document[b, i] == document[b, j]) & (i >= j)},
+        "stripes and slopes": {
+            "mask_mod": lambda b, h, i, j: ((i - j).abs() < 40 * h) | (j % 97 == 5),
+            "score_mod": lambda x, b, h, i, j: x + slopes[h] * (j - i),
+        },
+        "not linear": {
+            "score_mod": lambda x, b, h, i, j: (
+                torch.tanh(x) * table[b, (i + j) % 9] + (i - j + 1).sqrt() / 9
+            ),
+            "mask_mod": lambda b, h, i, j: i >= j,
+        },
+    }
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["documents", "stripes and slopes", "not linear"])
+def test_mods(draw, name):
+    check_batched(qkv(draw, 2, 4, 2, 290, 300), **mods(draw)[name])
+
+
+@on_each_device
+def test_a_mod_sees_what_it_captures_now(draw):
+    inputs = qkv(draw, 1, 2, 2, 70, 70)
+    for length in 70, 80:
+        bias = draw(length, dtype=torch.float32)
+        check_batched(inputs, False, score_mod=lambda x, b, h, i, j, bias=bias: x + bias[j])
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["causal", "mods"])
+def test_packed_sequences(draw, device, name):
+    cuts = [130, 270, 270, 271, 400, 410], [3, 200, 260, 261, 261, 400]
+    options = {"is_causal": "bottom_right"}
+    if name == "mods":
+        options = {"mask_mod": lambda b, h, i, j: (i + j + b) % 3 > 0, "soft_cap": 3.0}
+    q, k, v = draw(420, 4, 64) * 2, draw(410, 2, 64), draw(410, 2, 64)
+
+    def ours(q, k, v):
+        q, k, v = (x.clone() for x in (q, k, v))
+        q[:130], q[410:], k[400:], v[400:], v[:3] = [math.nan] * 5
+        tables = (torch.tensor(x, device=device) for x in cuts)
+        out, lse = ops.varlen_attention(q, k, v, *tables, return_lse=True, **options)
+        return out.transpose(0, 1), lse
+
+    def reference(q, k, v):
+        out, lse = q.new_zeros(4, 420, 64), q.new_full((4, 420), -math.inf)
+        for s, (rows, keys) in enumerate(zip(*map(pairwise, cuts), strict=True)):
+            parts = (
+                x[slice(*y)].transpose(0, 1)[None] for x, y in ((q, rows), (k, keys), (v, keys))
+            )
+            found = defined(*parts, first_batch=s, **options)
+            out[:, slice(*rows)], lse[:, slice(*rows)] = (x[0] for x in found)
+        return out, lse
+
+    check(ours, reference, [q, k, v])
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "slots, queries, dtype",
+    [(16, 1, torch.bfloat16), (48, 40, torch.bfloat16), (32, 2, torch.float8_e4m3fn)],
+)
+def test_pages_leak_nothing_from_unused_slots(draw, device, slots, queries, dtype):
+    lengths, most = [900, 0, 45], 1000 // slots + 1
+    q, k, v = qkv(draw, 3, 8, 2, queries, most * slots)
+    k, v = (x.to(dtype).to(q.dtype) for x in (k, v))
+    table = torch.randperm(3 * most, device=device).view(3, most)
+    cache = torch.full((3 * most, 2, slots, 2, 64), math.nan, device=device)
+    for b, length in enumerate(lengths):
+        for which, x in enumerate((k, v)):
+            rows = x[b].transpose(0, 1).float().clone()
+            rows[length:] = math.nan
+            cache[table[b], which] = rows.reshape(most, slots, 2, 64)
+        table[b, -(-length // slots) :] = -1
+    pages = cache.to(dtype).transpose(2, 3).unbind(1)
+
+    def ours(q):
+        given = torch.tensor(lengths, device=device)
+        return ops.paged_attention(q, *pages, table, given, True, return_lse=True)
+
+    def reference(q):
+        parts = ([q[[b]], *(x[[b], :, :n].double() for x in (k, v))] for b, n in enumerate(lengths))
+        return map(torch.cat, zip(*(defined(*x, "bottom_right") for x in parts), strict=True))
+
+    check(ours, reference, [q], gradients=False)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_transforms_agree_with_autograd(draw):
+    def loss(q, k, v):
+        return ops.attention(q, k, v).float().square().sum()
+
+    inputs = [x.requires_grad_() for x in qkv(draw, *SHAPES["full"][0])]
+    expected = torch.autograd.grad(loss(*inputs), inputs)
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    pairs = [torch.stack([x.detach()] * 2) for x in inputs]
+    mapped = torch.vmap(torch.func.grad(loss, (0, 1, 2)))(*pairs)
+    for found in torch.autograd.grad(compiled(*inputs), inputs), [x[1] for x in mapped]:
+        assert all(map(torch.equal, found, expected))
+    with pytest.raises(NotImplementedError, match="attention has no forward derivative"):
+        torch.func.jvp(loss, tuple(inputs), tuple(inputs))
+    with pytest.raises(NotImplementedError, match="attention_gradients has no backward"):
+        torch.autograd.grad(loss(*inputs), inputs, create_graph=True)[0].sum().backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_one_graph_serves_any_lengths(draw):
+    q, pages = draw(2, 8, 1, 64), draw(2, 128, 2, 16, 64)
+    table = torch.arange(128, device="cuda").view(2, 64)
+    lengths = torch.tensor([1, 1], device="cuda")
+    ops.paged_attention(q, *pages, table, lengths)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = ops.paged_attention(q, *pages, table, lengths)
+    for given in [1024, 3], [77, 900]:
+        lengths.copy_(torch.tensor(given))
+        graph.replay()
+        for b, length in enumerate(given):
+            k, v = (x[table[b]].transpose(0, 1).flatten(1, 2)[None, :, :length] for x in pages)
+            assert_close(out[[b]], defined(q[[b]].double(), k.double(), v.double())[0])
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_mistakes_are_named(draw):
+    q, k, v = qkv(draw, 1, 4, 2, 8, 8)
+    learned, table = draw(8, 8).requires_grad_(), draw(8, 4)
+    for error, reason, options in (
+        (ValueError, "causal mask is one of", {"is_causal": "lower"}),
+        (ValueError, "window needs a causal mask", {"window": 4}),
+        (ValueError, "does not broadcast", {"attn_mask": draw(3, 8, 8)}),
+        (ValueError, "attn_mask must be bool", {"attn_mask": draw(8, 8).long()}),
+        (ValueError, "a float for each head", {"sinks": draw(2)}),
+        (ValueError, "cannot branch", {"mask_mod": lambda b, h, i, j: i > 2 and j > 2}),
+        (NotImplementedError, "elementwise", {"mask_mod": lambda b, h, i, j: table[i].sum() > j}),
+        (NotImplementedError, "Detach", {"score_mod": lambda x, b, h, i, j: x + learned[i, j]}),
+    ):
+        with pytest.raises(error, match=reason):
+            ops.attention(q, k, v, **options)
+    with pytest.raises(ValueError, match="no queries, keys and values"):
+        ops.attention(q[:, :3], k, v)
+    with pytest.raises(ValueError, match="one more entry"):
+        ops.varlen_attention(q[0], q[0], q[0], torch.tensor([0, 4]), torch.tensor([0, 2, 4]))
+    with pytest.raises(ValueError, match="block_table and lengths must be"):
+        ops.paged_attention(q, k, v, torch.tensor([0]), torch.tensor([8]))
