@@ -62,10 +62,13 @@ def test_the_scheduling_guide_runs(tmp_path, capsys):
         assert all(piece in printed for piece in comment.split(" ... "))
 
 
-@pytest.mark.parametrize("page", ["pytorch", "relax"])
+@pytest.mark.parametrize("page", ["pytorch", "attention", "relax"])
 def test_a_page_that_needs_pytorch_runs(page, tmp_path):
     pytest.importorskip("torch")
     script = tmp_path / "page.py"
     script.write_text("\n".join(python_blocks(f"docs/{page}.md")))
     defined = runpy.run_path(str(script))
-    assert defined["built"].mod if page == "relax" else defined["gate"].grad.abs().sum() > 0
+    if page == "relax":
+        assert defined["built"].mod
+    else:
+        assert (defined["gate"].grad if page == "pytorch" else defined["out"]).abs().sum() > 0
