@@ -19,7 +19,8 @@ SQUARE = (256, 256)
 
 
 def launcher_only():
-    lower, *finalizers = tvm.tirx.get_tir_pipeline("tirx")
+    lower, *_ = tvm.tirx.get_tir_pipeline("tirx")
+    _, *finalizers = tvm.tirx.get_tir_pipeline("tvm_tirx")
     queries = tvm.tirx.transform.Apply(lower_host_queries)
     return tvm.transform.Sequential([lower, queries]), *finalizers
 
