@@ -102,3 +102,18 @@ def test_the_longest_tiles_go_first_and_each_runs_once(machine, is_growing):
         machine.run(func, [np.ones((136, 16), "float16"), counts])
         steps = np.arange(1, columns + 1)[:: 1 if is_growing else -1]
         assert (counts == 16 * steps[:, None, None]).all()
+
+
+def test_any_bound_of_a_loop_has_an_order():
+    rows, depth = tirx.Var("rows", "int32"), tirx.Var("depth", "int32")
+
+    @T.prim_func
+    def main(A: T.Buffer((rows, depth), "float16"), C: T.Buffer((rows, 64), "float32"), on: T.bool):
+        for m in T.parallel(rows // 128):
+            total = tile.zeros((128, 64), "float32")
+            for k in range(T.Select(on, m + 1, (m + 1) * depth // (rows - depth))):
+                a = tile.load(A, [m * 128, k * 64], (128, 64))
+                total += tile.dot(a, tile.load(A, [0, k * 64], (64, 64)).T)
+            tile.store(C, [m * 128, 0], total)
+
+    assert explain(main, "sm_90a").plan

@@ -5,6 +5,7 @@ from functools import partial
 from importlib import import_module
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from machines import ALL_CHECKERS, SIMULATOR
@@ -183,6 +184,33 @@ def test_attn_mask(draw, kind):
     check_batched(inputs, kind != "decode", attn_mask=mask)
 
 
+@on_each_device
+def test_a_mask_for_the_first_token(draw, device):
+    mask = torch.tensor([True, False], device=device).view(2, 1, 1, 1)
+    check_batched(qkv(draw, 2, 2, 2, 1, 1), False, attn_mask=mask)
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_mod_means_the_same_in_any_state(draw):
+    table = draw(2, 1600, dtype=torch.float32)
+
+    def mod(x, b, h, i, j):
+        moved = x * np.float32(2) + 0.5 * j + 200 + table[..., j][h] + table[h][1500]
+        return torch.where(i >= j, moved, torch.finfo(x.dtype).min)
+
+    def defined_mod(x, b, h, i, j):
+        return (x * 2 + 0.5 * j + table[h, j]).where(i >= j, -math.inf) + 200 + table[h, 1500]
+
+    inputs = qkv(draw, 1, 2, 2, 20, 20)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autograd.graph.save_on_cpu():
+            ours = partial(ops.attention, score_mod=mod, return_lse=True)
+            check(ours, partial(defined, score_mod=defined_mod), inputs)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def mods(draw):
     slopes, table = draw(4, dtype=torch.float32) / 20, draw(2, 9, dtype=torch.float32)
     document = (draw(2, 300) > 2.3).cumsum(1)
@@ -250,7 +278,7 @@ def test_packed_sequences(draw, device, name):
     [(16, 1, torch.bfloat16), (48, 40, torch.bfloat16), (32, 2, torch.float8_e4m3fn)],
 )
 def test_pages_leak_nothing_from_unused_slots(draw, device, slots, queries, dtype):
-    lengths, most = [900, 0, 45], 1000 // slots + 1
+    lengths, most = [45, 0, 900], 1000 // slots + 1
     q, k, v = qkv(draw, 3, 8, 2, queries, most * slots)
     k, v = (x.to(dtype).to(q.dtype) for x in (k, v))
     table = torch.randperm(3 * most, device=device).view(3, most)
@@ -261,15 +289,18 @@ def test_pages_leak_nothing_from_unused_slots(draw, device, slots, queries, dtyp
             rows[length:] = math.nan
             cache[table[b], which] = rows.reshape(most, slots, 2, 64)
         table[b, -(-length // slots) :] = -1
+    options = {"mask_mod": lambda b, h, i, j: j % 200 > 0} if queries > 2 else {}
     pages = cache.to(dtype).transpose(2, 3).unbind(1)
 
     def ours(q):
         given = torch.tensor(lengths, device=device)
-        return ops.paged_attention(q, *pages, table, given, True, return_lse=True)
+        return ops.paged_attention(q, *pages, table, given, True, return_lse=True, **options)
 
     def reference(q):
         parts = ([q[[b]], *(x[[b], :, :n].double() for x in (k, v))] for b, n in enumerate(lengths))
-        return map(torch.cat, zip(*(defined(*x, "bottom_right") for x in parts), strict=True))
+        return map(
+            torch.cat, zip(*(defined(*x, "bottom_right", **options) for x in parts), strict=True)
+        )
 
     check(ours, reference, [q], gradients=False)
 
@@ -325,6 +356,8 @@ def test_mistakes_are_named(draw):
     ):
         with pytest.raises(error, match=reason):
             ops.attention(q, k, v, **options)
+    with pytest.raises(NotImplementedError, match="Detach"):
+        torch.vmap(lambda t: ops.attention(q, k, v, score_mod=lambda x, *at: x + t[at[3]]))(learned)
     with pytest.raises(ValueError, match="no queries, keys and values"):
         ops.attention(q[:, :3], k, v)
     with pytest.raises(ValueError, match="one more entry"):

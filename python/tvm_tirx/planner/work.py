@@ -9,6 +9,7 @@ from tvm import ir, sym, tirx
 
 from ..backend.cuda.warps import Registers
 from ..ir import collect, constant, map_blocks, simplify, statements, substitute, variables
+from ..ir.numeric import evaluate
 from ..plan import Plan
 from ..tile_ir.ops import TileOp, as_tile_op
 from ..tile_ir.tensors import LINE_BYTES
@@ -187,16 +188,14 @@ def longest_end(block: tirx.Stmt, index: ir.Var) -> str:
     It compares two of them, with every other variable as a large size.
     """
     extents = [x.extent for x in collect(block, tirx.For) if index in variables(x.extent)]
-    extents = [x for x in extents if not collect(x, ir.TensorLoad)]
 
     def steps(place: int) -> int:
-        values = {
-            x: constant(place if x.same_as(index) else _LARGE_SIZE, x.ty.dtype)
-            for x in variables(extents)
-        }
-        return sum(getattr(simplify(x), "value", 0) for x in substitute(extents, values))
+        def leaf(x: ir.Expr) -> int | None:
+            return place if x.same_as(index) else _LARGE_SIZE if isinstance(x, ir.Var) else None
 
-    growth = steps(2) - steps(0) if extents else 0
+        return sum(int(evaluate(x, leaf) or 0) for x in extents)
+
+    growth = steps(2) - steps(0)
     return "last" if growth > 0 else "first" if growth < 0 else "none"
 
 

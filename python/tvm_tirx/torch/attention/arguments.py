@@ -52,6 +52,11 @@ class Arguments(NamedTuple):
         return self.k.shape[2] * (self.q_table.shape[1] if self.layout == "paged" else 1)
 
     @property
+    def has_keys(self) -> bool:
+        has_sequences = self.layout != "packed" or len(self.q_table) > 1
+        return bool(self.k.numel() and self.keys and has_sequences)
+
+    @property
     def memo(self) -> dict[Any, Any]:
         return memo_for(*map(form_of, (*self[:7], *self.captured)), *self[8:])
 

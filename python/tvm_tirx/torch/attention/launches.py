@@ -47,6 +47,8 @@ class _Form(NamedTuple):
     @property
     def all_mods(self) -> Mods:
         mods = mods_of(self.mods, self.captured, self.is_backward)
+        if self.sequences[0] is Paged:  # Each sequence has a length of its own.
+            mods = replace(mods, mask_axes=(True, mods.mask_axes[1]))
         return _with_mask(mods, self.attn_mask) if self.attn_mask else mods
 
 
@@ -97,7 +99,7 @@ class _Call:
             return []
         (batch, heads, queries, _), heights = self.q.shape, (chosen.height, chosen.columns)
         by_batch, by_head = mods.mask_axes
-        outer = batch if by_batch or self.given.layout == "paged" else 1
+        outer = batch if by_batch else 1
         items = outer, heads // chosen.group if by_head else 1, self.items(side, heights[side])
         blocks = ceil_div(queries if side == KEYS else self.given.keys, heights[1 - side])
         kinds, lists = (self.q.new_empty(*items, blocks + x, dtype=torch.int32) for x in (0, 1))
@@ -191,7 +193,8 @@ def _with_mask(mods: Mods, form: Captured) -> Mods:
     mask, (dtype, is_long) = captured_buffer("attn_mask", *form), form
 
     def value(*place: Any) -> Any:
-        return tile.load(mask, [x if y else 0 for x, y in zip(place, is_long, strict=True)])
+        *outer, key = (x if y else 0 for x, y in zip(place, is_long, strict=True))
+        return tile.load(mask, [*outer, key if is_long[-1] else tile.zeros((1, 1), "int32")])
 
     def score(scores: Any, *place: Any) -> Any:
         return (mods.score(scores, *place) if mods.score else scores) + value(*place)

@@ -5,11 +5,13 @@ through `to_relax` on tensors with no axes, and each kernel of that gives one el
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 import tvm_ffi
 from torch import Tensor, fx
@@ -17,6 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.proxy import GraphAppendingTracer, TraceError
 from tvm import IRModule, ir, relax, s_tir, tirx
 
+from ...compat.pytorch import unbatched
 from ...ir import collect, dtype_of, op_name, substitute
 from ...ir.scalars import MOST_COPIED_NODES
 from ...tile import Tile
@@ -30,7 +33,7 @@ from ..kernels import check
 type Captured = tuple[str, tuple[bool, ...]]  # a dtype, and whether each axis is longer than 1
 type Element = Callable[[Sequence[ir.Expr]], ir.Expr]
 
-_ARGUMENTS = "score", "batch", "head", "query", "key"
+_ARGUMENTS = {"score": torch.float32} | dict.fromkeys(("b", "h", "query", "key"), torch.int32)
 _EXAMPLE_SIZE = 1001  # Each axis has a size of its own, so that none is taken for another.
 _RECORDINGS: dict[str, fx.Graph] = {}
 
@@ -40,9 +43,14 @@ class _Recorder(GraphAppendingTracer):
         super().__init__(fx.Graph())
         self.captured: dict[Tensor, fx.Node] = {}
 
+    def argument(self, name: str, dtype: torch.dtype) -> fx.Proxy:
+        proxy = fx.Proxy(self.graph.placeholder(name), self)
+        proxy.dtype = dtype
+        return proxy
+
     def create_arg(self, a: Any) -> Any:
         if not isinstance(a, Tensor):
-            return super().create_arg(a)
+            return super().create_arg(a.item() if isinstance(a, np.generic) else a)
         if a not in self.captured:
             self.captured[a] = self.graph.placeholder(f"captured_{len(self.captured)}")
         return self.captured[a]
@@ -52,7 +60,7 @@ class _Recorder(GraphAppendingTracer):
 def record(score_mod: Any, mask_mod: Any) -> tuple[str, list[Tensor]]:
     """The text of what the functions do, by which `mods_of` knows them, and their tensors."""
     recorder = _Recorder()
-    score, *place = (fx.Proxy(recorder.graph.placeholder(name), recorder) for name in _ARGUMENTS)
+    score, *place = (recorder.argument(*x) for x in _ARGUMENTS.items())
     try:
         results = score_mod and score_mod(score, *place), mask_mod and mask_mod(*place)
     except TraceError as error:
@@ -60,7 +68,7 @@ def record(score_mod: Any, mask_mod: Any) -> tuple[str, list[Tensor]]:
     recorder.graph.output(recorder.create_arg(results))
     captured = list(recorder.captured)
     check(all(x.numel() for x in captured), lambda: "a mod captures a tensor with no elements")
-    if needs_gradient(*captured) or has_tangent(*captured):
+    if needs_gradient(*map(unbatched, captured)) or has_tangent(*captured):
         raise NotImplementedError("A tensor that a mod captures gets no derivative. Detach it.")
     # Two functions may have one name.
     identities = [id(x.target) for x in recorder.graph.nodes if x.op == "call_function"]
@@ -78,15 +86,18 @@ def mods_of(text: str, forms: tuple[Captured, ...], has_slope: bool) -> Mods:
     graph = _RECORDINGS[text]
     score, mask = graph.output_node().args[0]
     buffers = tuple(captured_buffer(f"captured_{i}", *x) for i, x in enumerate(forms))
-    examples = [torch.zeros((), dtype=torch.int32 if i else None) for i in range(len(_ARGUMENTS))]
+    examples = [torch.zeros((), dtype=dtype, device="cpu") for dtype in _ARGUMENTS.values()]
     sizes = count(_EXAMPLE_SIZE)
     for dtype, is_long in forms:
         shape = [next(sizes) if x else 1 for x in is_long]
-        examples.append(torch.zeros((), dtype=getattr(torch, dtype)).expand(shape))
+        examples.append(torch.zeros((), dtype=getattr(torch, dtype), device="cpu").expand(shape))
 
     def result(which: int, dtype: torch.dtype, *arguments: Tensor) -> Tensor:
         found = _Player(torch.nn.Module(), graph=graph).run(*arguments)[which]
         return torch.as_tensor(found).to(dtype).reshape(())
+
+    def slope(score: Tensor, *rest: Tensor) -> Tensor:
+        return torch.func.jvp(lambda x: scored(x, *rest), (score,), (torch.ones_like(score),))[1]
 
     def of_tiles(function: Callable[..., Tensor]) -> Callable[..., Tile]:
         module = _imported(function, examples)
@@ -96,7 +107,7 @@ def mods_of(text: str, forms: tuple[Captured, ...], has_slope: bool) -> Mods:
     batch, head = list(graph.nodes)[1:3]
     return Mods(
         None if score is None else of_tiles(scored),
-        None if score is None or not has_slope else of_tiles(torch.func.grad(scored)),
+        None if score is None or not has_slope else of_tiles(slope),
         None if mask is None else partial(of_tiles(seen), 0.0),
         (_feeds(batch, mask), _feeds(head, mask)),
         buffers,
@@ -124,19 +135,38 @@ class _Player(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         """PyTorch would read an index that has no axes on the host."""
         if target is operator.getitem and isinstance(args[0], Tensor):
-            indices = args[1] if isinstance(args[1], tuple) else args[1:]
-            if any(isinstance(x, Tensor) for x in indices):
-                return _indexed(args[0], indices)
+            return _indexed(args[0], args[1] if isinstance(args[1], tuple) else args[1:])
         return super().call_function(target, args, kwargs)
 
 
 def _indexed(x: Tensor, indices: Sequence[Any]) -> Tensor:
-    """`x[indices]`, where each index is a tensor, a number or a slice."""
-    x = x[tuple(i if isinstance(i, slice) else slice(None) for i in indices)]
-    picks = [None if isinstance(i, slice) else torch.as_tensor(i) for i in indices]
-    return torch.ops.aten.index(x, picks)
+    """`x[indices]`, in a form that holds at any size of `x`."""
+    picks: list[Tensor | None] = []
+    for index in indices:
+        if index is Ellipsis:
+            picks += [None] * (x.ndim - len(indices) + 1)
+        elif isinstance(index, Tensor | int):
+            picks.append(torch.as_tensor(index))
+        elif index == slice(None):
+            picks.append(None)
+        else:
+            raise NotImplementedError(f"a mod cannot index by {index}; do that outside it")
+    return torch.ops.aten.index(x, picks) if any(i is not None for i in picks) else x
 
 
+@contextmanager
+def _usual_defaults() -> Iterator[None]:
+    """So that a mod's kernels serve whatever PyTorch's default dtype and device are."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.device("cpu"):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+@_usual_defaults()
 def _imported(function: Callable[..., Tensor], examples: list[Tensor]) -> IRModule:
     kinds = torch.export.Dim.STATIC, torch.export.Dim.DYNAMIC
     axes = [[[kinds[size > 1] for size in x.shape] for x in examples]]
@@ -188,9 +218,9 @@ class _Steps:
         if isinstance(value, ir.Var):
             return self.tensors[value]
         if op_name(value) != "relax.call_tir":
-            if value.ty.ndim or not hasattr(value, "data"):
+            if not isinstance(value, ir.GenericConst) or value.ty.ndim:
                 raise NotImplementedError(f"a mod must be elementwise, but it has {value}")
-            number = tirx.const(value.data.numpy().item(), str(value.ty.dtype))
+            number = tirx.const(value.value.numpy().item(), str(value.ty.dtype))
             return (), lambda _: number
         func, operands = self.module[value.args[0]], map(self._tensor, value.args[1].fields)
         known = dict(zip(func.params[:-1], operands, strict=True))

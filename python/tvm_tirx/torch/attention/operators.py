@@ -39,16 +39,12 @@ def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
         given.check()
         memo["checked"] = True
     out, stats = _new_outputs(given)
-    has_keys = (
-        given.k.numel() and given.keys and (given.layout != "packed" or len(given.q_table) > 1)
-    )
-    if given.layout == "packed" or not has_keys:  # No kernel stores a token of no sequence.
+    if given.layout == "packed" or not given.has_keys:  # No kernel stores a token of no sequence.
         out.zero_()
         if given.keeps_stats:
-            stats.zero_()[LOG_SUM_EXP] = -torch.inf
-            if given.sinks is not None and given.layout != "packed":
-                stats[LOG_SUM_EXP] = given.sinks[:, None]
-    if has_keys and out.numel():
+            sinks = None if given.has_keys else given.sinks
+            stats.zero_()[LOG_SUM_EXP] = -torch.inf if sinks is None else sinks[:, None]
+    if given.has_keys and out.numel():
         attend(given, memo, out, stats)
     return out, stats
 
@@ -64,17 +60,18 @@ def _new_gradients(*arguments: Any) -> tuple[Tensor, ...]:
 def _run_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     given, (out, stats, d_out, d_lse, needs) = Arguments(*arguments[:-5]), arguments[-5:]
     gradients = _new_gradients(*arguments)
-    is_empty = not (out.numel() and given.k.numel())
+    is_empty = not (out.numel() and given.has_keys)
     if given.layout == "packed" or is_empty:
         for x in gradients:
             x.zero_()
-    if not is_empty and (given.layout != "packed" or len(given.q_table) > 1):
+    if not is_empty:
         into = [x if y else None for x, y in zip(gradients, needs, strict=True)]
         differentiate(given, (out, stats), d_out, d_lse, into)
     return gradients
 
 
 def _keeping(*arguments: Any) -> Sequence[Tensor]:
+    """The captured tensors are kept so that autograd sees any change to them."""
     given = Arguments(*arguments)
     outputs = ATTENTION(*given) if given.keeps_stats else ()
     return outputs and (*outputs, *outputs, *given.captured)
