@@ -395,3 +395,24 @@ def test_places_that_are_a_narrowed_hash(machine):
     machine.run(main, [y := np.zeros(32, "int32")])
     places = (np.arange(32) * 1103515245).astype("int8") % 23
     np.testing.assert_array_equal(y, np.bincount(places, 3 * np.arange(32) + 3, 32))
+
+
+@pytest.mark.parametrize("machine", [CPU, ON_GPU], ids=["llvm", None])
+def test_conditions_within_conditions(machine):
+    """TVM alone would take hours over them."""
+
+    def flipped(choose, x, steps=24):
+        value = x
+        for step in range(steps):
+            value = choose(value < step, x + step, x - step)
+        return value
+
+    @T.prim_func
+    def main(X: T.Buffer((64,), "int32"), Y: T.Buffer((64,), "int32")):
+        for i in range(64):
+            Y[i] = flipped(T.if_then_else, X[i]) + flipped(T.Select, X[63 - i])
+
+    x = np.arange(-32, 32, dtype="int32")
+    poison(y := np.empty_like(x))
+    machine.run(main, [x, y])
+    np.testing.assert_array_equal(y, flipped(np.where, x) + flipped(np.where, x[::-1]))

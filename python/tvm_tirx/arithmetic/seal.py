@@ -6,6 +6,7 @@ Data is any float, any integer of fewer than 32 bits, and any integer that comes
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
@@ -26,6 +27,7 @@ _INDEX_DTYPES = {"int32", "int64", "uint32", "uint64", "bool", ""}
 _INTEGERS = _INDEX_DTYPES - {"bool"}
 _HASHING = (tirx.Mul, tirx.LShift, tirx.BitwiseXor, tirx.Cast, *DIVISIONS)
 _LARGEST_INDEX_FACTOR = 2**16
+_MOST_NESTED_CHOICES = 4
 _FIRST_WITH_BFLOAT16 = 80
 # By target, the functions that TVM lacks, or computes by formulas that cancel or overflow.
 _FROM_LIBM = {"llvm": {"tan", "tanh", "atanh", "exp10", "fmod", "fma"}, "cuda": {"fma"}}
@@ -77,6 +79,7 @@ class _Sealer:
             (tirx.Cast, self._conversion),
             (tirx.FloatImm, _constant),
             (ir.Call, self._call),
+            (tirx.Select, _selection),
             (tirx.Let, self._let),
             (tirx.Bind, self._bind),
             (tirx.BufferStore, self._store),
@@ -142,6 +145,8 @@ class _Sealer:
 
     def _call(self, call: ir.Call) -> ir.Expr:
         name, dtype = op_name(call), dtype_of(call)
+        if _is_choice(call):
+            return _choice(call, tirx.if_then_else, *call.args)
         if name == "tirx.reinterpret":
             return call if self.has_16_bit_floats else _bits_of_bfloat16(call)
         if name in ("tirx.popcount", "prim.clz") and _is_scalar(call):
@@ -220,6 +225,26 @@ def _seal_hashes(store: tirx.BufferStore, scalars: set[ir.Var], has_counters: bo
     if value.same_as(store.value):
         return store
     return tirx.BufferStore(store.buffer, value, store.indices, span=store.span)
+
+
+def _choice(node: ir.Expr, make: Callable, condition: ir.Expr, *sides: ir.Expr) -> ir.Expr:
+    """The choice, with a name for a condition that holds many more.
+
+    TVM simplifies a condition again for each side, so nested ones would take exponential time.
+    """
+    inner = filter(_is_choice, collect(condition, (tirx.Select, ir.Call)))
+    if len(list(inner)) <= _MOST_NESTED_CHOICES or not _is_scalar(condition):
+        return node
+    holds = ir.Var("holds", "bool")
+    return tirx.Let(holds, sealed(tirx.Cast, "bool", condition), make(holds, *sides))
+
+
+def _selection(node: tirx.Select) -> ir.Expr:
+    return _choice(node, tirx.Select, node.condition, node.true_value, node.false_value)
+
+
+def _is_choice(expr: ir.Expr) -> bool:
+    return isinstance(expr, tirx.Select) or op_name(expr).endswith(".if_then_else")
 
 
 def _shifts_far(expr: ir.Expr) -> bool:
