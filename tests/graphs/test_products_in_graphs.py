@@ -17,6 +17,8 @@ from dense import (
     program,
     reduced,
 )
+from graph_kernels import compiled
+from machines import poison
 from tvm import te, tirx, topi
 
 import tvm_tirx
@@ -186,3 +188,20 @@ def test_explain_shows_the_dots_and_the_rewrites():
     text = str(tvm_tirx.explain(func, "sm_90a"))
     assert text.count("dot over") == 2
     assert "runs online, beside the maximum that it subtracts" in text
+
+
+@for_graphs
+@pytest.mark.parametrize("dtype", ["float64", "int32"])
+def test_threads_sum_a_large_product_that_tensor_cores_cannot(machine, dtype):
+    def define(x, w):
+        total = reduced(te.sum, (70, 66), 65, lambda i, j, k: x[i, k] * w[j, k])
+        return [total, topi.max(total, 1)]
+
+    func = program(define, (70, 65), (66, 65), dtype=dtype)
+    assert not any(part.fallback_reason for part in compiled(func, "sm_90a").parts)
+    x, w = (np.random.default_rng(n).integers(-99, 99, (n, 65)).astype(dtype) for n in (70, 66))
+    poison(y := np.empty((70, 66), dtype))
+    poison(best := np.empty(70, dtype))
+    machine.run(func, [x, w, y, best])
+    np.testing.assert_array_equal(y, x @ w.T)
+    np.testing.assert_array_equal(best, y.max(1))

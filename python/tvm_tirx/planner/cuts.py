@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ..errors import Unsupported
 from ..problem import Problem
 from ..problem.graph.online import online
-from ..problem.graph.operands import sides_of, with_operands
+from ..problem.graph.operands import is_large_product, is_summed_by_threads, sides_of, with_operands
 from ..problem.graph.products import as_product
 from ..problem.graph.stages import Graph, Output, Stage, count_of, loads_in, stages_in
 from ..problem.graph.streams import Stream, as_streams
@@ -37,7 +37,6 @@ _TILE_US = 0.4  # the least time of a product's tile
 _MOST_SLOWDOWN = 2  # of one kernel that is asked for, beside the best cut
 _PARTS = 6  # the dots of a float32 product
 _MOST_SUMS = 2  # of one product's kernel, before its tiles must be narrower
-_LEAST_SIDE = 64  # of a product that threads had better take through shared memory
 
 
 class Way(NamedTuple):
@@ -146,7 +145,7 @@ class _Cutter:
         table = self.graph.table if self.may_divide else None
         streams = list(_streams(self.graph, members, outputs))
         # A stream takes all the dots that it can, or none.
-        counts = {0} if not any(map(_is_large_product, group)) else set()
+        counts = {0} if all(_suits_threads(x, group) for x in group) else set()
         if self.has_chains and not ways[0].kernels:
             counts |= {max((len(x.dots) for x in streams), default=0)} - {0}
         for stream in streams:
@@ -172,11 +171,14 @@ def _has_tile_dtypes(stream: Stream) -> bool:
 
 
 def _is_large_product(node: Node) -> bool:
-    total = node.value if isinstance(node, Stage) else None
-    if not (isinstance(total, Sum) and len(total.over) == 1 and (sides := sides_of(total))):
-        return False
-    a, b = (frozenset().union(*(x.loops for x in side)) for side in sides)
-    return min(map(count_of, (a - b, b - a, total.over))) >= _LEAST_SIDE
+    return isinstance(node, Stage) and is_large_product(node.value)
+
+
+def _suits_threads(node: Node, group: Group) -> bool:
+    """A large product does only if tensor cores cannot sum it, and its operands are in memory."""
+    if not (isinstance(node, Stage) and is_large_product(node.value)):
+        return True
+    return is_summed_by_threads(node.value) and group.isdisjoint(stages_in(node.value))
 
 
 def _product(graph: Graph, members: set[Stage], outputs: list[Output], arch: str) -> Way | None:

@@ -18,6 +18,7 @@ from .online import DECAY, are_weights
 from .stages import Graph, Output, Stage, count_of, extent_of, stages_behind, stages_in
 
 _LEAST_SIDE = 8  # rows that share an operand, for it to be worth a tensor
+_LARGE_SIDE = 64  # of a product whose operands are worth a layout of their own
 _MOST_EXPANSION_BYTES = 1 << 30  # of an operand that is larger than what it is made of
 _LEAST_RUN = 64  # neighbouring terms that are reduced by themselves
 
@@ -64,6 +65,19 @@ def sides_of(total: Value) -> Sides | None:
     return Sides(a, b) if is_shared else None
 
 
+def is_large_product(total: Value) -> bool:
+    if not (isinstance(total, Sum) and len(total.over) == 1 and (sides := sides_of(total))):
+        return False
+    a, b = (frozenset().union(*(x.loops for x in side)) for side in sides)
+    return min(map(count_of, (a - b, b - a, total.over))) >= _LARGE_SIDE
+
+
+def is_summed_by_threads(total: Value) -> bool:
+    """Whether a sum of products has types that no tensor core takes."""
+    is_narrow = all(factor.bits <= 8 for factor in factors_of(total.children[0]))
+    return total.dtype != "float32" and not (total.dtype == "int32" and is_narrow)
+
+
 def with_operands(graph: Graph, is_product: Callable[[Stage], bool]) -> Graph:
     """`is_product` tells whether the tensor cores take a stage as it is."""
 
@@ -73,6 +87,9 @@ def with_operands(graph: Graph, is_product: Callable[[Stage], bool]) -> Graph:
         value = _with_compared(graph, _with_results(graph, total, order), order)
         if isinstance(value, Reduction) and not sides_of(value):
             value = _in_two_steps(graph, name, value, order)
+        if is_large_product(value) and is_summed_by_threads(value):
+            value = _with_operands_along(graph, value, order, stage.axes[-1])
+            return graph.table.define(name, value, stage.axes).element
         stages = (graph.table.define(name, x, stage.axes) for x in _spellings(graph, value, order))
         first, *others = dict.fromkeys(stages)
         if not others or is_product(first):
@@ -130,6 +147,21 @@ def _spellings(graph: Graph, total: Value, order: Sequence[Loop]) -> Iterator[Va
         yield spelled(stored(a), stored(b))
     else:
         yield spelled(plain_a, plain_b)
+
+
+def _with_operands_along(graph: Graph, total: Value, order: Sequence[Loop], column: Loop) -> Value:
+    """The product, with each operand that has the `column` stored so that it runs along that.
+
+    Neighbouring threads then read neighbouring elements.
+    """
+
+    def is_along(x: Value) -> bool:
+        return isinstance(x, Element) and strides_of([x.address])[0].get(column) == 1
+
+    turned = [*(x for x in order if x is not column), column]
+    factors = (x for x in factors_of(total.children[0]) if column in x.loops and len(x.loops) > 1)
+    moved = (x for x in factors if not is_along(x) and _fits(x))
+    return total.replaced({x: graph.table.read("operand", x, turned) for x in moved})
 
 
 def _fits(operand: Value) -> bool:
