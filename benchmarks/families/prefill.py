@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
@@ -109,7 +110,8 @@ def backward(batch, key_heads, group, length, head_size, causal):
 
 
 def _variants(heads, length):
-    documents = (torch.rand(length) < 1 / 512).cumsum(0).int()
+    starts = np.random.default_rng(0).random(length) < 1 / 512
+    documents = torch.tensor(starts.cumsum(), dtype=torch.int32)
     slopes = torch.exp2(-8 * (torch.arange(heads) + 1) / heads)
     return {
         "window": (None, lambda b, h, i, j: (i >= j) & (i - j < 512)),

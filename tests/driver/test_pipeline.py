@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import tvm
-from graph_kernels import GRAPH_KERNELS
+from graph_kernels import GRAPH_KERNELS, compiled
 from machines import GPU, assert_rounded, poison, product_of
 from programs import arguments, f32, matmul
 from tvm import te, tirx
@@ -14,6 +14,7 @@ from tvm.script import tirx as T
 
 import tvm_tirx
 from tvm_tirx.planner.portfolio import MOST_KERNELS
+from tvm_tirx.target import resolve_target
 
 HOPPER = {"kind": "cuda", "arch": "sm_90a"}
 
@@ -191,3 +192,22 @@ def test_a_function_that_no_plan_fits_is_cut_into_several():
 @pytest.mark.parametrize("name", ["0.weight", "权重", "a;b*/"])
 def test_names_stay_out_of_the_way_of_the_source(arch, name):
     assert tvm_tirx.explain(sum_of_products([64], name), arch).cubin
+
+
+def test_a_function_in_parts_is_the_entry_whatever_its_name():
+    @T.prim_func
+    def smoothed(X: T.Buffer((64, 64), "float32"), Y: T.Buffer((64, 64), "float32")):
+        H = T.alloc_buffer((64, 64), "float32")
+        for i, j in T.grid(64, 64):
+            H[i, j] = X[i, j] * 2.0
+        for i, j in T.grid(64, 63):
+            H[i, j + 1] = H[i, j] * 0.5 + H[i, j + 1]
+        for i, j in T.grid(64, 64):
+            Y[i, j] = H[j, i]
+
+    assert len(compiled(smoothed, "sm_90a").parts) > 1
+    lower, *_ = tvm.tirx.get_tir_pipeline("tvm_tirx")
+    target = resolve_target("sm_90a").with_host("llvm")
+    mod = lower(tvm.tirx.transform.BindTarget(target)(tvm.IRModule.from_expr(smoothed)))
+    entries = (x for x, func in mod.functions_items() if "tirx.is_entry_func" in func.attrs)
+    assert [x.name_hint for x in entries] == ["smoothed"]

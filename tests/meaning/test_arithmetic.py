@@ -416,3 +416,15 @@ def test_conditions_within_conditions(machine):
     poison(y := np.empty_like(x))
     machine.run(main, [x, y])
     np.testing.assert_array_equal(y, flipped(np.where, x) + flipped(np.where, x[::-1]))
+
+
+@for_loops
+def test_a_large_multiple_of_an_index_wraps_where_it_is_stored(machine):
+    @T.prim_func
+    def main(Y: T.Buffer((40,), "int32")):
+        for i in range(40):
+            Y[i] = i * 715827882 // 715827882
+
+    poison(y := np.empty(40, "int32"))
+    machine.run(main, [y])
+    np.testing.assert_array_equal(y, np.arange(40, dtype="int32") * 715827882 // 715827882)

@@ -13,6 +13,7 @@ from machines import ALL_CHECKERS, SIMULATOR
 import tvm_tirx.torch as ops
 from tvm_tirx.target import resolve_target
 from tvm_tirx.torch.kernels import dtype_of, memo_for
+from tvm_tirx.workloads.attention import tiles
 
 launches = import_module("tvm_tirx.torch.attention.launches")  # A function has its package's name.
 
@@ -364,3 +365,11 @@ def test_mistakes_are_named(draw):
         ops.varlen_attention(q[0], q[0], q[0], torch.tensor([0, 4]), torch.tensor([0, 2, 4]))
     with pytest.raises(ValueError, match="block_table and lengths must be"):
         ops.paged_attention(q, k, v, torch.tensor([0]), torch.tensor([8]))
+
+
+@pytest.mark.parametrize("queries, is_split", [(1, True), (600, False)])
+def test_keys_are_split_only_where_the_parts_are_few(queries, is_split):
+    heads = tiles.Heads(128, 128, "bfloat16")
+    chosen = tiles.forward_tiles(heads, "sm_90a", queries, 1500, 1)
+    items, steps = 5 * -(-queries // chosen.height), -(-1500 // chosen.columns)
+    assert (tiles.splits_for(items, steps, 5 * queries * 128, chosen, "sm_90a") > 1) == is_split

@@ -17,7 +17,7 @@ from tvm.target import Target
 
 from ..ir import collect, dtype_of, op_name, seq, shared, substitute, variables
 from ..ir.lets import without_lets
-from ..ir.scalars import bindings_in_registers, is_hashing
+from ..ir.scalars import LARGEST_INDEX_FACTOR, bindings_in_registers, is_hashing
 from ..target import architecture
 from .indices import seal_irregular_indices
 from .number_formats import HALVES
@@ -26,7 +26,6 @@ from .sealed import BINARY, COMPARISONS, DIVISIONS, ToBfloat16, kind_of, sealed
 _INDEX_DTYPES = {"int32", "int64", "uint32", "uint64", "bool", ""}
 _INTEGERS = _INDEX_DTYPES - {"bool"}
 _HASHING = (tirx.Mul, tirx.LShift, tirx.BitwiseXor, tirx.Cast, *DIVISIONS)
-_LARGEST_INDEX_FACTOR = 2**16
 _MOST_NESTED_CHOICES = 4
 _FIRST_WITH_BFLOAT16 = 80
 # By target, the functions that TVM lacks, or computes by formulas that cancel or overflow.
@@ -261,7 +260,7 @@ def _is_small(factor: ir.Expr) -> bool:
         return dtype_of(factor.value) == "bool"
     if isinstance(factor, tirx.BitwiseAnd):
         return _is_small(factor.b)
-    return isinstance(factor, tirx.IntImm) and abs(factor.value) <= _LARGEST_INDEX_FACTOR
+    return isinstance(factor, tirx.IntImm) and abs(factor.value) <= LARGEST_INDEX_FACTOR
 
 
 def _cast(value: ir.Expr, dtype: str) -> ir.Expr:

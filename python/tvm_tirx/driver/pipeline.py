@@ -30,6 +30,8 @@ from ..transform.lower_descriptors import lower_descriptors
 from . import NAME
 from .compiler import Compilation, compile_function
 
+_ENTRY = "tirx.is_entry_func"
+
 type Program = tirx.PrimFunc | IRModule
 type Functions = dict[ir.GlobalVar, tirx.PrimFunc]
 type Finalizer = Callable[[], tvm.transform.Pass]
@@ -124,7 +126,17 @@ def _lower_module(mod: IRModule) -> IRModule:
     ):
         if functions:
             merged.update(lowering(IRModule(functions, attrs=mod.attrs)))
-    return _finished(merged)
+    return _finished(_with_entry_of(mod, merged))
+
+
+def _with_entry_of(source: IRModule, merged: IRModule) -> IRModule:
+    """TVM takes a function that is lowered alone for the entry, even if it is a part of another."""
+    marked = tirx.transform.AnnotateEntryFunc()(source).functions_items()
+    entries = {name.name_hint for name, func in marked if _ENTRY in func.attrs}
+    for name, func in merged.functions_items():
+        is_entry = name.name_hint in entries
+        merged[name] = func.with_attr(_ENTRY, True) if is_entry else func.without_attr(_ENTRY)
+    return merged
 
 
 def lower_by_fallback(mod: IRModule) -> IRModule:

@@ -14,6 +14,7 @@ from .rewrite import collect, map_blocks, op_name, statements, variables
 
 # Copying larger expressions into their uses would let a chain of steps grow exponentially.
 MOST_COPIED_NODES = 128
+LARGEST_INDEX_FACTOR = 2**16
 _ADDRESSES = "tirx.address_of", "tirx.buffer_data"
 
 # Whether a value may be computed at each use of a name, given the statements that follow.
@@ -30,6 +31,12 @@ def is_hashing(expr: ir.Expr) -> bool:
     factors = (expr.a, expr.b) if isinstance(expr, tirx.Mul) else ()
     constants = (x.value for x in factors if isinstance(x, tirx.IntImm))
     return any(value % 2 and value.bit_length() > expr.ty.dtype.bits // 2 for value in constants)
+
+
+def is_large_multiple(expr: ir.Expr) -> bool:
+    """Whether `expr` multiplies by so large a constant that, in a stored value, it may wrap."""
+    factors = (expr.a, expr.b) if isinstance(expr, tirx.Mul) else ()
+    return any(isinstance(x, tirx.IntImm) and abs(x.value) > LARGEST_INDEX_FACTOR for x in factors)
 
 
 def addressed(body: tirx.Stmt) -> set[ir.Var]:

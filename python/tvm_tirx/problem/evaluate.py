@@ -8,7 +8,7 @@ from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 
 from ..errors import Unsupported
 from ..ir import collect, op_name
-from ..ir.scalars import is_hashing
+from ..ir.scalars import is_hashing, is_large_multiple
 from .index import Index, Symbol
 from .memory import Memory
 from .sparsity import as_bit_pair
@@ -34,7 +34,7 @@ class Evaluator:
     """Evaluates expressions. It holds what each variable, buffer and view stands for."""
 
     def __init__(self, func: tirx.PrimFunc) -> None:
-        self.variables = _symbols(func)
+        self.variables, self._is_stored = _symbols(func), False
         self.tensors: dict[tirx.Buffer, SymbolicTensor] = {}
         self.views: dict[tirx.Buffer, SymbolicTensor] = {}
         for buffer in filter(tirx.is_buffer_var, func.params):
@@ -56,7 +56,7 @@ class Evaluator:
     def place(self, buffer: Expr, indices: list[Expr], memory: Memory) -> list[Value]:
         if buffer not in self.tensors:
             raise Unsupported("an access is to something other than a declared buffer")
-        return [self.value(index, memory).rewrite(_with_bit_pairs) for index in indices]
+        return [self.value_as(False, index, memory).rewrite(_with_bit_pairs) for index in indices]
 
     def element(self, buffer: Expr, values: list[Value]) -> tuple[SymbolicTensor, Indices]:
         """The tensor and the indices that an access at a `place` means, seen through any view."""
@@ -72,6 +72,14 @@ class Evaluator:
 
     def index(self, expr: Expr, memory: Memory, what: str) -> Index:
         return _as_index(self.value(expr, memory).rewrite(unwrapped), what)
+
+    def value_as(self, is_stored: bool, expr: Expr, memory: Memory) -> Value:
+        """Large multiples wrap in a value that `is_stored`. In an index they are strides."""
+        outer, self._is_stored = self._is_stored, is_stored
+        try:
+            return self.value(expr, memory)
+        finally:
+            self._is_stored = outer
 
     def value(self, expr: Expr, memory: Memory) -> Value:
         if isinstance(expr, ir.Call) and not _is_mathematical(expr):
@@ -99,7 +107,8 @@ class Evaluator:
                 return condition.choose(then, otherwise)
         operator, arguments = _operation(expr)
         operands = tuple(self.value(argument, memory) for argument in arguments)
-        if is_hashing(expr) or _divides_a_seed(operator, operands):
+        wraps = is_hashing(expr) or (self._is_stored and is_large_multiple(expr))
+        if wraps or _divides_a_seed(operator, operands):
             return Apply.folded(dtype, operator, operands)
         return _integer(dtype, operator, operands) or Apply.folded(dtype, operator, operands)
 

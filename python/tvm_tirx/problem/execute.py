@@ -48,7 +48,8 @@ class Executor(Evaluator):
             case tirx.BufferStore():
                 place = self.place(stmt.buffer, stmt.indices, memory)
                 tensor, indices = self.element(stmt.buffer, place)
-                digits, value = digits_of_store(tensor, indices), self.value(stmt.value, memory)
+                digits = digits_of_store(tensor, indices)
+                value = self.value_as(True, stmt.value, memory)
                 self.commit(Write(tensor, indices, digits, value), memory)
             case tirx.IfThenElse():
                 condition = self.value(stmt.condition, memory)

@@ -177,7 +177,8 @@ def _forward_tiles(call: _Call) -> tuple[Tiles, int]:
         call.form.heads, call.arch, queries, keys, heads // given.k.shape[1]
     )
     items = batch * heads // chosen.group * ceil_div(queries, chosen.height)
-    return chosen, tiles.splits_for(items, ceil_div(keys, chosen.columns), chosen, call.arch)
+    work = items, ceil_div(keys, chosen.columns), batch * heads * queries * given.v.shape[3]
+    return chosen, tiles.splits_for(*work, chosen, call.arch)
 
 
 def _program(_: Target, make: Callable, form: _Form, chosen: Tiles, *options: Any) -> tirx.PrimFunc:

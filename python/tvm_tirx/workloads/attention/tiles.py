@@ -27,6 +27,7 @@ _STEP_COLUMNS = 24  # A step's rescaling and waits take as long as so many more 
 # In steps: a work item's start and end, and a second kernel. A step of few rows waits for memory,
 # and takes only a part of that time while other SMs are idle.
 _ITEM_STEPS, _JOIN_STEPS, _LONE_STEP = 1.5, 2.0, 0.6
+_JOINED_A_STEP = 16_000  # values of the result, by that second kernel on an H200
 
 
 class Heads(NamedTuple):
@@ -61,7 +62,7 @@ def widest(heads: Heads, arch: str, is_grouped: bool = False) -> Tiles:
         return Tiles(_USUAL, 64 if max(heads[:2]) < _USUAL else 32)
     rows, columns = chain_tile(heads.value_size, arch)
     if heads.is_heavy:
-        rows, columns = _USUAL, min(columns, _USUAL if heads.value_size <= 64 else 64)
+        rows, columns = _USUAL, 64
     head, value = heads.row_bytes
     staged = 4 * padded(heads.value_size) * is_grouped  # A group's results are stored at once.
     return Tiles(*_fitted(heads, arch, (rows, columns), (head + staged, head + value)))
@@ -86,14 +87,15 @@ def forward_tiles(heads: Heads, arch: str, queries: int, keys: int, group: int) 
 
 
 @lru_cache(4096)
-def splits_for(items: int, steps: int, tiles: Tiles, arch: str) -> int:
-    """How many work items share the `steps` of each of `items` tiles, to end soonest."""
+def splits_for(items: int, steps: int, values: int, tiles: Tiles, arch: str) -> int:
+    """How many share the `steps` of each of `items` tiles, whose results have so many `values`."""
+    join = _JOIN_STEPS + values / _JOINED_A_STEP
     sms, pace = machine_of(arch).sms, _LONE_STEP if tiles.rows == mma_rows(arch) else 1
 
     def time(splits: int) -> float:
         waves = ceil_div(items * splits, sms)
         busiest = max(waves * ceil_div(steps, splits) * pace, items * steps / sms)
-        return busiest + waves * _ITEM_STEPS + _JOIN_STEPS * (splits > 1)
+        return busiest + waves * _ITEM_STEPS + join * (splits > 1)
 
     return min(range(1, max(min(steps, MOST_SPLITS), 1) + 1), key=time)
 
