@@ -71,6 +71,7 @@ def _nearest(x: ir.Expr) -> ir.Expr:
 
 _FORMULAS: dict[str, Callable[..., ir.Expr]] = {
     "isnan": lambda x: tirx.reinterpret("int32", x) & 0x7FFFFFFF > 0x7F800000,
+    "fabs": tirx.abs,  # The simulator has it in float32 alone.
     "erf": _erf,
     "tanh": _tanh,
     "sin": _sine,
