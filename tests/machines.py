@@ -133,9 +133,9 @@ SIMULATOR, GPU, CPU = Simulator(), Gpu(), Cpu()
 ON_GPU = pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)
 ON_GPU_BY_FALLBACK = pytest.param(GpuByFallback(), id="gpu-fallback", marks=pytest.mark.gpu)
 on_each_machine = pytest.mark.parametrize("machine", [pytest.param(SIMULATOR, id="sim"), ON_GPU])
-_RARELY = pytest.mark.skipif(not ALL_CHECKERS, reason="runs with `./dev test --all`")
+RARELY = pytest.mark.skipif(not ALL_CHECKERS, reason="runs with `./dev test --all`")
 mostly_on_the_gpu = pytest.mark.parametrize(
-    "machine", [pytest.param(SIMULATOR, id="sim", marks=_RARELY), ON_GPU]
+    "machine", [pytest.param(SIMULATOR, id="sim", marks=RARELY), ON_GPU]
 )
 
 

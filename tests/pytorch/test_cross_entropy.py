@@ -6,7 +6,7 @@ import ml_dtypes
 import pytest
 import torch
 import torch.nn.functional as F
-from machines import SIMULATOR
+from machines import RARELY, SIMULATOR
 from relax_models import normal, on_each_device
 from torch.func import grad, hessian, jvp, vmap
 
@@ -101,6 +101,7 @@ def test_a_vocabulary_that_spans_a_cluster(shape, reduction):
     check(*inputs("cuda", *shape), reduction=reduction)
 
 
+@RARELY
 def test_each_kernel_is_right_and_race_free_in_the_simulator(monkeypatch):
     """Three of them overwrite what they read: the logits, and the two sums over chunks."""
 

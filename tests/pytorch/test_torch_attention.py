@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from machines import ALL_CHECKERS, SIMULATOR
+from machines import RARELY, SIMULATOR
 
 import tvm_tirx.torch as ops
 from tvm_tirx.target import resolve_target
@@ -17,11 +17,11 @@ from tvm_tirx.workloads.attention import tiles
 
 launches = import_module("tvm_tirx.torch.attention.launches")  # A function has its package's name.
 
-RARELY = pytest.mark.skipif(not ALL_CHECKERS, reason="runs with `./dev test --all`")
-on_each_device = pytest.mark.parametrize(
-    "device",
-    ["cpu", pytest.param("sim", marks=RARELY), pytest.param("cuda", marks=pytest.mark.gpu)],
-    indirect=True,
+ELSEWHERE = pytest.param("sim", marks=RARELY), pytest.param("cuda", marks=pytest.mark.gpu)
+on_each_device = pytest.mark.parametrize("device", ["cpu", *ELSEWHERE], indirect=True)
+# Each case builds up to seven kernels.
+mostly_on_the_gpu = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=RARELY), *ELSEWHERE], indirect=True
 )
 
 
@@ -142,19 +142,19 @@ SHAPES = {  # the sizes for `qkv`, and options
 }
 
 
-@on_each_device
+@mostly_on_the_gpu
 @pytest.mark.parametrize("name", SHAPES)
 def test_any_shape(draw, name):
     sizes, options = SHAPES[name]
     check_batched(qkv(draw, *sizes), **options)
 
 
-@on_each_device
+@mostly_on_the_gpu
 def test_float32_keeps_its_precision(draw):
     check_batched(qkv(draw, 1, 2, 1, 100, 140, dtype=torch.float32), is_causal=True)
 
 
-@on_each_device
+@mostly_on_the_gpu
 def test_latent_decode_takes_its_values_from_its_keys(draw):
     q, k, _ = qkv(draw, 1, 16, 1, 1, 300, 576)
     check_batched([q / 2, k, k[..., :512]], gradients=False)
@@ -171,7 +171,7 @@ def test_sinks(draw, sizes):
     check(ours, partial(with_sinks, defined), [*qkv(draw, *sizes), sinks])
 
 
-@on_each_device
+@mostly_on_the_gpu
 @pytest.mark.parametrize("kind", ["padding", "random", "bias", "decode"])
 def test_attn_mask(draw, kind):
     inputs = qkv(draw, 2, 4, 2, *((1, 1400) if kind == "decode" else (140, 300)))
@@ -230,13 +230,13 @@ def mods(draw):
     }
 
 
-@on_each_device
+@mostly_on_the_gpu
 @pytest.mark.parametrize("name", ["documents", "stripes and slopes", "not linear"])
 def test_mods(draw, name):
     check_batched(qkv(draw, 2, 4, 2, 290, 300), **mods(draw)[name])
 
 
-@on_each_device
+@mostly_on_the_gpu
 def test_a_mod_sees_what_it_captures_now(draw):
     inputs = qkv(draw, 1, 2, 2, 70, 70)
     for length in 70, 80:
