@@ -28,15 +28,18 @@ def is_register(buffer: tirx.Buffer) -> bool:
 
 def is_hashing(expr: ir.Expr) -> bool:
     """Whether `expr` multiplies by a large odd constant, as hashes do. It is meant to wrap."""
-    factors = (expr.a, expr.b) if isinstance(expr, tirx.Mul) else ()
-    constants = (x.value for x in factors if isinstance(x, tirx.IntImm))
+    constants = _constant_factors(expr)
     return any(value % 2 and value.bit_length() > expr.ty.dtype.bits // 2 for value in constants)
 
 
 def is_large_multiple(expr: ir.Expr) -> bool:
     """Whether `expr` multiplies by so large a constant that, in a stored value, it may wrap."""
+    return any(abs(value) > LARGEST_INDEX_FACTOR for value in _constant_factors(expr))
+
+
+def _constant_factors(expr: ir.Expr) -> list[int]:
     factors = (expr.a, expr.b) if isinstance(expr, tirx.Mul) else ()
-    return any(isinstance(x, tirx.IntImm) and abs(x.value) > LARGEST_INDEX_FACTOR for x in factors)
+    return [x.value for x in factors if isinstance(x, tirx.IntImm)]
 
 
 def addressed(body: tirx.Stmt) -> set[ir.Var]:

@@ -11,7 +11,7 @@ from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations, islice
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from ..errors import Unsupported
 from ..problem import Problem
@@ -170,13 +170,13 @@ def _has_tile_dtypes(stream: Stream) -> bool:
     return all(x.bits >= 8 and x.dtype in (*INTEGERS, *FLOATS) for x in values)
 
 
-def _is_large_product(node: Node) -> bool:
+def _is_large_product(node: Node) -> TypeGuard[Stage]:
     return isinstance(node, Stage) and is_large_product(node.value)
 
 
 def _suits_threads(node: Node, group: Group) -> bool:
     """A large product does only if tensor cores cannot sum it, and its operands are in memory."""
-    if not (isinstance(node, Stage) and is_large_product(node.value)):
+    if not _is_large_product(node):
         return True
     return is_summed_by_threads(node.value) and group.isdisjoint(stages_in(node.value))
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...workloads.attention.variant import alignment_of
 from ..kernels import check, shapes
 from ..linear import autocast
 from .mods import record
@@ -96,8 +97,7 @@ def _attend(
     sinks: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    corner = "top_left" if layout == "batched" else "bottom_right"
-    causal = is_causal if isinstance(is_causal, str) else corner if is_causal else None
+    causal = alignment_of(is_causal, "top_left" if layout == "batched" else "bottom_right")
     mods, captured = record(score_mod, mask_mod) if score_mod or mask_mod else ("", [])
     inputs = inputs if layout == "paged" else autocast(*inputs)
     learns = any(x is not None and x.requires_grad for x in (*inputs, sinks))

@@ -125,10 +125,8 @@ def attend(given: Arguments, memo: dict[Any, Any], out: Tensor, stats: Tensor) -
     if splits == 1:
         call.launch(forward, chosen, (given.keeps_stats,), *inputs, *outputs, _grouped(out, chosen))
         return
-    of_parts, parts = (
-        stats.new_empty(splits, 3, *out.shape[:3]),
-        stats.new_empty(splits, *out.shape),
-    )
+    of_parts = stats.new_empty(splits, 3, *out.shape[:3])
+    parts = stats.new_empty(splits, *out.shape)
     stacked = _grouped(parts.flatten(0, 1), chosen)
     call.launch(forward, chosen, (True, True), *inputs, of_parts, stacked)
     call.launch(join, Tiles(*chosen[:2]), (given.keeps_stats,), of_parts, parts, *outputs, out)
@@ -140,11 +138,8 @@ def differentiate(
     """Fills those of the gradients of `q`, `k` and `v` that are not None, given the outputs."""
     call = _Call(given, given.memo.setdefault("backward", {}), is_backward=True)
     (out, stats), (dq, dk, dv) = found, into
-    heads, d_out, d_lses = (
-        call.form.heads,
-        _addressable(d_out),
-        [] if d_lse is None else [compact(d_lse)],
-    )
+    heads, d_out = call.form.heads, _addressable(d_out)
+    d_lses = [] if d_lse is None else [compact(d_lse)]
     terms = stats.new_empty(*out.shape[:2], call.items(QUERIES, TERM_ROWS), 3, TERM_ROWS)
     summarised = call.k, compact(stats), d_out, _addressable(out), *d_lses, terms
     call.launch(row_terms, Tiles(TERM_ROWS, TERM_ROWS), (bool(d_lses),), *summarised)
@@ -176,7 +171,7 @@ def _forward_tiles(call: _Call) -> tuple[Tiles, int]:
     chosen = tiles.forward_tiles(
         call.form.heads, call.arch, queries, keys, heads // given.k.shape[1]
     )
-    items = batch * heads // chosen.group * ceil_div(queries, chosen.height)
+    items = batch * heads // chosen.group * call.items(QUERIES, chosen.height)
     work = items, ceil_div(keys, chosen.columns), batch * heads * queries * given.v.shape[3]
     return chosen, tiles.splits_for(*work, chosen, call.arch)
 

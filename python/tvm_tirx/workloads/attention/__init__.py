@@ -7,7 +7,7 @@ from .forward import forward
 from .sequences import Batched
 from .shape import Shape
 from .tiles import Heads, widest
-from .variant import Variant
+from .variant import Variant, alignment_of
 
 
 def attention(
@@ -30,8 +30,8 @@ def attention(
     `x` counts as `soft_cap * tanh(x / soft_cap)`. `block` is the queries and the keys of one step.
     By default it suits `target`, or else this machine's GPU, or else any.
     """
-    corner = causal if isinstance(causal, str) else "top_left" if causal else None
-    variant = Variant(head_size**-0.5 if scale is None else scale, corner, window, soft_cap)
+    scale = head_size**-0.5 if scale is None else scale
+    variant = Variant(scale, alignment_of(causal), window, soft_cap)
     heads, target = Heads(head_size, value_size or head_size, dtype), target or device_target()
     block = block or widest(heads, "sm_100a" if target is None else architecture(target))[:2]
     return forward(Shape(*heads[:3], variant, Batched(), *block))

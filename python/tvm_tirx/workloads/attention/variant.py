@@ -20,6 +20,11 @@ _HUGE = 2.0**27  # Neighbouring floats are at least 8 apart here, and their `pro
 _WIDEST_WINDOW = 2**30  # Positions can move so far and not overflow.
 
 
+def alignment_of(causal: bool | str, usual: str = "top_left") -> str | None:
+    """The corner that a user's option names. True stands for the `usual` one."""
+    return causal if isinstance(causal, str) else usual if causal else None
+
+
 @dataclass(frozen=True)
 class Place:
     """Where scores lie. Each is a scalar or a tile of int32, and they broadcast."""
