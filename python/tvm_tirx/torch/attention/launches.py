@@ -11,21 +11,21 @@ from torch import Tensor
 from tvm import tirx
 from tvm.target import Target
 
-from ... import tile
 from ...backend.cuda.hardware import TMA
-from ...planner.work import ceil_div
 from ...target import architecture
 from ...workloads.attention import steps, tiles
 from ...workloads.attention.backward import TERM_ROWS, key_gradients, query_gradient, row_terms
 from ...workloads.attention.forward import forward, join
+from ...workloads.attention.masks import Captured, with_mask
 from ...workloads.attention.sequences import KEYS, QUERIES, Batched, Packed, Paged, Pages
 from ...workloads.attention.shape import Shape
+from ...workloads.attention.sizes import Sizes
 from ...workloads.attention.tiles import WIDEST_SUM, Heads, Tiles
 from ...workloads.attention.variant import Mods, Variant
 from ..kernels import compact, dtype_of, launch, target_of
 from ..programs import for_tiles
 from .arguments import Arguments
-from .mods import Captured, captured_buffer, mods_of
+from .mods import mods_of
 
 
 class _Form(NamedTuple):
@@ -49,7 +49,7 @@ class _Form(NamedTuple):
         mods = mods_of(self.mods, self.captured, self.is_backward)
         if self.sequences[0] is Paged:  # Each sequence has a length of its own.
             mods = replace(mods, mask_axes=(True, mods.mask_axes[1]))
-        return _with_mask(mods, self.attn_mask) if self.attn_mask else mods
+        return with_mask(mods, self.attn_mask) if self.attn_mask else mods
 
 
 class _Call:
@@ -86,22 +86,17 @@ class _Call:
             arguments = *self.tables, *tensors
             self.memo[key] = launch(_program, (program, self.form, chosen, *options), *arguments)
 
-    def items(self, side: int, height: int) -> int:
-        """As `tiles` of the sequences."""
-        rows = self.given.keys if side == KEYS else self.q.shape[2]
-        if self.given.layout == "packed":
-            return rows // height + len(self.tables[0]) - 1
-        return ceil_div(rows, height)
+    @property
+    def sizes(self) -> Sizes:
+        given, (batch, heads, queries, _) = self.given, self.q.shape
+        packed = len(given.q_table) - 1 if given.layout == "packed" else None
+        return Sizes(batch, heads, given.k.shape[1], queries, given.keys, packed)
 
     def lists(self, chosen: Tiles, side: int) -> list[Tensor]:
         """The tiles that each work item visits, if a mask decides that."""
         if not (self.form.heads.is_heavy and (mods := self.form.all_mods).mask):
             return []
-        (batch, heads, queries, _), heights = self.q.shape, (chosen.height, chosen.columns)
-        by_batch, by_head = mods.mask_axes
-        outer = batch if by_batch else 1
-        items = outer, heads // chosen.group if by_head else 1, self.items(side, heights[side])
-        blocks = ceil_div(queries if side == KEYS else self.given.keys, heights[1 - side])
+        *items, blocks = self.sizes.surveyed(mods, chosen, side)
         kinds, lists = (self.q.new_empty(*items, blocks + x, dtype=torch.int32) for x in (0, 1))
         self.launch(steps.survey, chosen, (side,), _grouped(self.q, chosen), self.k, kinds)
         launch(_listing, (), kinds.flatten(0, 2), lists.flatten(0, 2))
@@ -117,7 +112,7 @@ def attend(given: Arguments, memo: dict[Any, Any], out: Tensor, stats: Tensor) -
         return
     call = _Call(given, memo)
     if "tiles" not in call.memo:
-        call.memo["tiles"] = _forward_tiles(call)
+        call.memo["tiles"] = call.sizes.divided(call.form.heads, call.form.variant, call.arch)
     chosen, splits = call.memo["tiles"]
     sinks = [] if given.sinks is None else [compact(given.sinks.float())]
     inputs = _grouped(call.q, chosen), call.k, call.v, *call.lists(chosen, QUERIES), *sinks
@@ -140,7 +135,7 @@ def differentiate(
     (out, stats), (dq, dk, dv) = found, into
     heads, d_out = call.form.heads, _addressable(d_out)
     d_lses = [] if d_lse is None else [compact(d_lse)]
-    terms = stats.new_empty(*out.shape[:2], call.items(QUERIES, TERM_ROWS), 3, TERM_ROWS)
+    terms = stats.new_empty(*out.shape[:2], call.sizes.items(QUERIES, TERM_ROWS), 3, TERM_ROWS)
     summarised = call.k, compact(stats), d_out, _addressable(out), *d_lses, terms
     call.launch(row_terms, Tiles(TERM_ROWS, TERM_ROWS), (bool(d_lses),), *summarised)
     inputs = call.q, call.k, call.v
@@ -158,51 +153,12 @@ def differentiate(
             call.launch(key_gradients, chosen, wanted, *inputs, *lists, d_out, terms, *outputs)
 
 
-def _forward_tiles(call: _Call) -> tuple[Tiles, int]:
-    """The tiles, and the work items that share the keys of each."""
-    given, (batch, heads, queries, _) = call.given, call.q.shape
-    if given.layout == "packed":  # Its lengths are unknown here, but for their means.
-        count = max(len(given.q_table) - 1, 1)
-        return tiles.forward_tiles(
-            call.form.heads, call.arch, queries // count, given.keys // count, 1
-        ), 1
-    keys = min(given.keys, queries) if given.causal == "top_left" else given.keys
-    keys = min(keys, given.window + queries) if given.window else keys
-    chosen = tiles.forward_tiles(
-        call.form.heads, call.arch, queries, keys, heads // given.k.shape[1]
-    )
-    items = batch * heads // chosen.group * call.items(QUERIES, chosen.height)
-    work = items, ceil_div(keys, chosen.columns), batch * heads * queries * given.v.shape[3]
-    return chosen, tiles.splits_for(*work, chosen, call.arch)
-
-
 def _program(_: Target, make: Callable, form: _Form, chosen: Tiles, *options: Any) -> tirx.PrimFunc:
     return make(form.shape(chosen), *options)
 
 
 def _listing(_: Target) -> tirx.PrimFunc:
     return steps.listing()
-
-
-def _with_mask(mods: Mods, form: Captured) -> Mods:
-    """The mods and then an `attn_mask`, which hides keys or else is added to the scores."""
-    mask, (dtype, is_long) = captured_buffer("attn_mask", *form), form
-
-    def value(*place: Any) -> Any:
-        *outer, key = (x if y else 0 for x, y in zip(place, is_long, strict=True))
-        return tile.load(mask, [*outer, key if is_long[-1] else tile.zeros((1, 1), "int32")])
-
-    def score(scores: Any, *place: Any) -> Any:
-        return (mods.score(scores, *place) if mods.score else scores) + value(*place)
-
-    def sees(*place: Any) -> Any:
-        return mods.mask(*place) & (value(*place) != 0) if mods.mask else value(*place) != 0
-
-    both = replace(mods, captured=(*mods.captured, mask))
-    if dtype != "uint8":
-        return replace(both, score=score)
-    by_batch, by_head = mods.mask_axes if mods.mask else (False, False)
-    return replace(both, mask=sees, mask_axes=(by_batch or is_long[0], by_head or is_long[1]))
 
 
 def _captured_form(x: Tensor) -> Captured:

@@ -25,12 +25,12 @@ from ...ir.scalars import MOST_COPIED_NODES
 from ...tile import Tile
 from ...tile.storage import stored
 from ...tile.values import converted, mapped
+from ...workloads.attention.masks import Captured, captured_buffer
 from ...workloads.attention.variant import Mods
 from ..derivatives import has_tangent, needs_gradient
 from ..importing import to_relax
 from ..kernels import check
 
-type Captured = tuple[str, tuple[bool, ...]]  # a dtype, and whether each axis is longer than 1
 type Element = Callable[[Sequence[ir.Expr]], ir.Expr]
 
 _ARGUMENTS = {"score": torch.float32} | dict.fromkeys(("b", "h", "query", "key"), torch.int32)
@@ -112,11 +112,6 @@ def mods_of(text: str, forms: tuple[Captured, ...], has_slope: bool) -> Mods:
         (_feeds(batch, mask), _feeds(head, mask)),
         buffers,
     )
-
-
-def captured_buffer(name: str, dtype: str, is_long: tuple[bool, ...]) -> tirx.Buffer:
-    sizes = [tirx.Var(f"{name}_size{i}", "int32") if x else 1 for i, x in enumerate(is_long)]
-    return tirx.decl_buffer(sizes, dtype, name)
 
 
 def _feeds(source: fx.Node, result: Any) -> bool:

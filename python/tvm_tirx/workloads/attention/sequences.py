@@ -36,6 +36,14 @@ def size(name: str) -> tirx.Var:
     return tirx.Var(name, "int32")
 
 
+def tile_count(rows: Any, height: int, packed: Any = None) -> Any:
+    """The tiles of so many `rows`, which may hold that many `packed` sequences.
+
+    Each of those has a spare tile, so that it may start one of its own.
+    """
+    return (rows + (height - 1)) // height if packed is None else rows // height + packed
+
+
 class Batched:
     """Tensors are (batch, heads, length, head size). If `strided`, only their last stride is 1."""
 
@@ -51,7 +59,7 @@ class Batched:
 
     def tiles(self, side: int, height: int) -> ir.Expr:
         """The work items along one side, for each batch and head. Each has `height` rows."""
-        return tirx.ceildiv(self.rows[side], height)
+        return tile_count(self.rows[side], height)
 
     def span(self, batch: ir.Expr, item: ir.Expr, side: int, height: int) -> Span:
         return Span(batch, item, (0, 0), self.rows)
@@ -83,8 +91,7 @@ class Packed(Batched):
         self.tables = tuple(tirx.decl_buffer(cuts, "int32", f"cu_seqlens_{x}") for x in "qk")
 
     def tiles(self, side: int, height: int) -> ir.Expr:
-        """Each sequence has a spare one, so that it may start a tile of its own."""
-        return self.rows[side] // height + self.tables[side].shape[0] - 1
+        return tile_count(self.rows[side], height, self.tables[side].shape[0] - 1)
 
     def span(self, batch: ir.Expr, item: ir.Expr, side: int, height: int) -> Span:
         sequence = _owner(self.tables[side], item, height)
