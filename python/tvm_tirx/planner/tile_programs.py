@@ -232,8 +232,11 @@ class _LegalForm:
         for dot in self.dots:
             if "m" in self._axes_of(load := loads[dot.b]) or load.tensor in self.mapped:
                 return f"{dot.b.name} to be loaded alike for both rows of tiles"
-            if dot.side_inputs or not is_matrix(load):
-                return f"{dot.b.name} to be a plain matrix"
+            is_turned = any(
+                x.b.same_as(dot.b) and x.transpose_b != dot.transpose_b for x in self.dots
+            )
+            if dot.side_inputs or is_turned or not is_matrix(load):
+                return f"{dot.b.name} to be a plain matrix, which dots take one way round"
             form = (str(dot.a.dtype), str(dot.b.dtype)), (dot.transpose_a, not dot.transpose_b)
             scheme, width = MmaScheme(str(dot.result.dtype)), shape(dot.result)[1]
             if refusal := mma_verdict(self.arch, scheme, *form, width, 2)[1]:

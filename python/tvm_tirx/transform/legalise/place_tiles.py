@@ -204,8 +204,8 @@ class _TileHomes:
     def _for_dot(self, dot: Dot, name: str, copies: list[Code]) -> tirx.Buffer:
         tile = getattr(dot, name)
         reader = name, getattr(dot, f"transpose_{name}", None)
-        if self._is_loaded(tile):
-            return self._twin(tile, reader, "shared")
+        if self._is_loaded(tile):  # 16 bits lie alike whichever way round a dot takes them.
+            return self._twin(tile, name if tile.dtype.bits == 16 else reader, "shared")
         packs = reader == ("a", False) and tile.dtype.bits == 16 and not dot.side_inputs
         writer, *others = self.uses.writers[tile]
         if isinstance(writer, Elementwise) and not others:

@@ -42,10 +42,10 @@ class TensorCores(ABC):
     def shared_a(self, op: Dot, first_row: ir.Expr, step: ir.Expr | int) -> ir.Expr:
         """The descriptor of A, from `first_row`, for one step along K."""
         depth = self.depth(op) // (1 if op.positions is None else 2)
-        return self._operand(op.a, first_row, step * depth)
+        return self._operand(op.a, op.transpose_a, first_row, step * depth)
 
     def shared_b(self, op: Dot, step: ir.Expr | int) -> ir.Expr:
-        return self._operand(op.b, 0, op.first_k + step * self.depth(op))
+        return self._operand(op.b, not op.transpose_b, 0, op.first_k + step * self.depth(op))
 
     def dot(self, op: Dot) -> Code:
         """Issue a dot's MMAs, skipping the last steps along K when they hold only zeros."""
@@ -55,11 +55,16 @@ class TensorCores(ABC):
             return self.issue(op, every)
         return when(op.short, self.issue(op, needed), self.issue(op, every))
 
-    def _operand(self, tile: tirx.Buffer, first: ir.Expr | int, k: ir.Expr | int) -> ir.Expr:
+    def _operand(
+        self, tile: tirx.Buffer, mn_major: bool, first: ir.Expr | int, k: ir.Expr | int
+    ) -> ir.Expr:
         layout = SharedLayout.of(self.kernel.allocations[tile])
-        assert layout.atom is not None
-        within = layout.offset(k, first) if layout.atom.mn_major else layout.offset(first, k)
-        return self.matrix(tile, layout.atom, within)
+        atom = layout.atom
+        assert atom is not None
+        if atom.mn_major != mn_major:  # Another dot takes it the other way round.
+            atom = hardware.choose_atom(str(tile.dtype), atom.span_bytes, mn_major)
+        within = layout.offset(k, first) if mn_major else layout.offset(first, k)
+        return self.matrix(tile, atom, within)
 
     def matrix(self, tile: tirx.Buffer, atom: hardware.SmemLayoutAtom, within: ir.Expr) -> ir.Expr:
         """The 64-bit matrix descriptor for the data `within` bytes into `tile`'s held slot."""
