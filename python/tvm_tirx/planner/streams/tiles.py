@@ -19,6 +19,7 @@ from .shape import StreamShape, step_along
 
 # In elements: the least and the usual tile, a step along a long row, and a row that is read once.
 _LEAST, _USUAL, _STEP, _MOST_READ_ONCE = 256, 2048, 4096, 8192
+_PRODUCT = 8192  # Each value that a thread loads for a product should serve several of its sums.
 _USUAL_THREADS, _PART_THREADS = 256, 128
 _SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
 _EVEN_TILES = 16  # of which a partial last one wastes little
@@ -72,7 +73,8 @@ def _block(shape: StreamShape, main: Loop | None) -> tuple[int, int, int]:
     rows, length = count_of(shape.outer), shape.length(main) if main else 1
     # A small problem has small tiles, so that each SM gets some.
     share = next_power_of_2(rows * length // (_CTAS * shape.sms) + 1)
-    elements = min(max(share, _LEAST), _USUAL // 2 if shape.has_scattered_taps else _USUAL)
+    usual = _PRODUCT if shape.has_products else _USUAL
+    elements = min(max(share, _LEAST), _USUAL // 2 if shape.has_scattered_taps else usual)
     step = _USUAL if shape.is_divided else _STEP
     if shape.is_turned and shape.stream.bound:
         height = _turned_height(shape)
@@ -83,7 +85,8 @@ def _block(shape: StreamShape, main: Loop | None) -> tuple[int, int, int]:
         most = _longest_row(shape)
         return _fitting(elements, length) if shape.is_within(main, most) else 1, most, step
     height = max(min(rows, _FEW_ROWS, elements // _LEAST), _fitting(elements, length))
-    height = _SQUARE // 2 if shape.has_products else height
+    if shape.has_products:
+        height = _SQUARE if elements > _USUAL else _SQUARE // 2
     step = max(elements // next_power_of_2(height + 1) * 2, 1)
     most = max(step, length if height * length <= elements else 0)
     may_be_short = not main or (main.extent.constant is None and rows > 1)

@@ -232,7 +232,7 @@ def _access_time(layout: BlockedLayout, run: TensorRun, width: int) -> float:
     """L1 takes a warp's access a line at a time, and a part of a line takes nearly as long."""
     values = layout.along(run.axes).values
     if run.along is None:
-        return values * _LINE * (WARP_THREADS if run.axes else 1)
+        return values * _LINE * prod(layout.axes[axis].lanes for axis in run.axes)
     spread = layout.axes[run.along]
     width, adjoining = gcd(width, spread.vector), _adjoining(spread)
     pieces = WARP_THREADS * spread.vector / adjoining
