@@ -17,8 +17,11 @@ def log_sum_exp(x):
     return row_max + tile.log(tile.sum(tile.exp(x - row_max[:, None]), 1))
 
 
-def linear_cross_entropy(M, N, K, dtype):
-    block = 256 if M * N > 2**21 else 128  # so that a small problem has enough work items
+def linear_cross_entropy(M, N, K, dtype, sms=132):
+    def loaded_by_an_sm(block):
+        return math.ceil(math.ceil(M / 128) * math.ceil(N / block) / sms) * (128 + block)
+
+    block = min((256, 192, 128, 64), key=loaded_by_an_sm)
     parts = -(-N // block)
     rows = max(512 // parts, 1)
 
