@@ -85,7 +85,7 @@ def defined(q, k, v, is_causal=False, scale=None, *, first_batch=0, **options):
     probs = (scores - top).exp()
     total = probs.sum(3, keepdim=True)
     lse = (top + total.clamp(min=1e-300).log()).where(total > 0, -math.inf)
-    return probs[..., :-1] / total.clamp(min=1e-300) @ v, lse[..., 0]
+    return probs[..., :-1] * options.get("factors", 1) / total.clamp(min=1e-300) @ v, lse[..., 0]
 
 
 def assert_close(actual, exact):
@@ -189,6 +189,27 @@ def test_attn_mask(draw, kind):
 def test_a_mask_for_the_first_token(draw, device):
     mask = torch.tensor([True, False], device=device).view(2, 1, 1, 1)
     check_batched(qkv(draw, 2, 2, 2, 1, 1), False, attn_mask=mask)
+
+
+@mostly_on_the_gpu
+def test_dropout_drops_at_random_and_the_same_in_every_kernel(draw, device):
+    def attend(*inputs, seed=1, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            return ops.attention(*inputs, dropout_p=0.25, return_lse=True, **options)
+
+    def survivors(seed):
+        """Equal scores and an identity for the values show them."""
+        identity = torch.eye(64, device=device).to(v.dtype).expand_as(v).contiguous()
+        return (attend(q * 0, k, identity, seed=seed)[0] > 0).double()
+
+    q, k, v = inputs = qkv(draw, 2, 4, 2, 150, 64)
+    kept = survivors(1)
+    noise = (kept - 0.75) / math.sqrt(0.75 * 0.25)
+    neighbours = [noise.roll(1, axis) for axis in range(4)]
+    for other in 1, *neighbours, (survivors(2) - 0.75) / math.sqrt(0.75 * 0.25):
+        assert abs((noise * other).mean()) < 5 / math.sqrt(noise.numel() / 2)
+    check(attend, partial(defined, factors=kept / 0.75), inputs)
 
 
 @pytest.mark.parametrize("device", ["cpu"])

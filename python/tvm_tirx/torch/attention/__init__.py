@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...workloads.attention.dropout import SEED_WORDS
 from ...workloads.attention.variant import alignment_of
 from ..kernels import check, shapes
 from ..linear import autocast
@@ -35,6 +36,7 @@ def attention(
         soft_cap: A scaled score `x` counts as `soft_cap * tanh(x / soft_cap)`.
         score_mod, mask_mod: Functions as FlexAttention takes them.
         sinks: One more score for each head, whose value is zero.
+        dropout_p: The share of the probabilities that become zero. The rest grow to make up.
         return_lse: Also return the logarithm of each query's sum, in float32.
     """
     return _attend("batched", (q, k, v), (attn_mask, None, None), is_causal, scale, **options)
@@ -95,6 +97,7 @@ def _attend(
     score_mod: Mod | None = None,
     mask_mod: Mod | None = None,
     sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
     return_lse: bool = False,
 ) -> Any:
     causal = alignment_of(is_causal, "top_left" if layout == "batched" else "bottom_right")
@@ -102,6 +105,11 @@ def _attend(
     inputs = inputs if layout == "paged" else autocast(*inputs)
     learns = any(x is not None and x.requires_grad for x in (*inputs, sinks))
     keeps = return_lse or (learns and torch.is_grad_enabled())
-    options = layout, causal, window, scale, soft_cap, mods, keeps
-    out, stats = ATTENTION(*inputs, sinks, *tables, captured, *options)
+    seed = _new_seed(inputs[0].device) if dropout_p else None
+    options = layout, causal, window, scale, soft_cap, dropout_p, mods, keeps
+    out, stats = ATTENTION(*inputs, sinks, *tables, seed, captured, *options)
     return (out, stats[0]) if return_lse else out
+
+
+def _new_seed(device: torch.device) -> Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, (SEED_WORDS,), dtype=torch.int32, device=device)

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...workloads.attention.dropout import Dropout
 from ...workloads.attention.tiles import WIDEST_SUM
 from ...workloads.attention.variant import Variant
 from ..kernels import FP8, HALVES, check, check_alike, form_of, memo_for, shapes
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? attn_mask, Tensor? q_table, "
-    "Tensor? k_table, Tensor[] captured, str layout, str? causal, int? window, float? scale, "
-    "float? soft_cap, str mods, bool keeps_stats"
+    "Tensor? k_table, Tensor? seed, Tensor[] captured, str layout, str? causal, int? window, "
+    "float? scale, float? soft_cap, float dropout_p, str mods, bool keeps_stats"
 )
 WIDEST_HEAD = 576
 _DTYPES = *HALVES, torch.float32
@@ -31,12 +32,14 @@ class Arguments(NamedTuple):
     attn_mask: Tensor | None
     q_table: Any
     k_table: Any
+    seed: Tensor | None
     captured: list[Tensor]
     layout: str
     causal: str | None
     window: int | None
     scale: float | None
     soft_cap: float | None
+    dropout_p: float
     mods: str
     keeps_stats: bool
 
@@ -44,7 +47,8 @@ class Arguments(NamedTuple):
     def variant(self) -> Variant:
         """But for its mods."""
         scale = int(self.q.shape[3]) ** -0.5 if self.scale is None else self.scale
-        return Variant(scale, self.causal, self.window, self.soft_cap, self.sinks is not None)
+        options = self.causal, self.window, self.soft_cap, self.sinks is not None
+        return Variant(scale, *options, dropout=Dropout(self.dropout_p) if self.dropout_p else None)
 
     @property
     def keys(self) -> int:
@@ -58,7 +62,7 @@ class Arguments(NamedTuple):
 
     @property
     def memo(self) -> dict[Any, Any]:
-        return memo_for(*map(form_of, (*self[:7], *self.captured)), *self[8:])
+        return memo_for(*map(form_of, (*self[:8], *self.captured)), *self[9:])
 
     def check(self) -> None:
         q, k, v, sinks, mask, *tables = self[:7]

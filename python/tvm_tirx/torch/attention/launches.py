@@ -60,6 +60,7 @@ class _Call:
         captured = [compact(x.to(device)) for x in given.captured]
         masks = [] if given.attn_mask is None else [_unexpanded(given.attn_mask)]
         self.tables = [compact(x.int()) for x in given[5:7] if x is not None] + captured + masks
+        self.tables += [] if given.seed is None else [compact(given.seed)]
         inputs = given[:3] if memo.get("as they are") else tuple(map(_addressable, given[:3]))
         self.q, self.k, self.v = inputs
         if given.layout == "paged":
@@ -69,7 +70,9 @@ class _Call:
             if given.layout == "paged":
                 counts = given.q.shape[1], given.k.shape[1]
                 sequences = Paged, given.k.shape[2], counts, of_keys, of_values
-            is_heavy = bool(given.mods or masks or given.k.dtype != given.q.dtype)
+            is_heavy = bool(
+                given.mods or masks or given.dropout_p or given.k.dtype != given.q.dtype
+            )
             sizes = given.q.shape[3], given.v.shape[3]
             heads = Heads(*sizes, dtype_of(given.q), is_heavy)
             forms = tuple(map(_captured_form, captured)), _captured_form(*masks) if masks else None
@@ -124,7 +127,8 @@ def attend(given: Arguments, memo: dict[Any, Any], out: Tensor, stats: Tensor) -
     parts = stats.new_empty(splits, *out.shape)
     stacked = _grouped(parts.flatten(0, 1), chosen)
     call.launch(forward, chosen, (True, True), *inputs, of_parts, stacked)
-    call.launch(join, Tiles(*chosen[:2]), (given.keeps_stats,), of_parts, parts, *outputs, out)
+    options = given.keeps_stats, tiles.most_splits(splits)
+    call.launch(join, Tiles(*chosen[:2]), options, of_parts, parts, *outputs, out)
 
 
 def differentiate(

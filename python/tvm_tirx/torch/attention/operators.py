@@ -109,7 +109,7 @@ ATTENTION = define(
     f"attention({SCHEMA}) -> (Tensor, Tensor)",
     _run,
     _fake,
-    Derivatives(_gradients, partial(refuse_tangents, "attention"), slice(7), _keeping),
+    Derivatives(_gradients, partial(refuse_tangents, "attention"), slice(8), _keeping),
 )
 GRADIENTS = define(
     f"attention_gradients({SCHEMA}, Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, "

@@ -68,17 +68,18 @@ def query_gradient(shape: Shape) -> tirx.PrimFunc:
         delta = tile.load(terms, _term(shape, span, b, head, m, _DELTA), (shape.rows,))[:, None]
         total = tile.zeros((shape.rows, shape.widths[0]), "float32")
         for step in range(steps.first, steps.end):
-            n = steps.block(step)
+            entry = steps.entry(step)
+            n = steps.block(entry)
             key = keys(n)
             value = values(n)
             place = T.meta_var(place_of(shape, span, head, m, n))
             dots = tile.dot(query, key.T)
             d_probs = tile.dot(d_result, value.T)
             scores = variant.scores(dots, place)
-            if steps.is_cut(step):
+            if steps.is_cut(entry):
                 scores = tile.where(sees(shape, span, place, n), scores, -math.inf)
             probs = tile.exp2((scores - largest) * variant.to_base_two - log_sum)
-            d_dots = variant.d_dots(probs, d_probs - delta, dots, place)
+            d_dots = variant.d_dots(probs, d_probs, delta, dots, place)
             total = tile.dot(d_dots.astype(shape.dtype), key, total)
         shape.store(dq, b, head, span, QUERIES, total * variant.scale)
 
@@ -109,7 +110,8 @@ def key_gradients(shape: Shape, of_keys: bool, of_values: bool) -> tirx.PrimFunc
             queries = T.meta_var(shape.loader(q, b, head, span, QUERIES))
             d_results = T.meta_var(shape.loader(d_out, b, head, span, QUERIES))
             for step in range(steps.first, steps.end):
-                m = steps.block(step)
+                entry = steps.entry(step)
+                m = steps.block(entry)
                 query = queries(m)
                 d_result = d_results(m)
                 # The hint has TMA load them ahead. Threads would hold them through the dots.
@@ -120,19 +122,20 @@ def key_gradients(shape: Shape, of_keys: bool, of_values: bool) -> tirx.PrimFunc
                 if of_keys:
                     d_probs = tile.dot(value, d_result.T)
                 scores = variant.scores(dots, place)
-                if steps.is_cut(step):
+                if steps.is_cut(entry):
                     seen = sees(shape, span, place, n) & (place.query < span.lengths[QUERIES])
                     scores = tile.where(seen, scores, -math.inf)
                 probs = tile.exp2((scores - own[_LARGEST]) * variant.to_base_two - own[_LOG_SUM])
                 if of_values:
-                    d_value = tile.dot(probs.astype(shape.dtype), d_result, d_value)
+                    weights = variant.survivors(probs, place).astype(shape.dtype)
+                    d_value = tile.dot(weights, d_result, d_value)
                 if of_keys:
-                    d_dots = variant.d_dots(probs, d_probs - own[_DELTA], dots, place)
+                    d_dots = variant.d_dots(probs, d_probs, own[_DELTA], dots, place)
                     d_key = tile.dot(d_dots.astype(shape.dtype), query, d_key)
         if of_keys:
             shape.store(dk, b, item.head, span, KEYS, d_key * variant.scale)
         if of_values:
-            shape.store(dv, b, item.head, span, KEYS, d_value)
+            shape.store(dv, b, item.head, span, KEYS, d_value * variant.gain)
 
     tensors = q, k, v, *lists, d_out, terms, *[dk] * of_keys, *[dv] * of_values
     return shape.program(differentiate, KEYS, tensors)

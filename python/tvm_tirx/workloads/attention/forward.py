@@ -15,7 +15,7 @@ from .steps import lists_of, place_of, sees, steps_of
 from .variant import LOWEST, Variant
 
 MOST_SPLITS = 128
-_JOINED_AT_ONCE = 16
+_JOINED_AT_ONCE = 2048  # values
 
 
 def forward(shape: Shape, keeps_stats: bool = False, is_split: bool = False) -> tirx.PrimFunc:
@@ -42,9 +42,8 @@ def forward(shape: Shape, keeps_stats: bool = False, is_split: bool = False) -> 
     def store(item: Item, span: Span, total: Any, row_max: Tile, row_sum: Tile) -> None:
         part, found = [item.split] * is_split, _stats(variant, row_max, row_sum)
         batch = item.split * q.shape[0] + item.batch if is_split else item.batch
-        shape.store(
-            out, batch, item.head, span, QUERIES, total * stored(found[INVERSE_SUM])[:, None]
-        )
+        factor = stored(found[INVERSE_SUM] * variant.gain)
+        shape.store(out, batch, item.head, span, QUERIES, total * factor[:, None])
         for plane, x in found.items() if keeps_stats or is_split else ():
             at = [*part, plane, item.batch, item.head]
             shape.copy_column(tile.store, stats, at, span, x[:, None])
@@ -63,57 +62,58 @@ def forward(shape: Shape, keeps_stats: bool = False, is_split: bool = False) -> 
             row_sum = tile.exp2(sink * variant.factor(row_max) - row_max)
         total = tile.zeros((shape.rows, shape.widths[1]), "float32")
         for step in range(steps.first, steps.end):
-            n = steps.block(step)
+            entry = steps.entry(step)
+            n = steps.block(entry)
             key = keys(n)
             value = values(n)
             place = T.meta_var(place_of(shape, span, item.head, span.block, n))
             scores = variant.scores(tile.dot(query, key.T), place)
-            if steps.is_cut(step):
+            if steps.is_cut(entry):
                 scores = tile.where(sees(shape, span, place, n), scores, -math.inf)
             new_max = tile.maximum(row_max, variant.exponent(tile.max(scores, 1)))
             probs = tile.exp2(scores * variant.factor(new_max)[:, None] - new_max[:, None])
             correction = tile.exp2(row_max - new_max)
             row_max = new_max
             row_sum = row_sum * correction + tile.sum(probs, 1)
-            total = tile.dot(probs.astype(shape.dtype), value, total * correction[:, None])
+            weights = variant.survivors(probs, place).astype(shape.dtype)
+            total = tile.dot(weights, value, total * correction[:, None])
         store(item, span, total, row_max, row_sum)
 
     optional = [sinks] * variant.has_sinks + [stats] * (keeps_stats or is_split)
     return shape.program(attend, QUERIES, [q, k, v, *lists, *optional, out], *splits)
 
 
-def join(shape: Shape, keeps_stats: bool) -> tirx.PrimFunc:
-    """Adds up the parts of a `forward` that is split, in a fixed order."""
-    splits, columns = size("splits"), shape.value_size
-    stats, out = shape.by_query("stats", 3), shape.tensor("out", QUERIES, columns)
+def join(shape: Shape, keeps_stats: bool, most_splits: int = MOST_SPLITS) -> tirx.PrimFunc:
+    """Adds up the parts of a `forward` that is split, in a fixed order.
+
+    No load waits for another, so a work item takes one trip to memory.
+    """
+    splits, width = size("splits"), min(shape.value_size, _JOINED_AT_ONCE // most_splits)
+    stats, out = shape.by_query("stats", 3), shape.tensor("out", QUERIES, shape.value_size)
     of_parts = shape.by_query("of_parts", splits, 3)
     parts = tirx.decl_buffer((splits, *out.shape), "float32", "parts")
 
-    def sums(split: Tile, at: list[Any], row_max: Tile) -> Tile:
-        """Those of some parts, relative to the whole row's maximum. Beyond the last they are 0."""
-        own, inverse = (tile.load(of_parts, [split, x, *at]) for x in (ROW_MAX, INVERSE_SUM))
-        return tile.where(inverse == 0, 0.0, tile.exp2(own - row_max) / inverse)
-
-    def store(at: list[Any], total: Any, row_max: Tile, row_sum: Tile) -> None:
-        found = _stats(shape.variant, row_max, row_sum)
-        tile.store(out, [*at, 0], total * found[INVERSE_SUM])
+    def add_up(at: list[Any], first: Any) -> None:
+        split = tile.arange(most_splits)[:, None]
+        part = tile.load(parts, [0, *at, first], (most_splits, 1, 1, 1, width))
+        own = tile.load(of_parts, [split, ROW_MAX, *at], other=LOWEST)
+        inverse = tile.load(of_parts, [split, INVERSE_SUM, *at])
+        row_max = stored(tile.max(own))
+        sums = stored(tile.where(inverse == 0, 0.0, tile.exp2(own - row_max) / inverse))
+        found = _stats(shape.variant, row_max, stored(tile.sum(sums)))
+        total = tile.sum(part.reshape(most_splits, width) * sums, 0)
+        tile.store(out, [*at, first], total * found[INVERSE_SUM])
         for plane, x in found.items() if keeps_stats else ():
-            tile.store(stats, [plane, *at], x)
+            tile.store(stats, [plane, *at], x, mask=first == 0)
 
     @T.prim_func(check_well_formed=False)
     def main() -> None:
+        assert splits <= most_splits, "There are more parts than the kernel joins."
         for b in T.parallel(out.shape[0]):
             for head in T.parallel(out.shape[1]):
                 for i in T.parallel(out.shape[2]):
-                    every = tile.arange(MOST_SPLITS)
-                    at = T.meta_var([b, head, i])
-                    row_max = tile.max(tile.load(of_parts, [every, ROW_MAX, *at], other=LOWEST))
-                    total = tile.zeros((_JOINED_AT_ONCE, columns), "float32")
-                    for first in range(0, splits, _JOINED_AT_ONCE):
-                        split = T.meta_var(first + tile.arange(_JOINED_AT_ONCE)[:, None])
-                        part = tile.load(parts, [split, *at, tile.arange(columns)])
-                        total += part * sums(split, at, row_max)
-                    store(at, tile.sum(total, 0), row_max, tile.sum(sums(every, at, row_max)))
+                    for block in T.parallel(T.ceildiv(shape.value_size, width)):
+                        add_up([b, head, i], block * width)
 
     return function(main, [*shape.tables, of_parts, parts, *[stats] * keeps_stats, out])
 

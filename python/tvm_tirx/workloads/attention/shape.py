@@ -59,7 +59,8 @@ class Shape:
     @property
     def tables(self) -> tuple[tirx.Buffer, ...]:
         """What each program takes ahead of its own tensors."""
-        return *self.sequences.tables, *self.variant.mods.captured
+        seeds = [self.variant.dropout.seed] if self.variant.dropout else []
+        return *self.sequences.tables, *self.variant.mods.captured, *seeds
 
     @property
     def heads(self) -> Any:

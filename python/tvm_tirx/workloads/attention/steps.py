@@ -21,10 +21,11 @@ _LISTED_AT_ONCE = 128
 
 
 class Steps(NamedTuple):
-    """From `first` up to `end`, each step has a `block` of the other side, which may be cut."""
+    """From `first` up to `end`, each step's `entry` names a `block`, which may be cut."""
 
     first: Any
     end: Any
+    entry: Callable[[ir.Expr], ir.Expr]
     block: Callable[[ir.Expr], ir.Expr]
     is_cut: Callable[[ir.Expr], ir.Expr]
 
@@ -33,12 +34,8 @@ class Steps(NamedTuple):
         if splits is None:
             return self
         first = self.first + split
-        return Steps(
-            0,
-            tirx.ceildiv(self.end - first, splits),
-            lambda step: self.block(first + step * splits),
-            lambda step: self.is_cut(first + step * splits),
-        )
+        end = tirx.ceildiv(self.end - first, splits)
+        return self._replace(first=0, end=end, entry=lambda step: self.entry(first + step * splits))
 
 
 def lists_of(shape: Shape) -> tuple[tirx.Buffer, ...]:
@@ -56,8 +53,9 @@ def steps_of(shape: Shape, lists: Any, item: Item, span: Span, side: int) -> Ste
         return Steps(
             0,
             listed[*at, 0],
-            lambda step: listed[*at, step + 1] >> 1,
-            lambda step: listed[*at, step + 1] & 1 == 1,
+            lambda step: listed[*at, step + 1],
+            lambda entry: entry >> 1,
+            lambda entry: entry & 1 == 1,
         )
     band, own, other = shape.band(span), shape.positions(span.block, side), 1 - side
     first, end = band.keys_of(*own) if side == QUERIES else band.queries_of(*own)
@@ -69,7 +67,7 @@ def steps_of(shape: Shape, lists: Any, item: Item, span: Span, side: int) -> Ste
         return tirx.any(band.cuts(others, own), others[1] > band.queries)
 
     height = shape.height(other)
-    return Steps(first // height, tirx.ceildiv(end, height), lambda step: step, is_cut)
+    return Steps(first // height, tirx.ceildiv(end, height), lambda x: x, lambda x: x, is_cut)
 
 
 def place_of(shape: Shape, span: Span, head: Any, query_block: Any, key_block: Any) -> Place:

@@ -100,19 +100,22 @@ def splits_for(items: int, steps: int, values: int, tiles: Tiles, arch: str) -> 
     return min(range(1, max(min(steps, MOST_SPLITS), 1) + 1), key=time)
 
 
+def most_splits(splits: int) -> int:
+    """Those of the `join` that serves so many. A few kernels serve all."""
+    return next(x for x in (4, 16, 64, MOST_SPLITS) if x >= splits)
+
+
 def query_gradient_tiles(heads: Heads, arch: str) -> Tiles:
     (head, value), size = heads.row_bytes, max(heads[:2])
     columns = 32 if size > _USUAL else 64 if size > 64 else _USUAL
     columns = min(columns, 64) if heads.is_heavy or has_tensor_memory(arch) else columns
-    return Tiles(*_fitted(heads, arch, (_USUAL, columns), (head + value, 2 * head + value)))
+    return Tiles(*_fitted(heads, arch, (_USUAL, columns), (head + value, head + value)))
 
 
 def key_gradient_tiles(heads: Heads, arch: str) -> Tiles:
     (head, value), size = heads.row_bytes, max(heads[:2])
     rows = 32 if size > _USUAL or (heads.is_heavy and size > 64) else 64
-    # A tile that dots take both ways round is loaded twice.
-    step = 2 * (head + value) if holds_both_gradients(heads) else head + value + max(head, value)
-    return Tiles(*_fitted(heads, arch, (_USUAL, rows), (head + value, step))[::-1])
+    return Tiles(*_fitted(heads, arch, (_USUAL, rows), (head + value, head + value))[::-1])
 
 
 def holds_both_gradients(heads: Heads) -> bool:

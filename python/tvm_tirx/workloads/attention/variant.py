@@ -12,6 +12,7 @@ from tvm import ir, tirx
 
 from ... import tile
 from ...tile import Tile
+from .dropout import Dropout
 
 ALIGNMENTS = "top_left", "bottom_right"
 LOWEST = float(np.finfo("float32").min)  # A row of minus infinity must not subtract that.
@@ -77,6 +78,7 @@ class Variant:
     soft_cap: float | None = None
     has_sinks: bool = False
     mods: Mods = Mods()
+    dropout: Dropout | None = None
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.scale):
@@ -108,9 +110,18 @@ class Variant:
         scores = self._scaled(dots)
         return self.mods.score(scores, *place) if self.mods.score else scores
 
-    def d_dots(self, probs: Any, spread: Tile, dots: Tile, place: Place) -> Tile:
-        """The gradient of the dots over `scale`, given those of `probs` less their mean."""
-        gradient = probs * spread
+    @property
+    def gain(self) -> float:
+        """What `survivors` leaves to the end."""
+        return self.dropout.gain if self.dropout else 1.0
+
+    def survivors(self, x: Tile, place: Place) -> Any:
+        return self.dropout.survivors(x, *place) if self.dropout else x
+
+    def d_dots(self, probs: Any, d_probs: Tile, delta: Tile, dots: Tile, place: Place) -> Tile:
+        """The gradient of the dots over `scale`, given those of the survivors and their mean."""
+        d_all = self.survivors(d_probs, place) * self.gain if self.dropout else d_probs
+        gradient = probs * (d_all - delta)
         if self.soft_cap:
             capped = self._capped(dots)
             gradient *= 1 - capped * capped
