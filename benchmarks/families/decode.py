@@ -10,8 +10,9 @@ from .prefill import TOLERANCE, attention_case, by_heads, inputs_of
 
 
 def _draw(draw):
-    heads = draw.size(1, 32), draw.size(2, 8), draw.choice([1, 4, 8])
-    return *heads, draw.size(1, 4), draw.size(512, 16384), draw.choice([64, 128])
+    batch, *heads = draw.size(1, 256), draw.size(2, 8), draw.choice([1, 4, 8])
+    keys = draw.size(512, min(2**18 // batch, 32768))
+    return batch, *heads, draw.size(1, 8), keys, draw.choice([64, 128])
 
 
 @kind((1, 8, 4, 1, 16384, 128), (32, 8, 4, 1, 2048, 128), draw=_draw)

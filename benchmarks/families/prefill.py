@@ -20,6 +20,7 @@ _BACKENDS = {
     "efficient attention": SDPBackend.EFFICIENT_ATTENTION,
 }
 TOLERANCE = 2**-5  # The probabilities are rounded to bfloat16.
+_ROUNDINGS = 8  # on the way from an input to a gradient
 
 
 def _causal(b, h, i, j):
@@ -83,9 +84,9 @@ def attention_case(batch, key_heads, group, queries, keys, head_size, causal):
 
 
 def _draw(draw):
-    heads = draw.size(1, 8), draw.size(2, 8), draw.choice([1, 4])
-    head_size = draw.choice([64, 64, 72, 96, 128, 128, 128, 256])
-    return *heads, draw.size(128, 4096), head_size, draw.choice([0, 1])
+    length, head_size = draw.size(128, 16384), draw.choice([64, 128, draw.size(40, 256, 8)])
+    heads = draw.size(1, max(8192 // length, 1)), draw.size(2, 8), draw.choice([1, 4])
+    return *heads, length, head_size, draw.choice([0, 1])
 
 
 @kind(
@@ -103,7 +104,8 @@ def attention(batch, key_heads, group, length, head_size, causal):
 def backward(batch, key_heads, group, length, head_size, causal):
     """Forward and backward."""
     inputs = inputs_of(batch, key_heads, group, length, length, head_size)
-    ours = {"operators": eager(partial(step, partial(ops.attention, is_causal=bool(causal))), 8)}
+    attend = partial(ops.attention, is_causal=bool(causal))
+    ours = {"operators": eager(partial(step, attend), _ROUNDINGS)}
     peers = {name: eager(partial(step, peer)) for name, peer in backends(group, causal).items()}
     reference = partial(step, partial(by_heads, mask_mod=_causal if causal else None))
     return Case([normal(*inputs[0].shape), *inputs], reference, ours, peers, TOLERANCE)
@@ -113,13 +115,31 @@ def _variants(heads, length):
     starts = np.random.default_rng(0).random(length) < 1 / 512
     documents = torch.tensor(starts.cumsum(), dtype=torch.int32)
     slopes = torch.exp2(-8 * (torch.arange(heads) + 1) / heads)
+    biases = torch.tensor(np.random.default_rng(0).normal(size=(heads, 257)), dtype=torch.float32)
+
+    def biased(x, b, h, i, j):
+        return x + biases[h, (i - j).clamp(-128, 128) + 128]
+
+    def near(b, h, i, j):
+        return ((i // 64 - j // 64).abs() <= 6) & ((i % 64 - j % 64).abs() <= 6)
+
     return {
+        "neighbourhood": (None, near),
+        "dilated": (None, lambda b, h, i, j: ((i - j).abs() <= 512) & ((i - j) % 2 == 0)),
+        "relative_bias": (
+            lambda x, b, h, i, j: x + biases[h, (i - j).clamp(-128, 128) + 128],
+            None,
+        ),
         "window": (None, lambda b, h, i, j: (i >= j) & (i - j < 512)),
         "prefix": (None, lambda b, h, i, j: (i >= j) | (j < length // 4)),
         "documents": (None, lambda b, h, i, j: (documents[i] == documents[j]) & (i >= j)),
         "alibi": (lambda x, b, h, i, j: x + slopes[h] * (j - i), _causal),
         "soft_cap": (lambda x, b, h, i, j: 30 * torch.tanh(x / 30), _causal),
     }
+
+
+def _mods(heads, length, name):
+    return dict(zip(("score_mod", "mask_mod"), _variants(heads, length)[name], strict=True))
 
 
 def _draw_variant(draw):
@@ -130,8 +150,19 @@ def _draw_variant(draw):
 @kind(*((2, 16, 4096, 128, name) for name in _variants(1, 1)), draw=_draw_variant)
 def variant(batch, heads, length, head_size, name):
     """With a `score_mod` and a `mask_mod`. We look at the mask in each call, and the peer once."""
-    mods = dict(zip(("score_mod", "mask_mod"), _variants(heads, length)[name], strict=True))
+    mods = _mods(heads, length, name)
     ours = {"operators": eager(partial(ops.attention, **mods))}
     peers = {"FlexAttention": Contender(partial(flex, **mods))}
     inputs = inputs_of(batch, heads, 1, length, length, head_size)
     return Case(inputs, partial(by_heads, **mods), ours, peers, TOLERANCE)
+
+
+@kind(*((2, 16, 4096, 128, name) for name in _variants(1, 1)), draw=_draw_variant)
+def variant_backward(batch, heads, length, head_size, name):
+    """Forward and backward."""
+    mods = _mods(heads, length, name)
+    ours = {"operators": eager(partial(step, partial(ops.attention, **mods)), _ROUNDINGS)}
+    peers = {"FlexAttention": Contender(lambda _, *inputs: partial(step, flex(*inputs, **mods)))}
+    inputs = inputs_of(batch, heads, 1, length, length, head_size)
+    reference = partial(step, partial(by_heads, **mods))
+    return Case([normal(*inputs[0].shape), *inputs], reference, ours, peers, TOLERANCE)
