@@ -180,14 +180,22 @@ def _rounds_up(remainder: ir.Expr, b: ir.Expr) -> ir.Expr:
     return tirx.any(tirx.all(remainder < 0, b > 0), tirx.all(remainder > 0, b < 0))
 
 
+def _is_positive_integer(b: ir.Expr) -> bool:
+    return isinstance(b, tirx.IntImm) and b.value > 0
+
+
 @formula("remainder")
 def _floored_remainder(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    if _is_positive_integer(b):
+        return tirx.floormod(a, b)
     remainder = _truncated_remainder(a, b)
     return select(_rounds_up(remainder, b), remainder + b, remainder)
 
 
 def _floored_quotient(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """Python's `a // b`, which for floats is exact where `floor(a / b)` is not."""
+    if _is_positive_integer(b):
+        return tirx.floordiv(a, b)
     remainder = _truncated_remainder(a, b)
     correction = cast(_rounds_up(remainder, b), dtype_of(a))
     if not is_float(dtype_of(a)):
@@ -247,7 +255,7 @@ def _gcd(a: ir.Expr, b: ir.Expr) -> ir.Expr:
 
 @formula("abs")
 def _absolute(x: ir.Expr) -> ir.Expr:
-    return tirx.abs(x) if is_float(dtype_of(x)) else select(x < 0, _negative(x), x)
+    return tirx.abs(x) if is_float(dtype_of(x)) else tirx.Select(x < 0, _negative(x), x)
 
 
 @formula("neg")
