@@ -30,11 +30,13 @@ from ...workloads.attention.variant import Mods
 from ..derivatives import has_tangent, needs_gradient
 from ..importing import to_relax
 from ..kernels import check
+from .integers import Ranges, is_integer
 
 type Element = Callable[[Sequence[ir.Expr]], ir.Expr]
 
 _ARGUMENTS = {"score": torch.float32} | dict.fromkeys(("b", "h", "query", "key"), torch.int32)
 _EXAMPLE_SIZE = 1001  # Each axis has a size of its own, so that none is taken for another.
+_LAST_INDEX = 2**31 - 1
 _RECORDINGS: dict[str, fx.Graph] = {}
 
 
@@ -122,6 +124,14 @@ def _feeds(source: fx.Node, result: Any) -> bool:
 
 
 class _Player(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> Any:
+        """A score is divided by a number as PyTorch does that on a GPU, by the reciprocal."""
+        if node.target is operator.truediv and _feeds(next(iter(node.graph.nodes)), node.args[0]):
+            x, divisor = self.fetch_args_kwargs_from_env(node)[0]
+            if isinstance(divisor, int | float) and divisor:
+                return x * (1 / divisor)
+        return super().run_node(node)
+
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target == "__getitem__":
             return self.call_function(operator.getitem, args, kwargs)
@@ -195,6 +205,7 @@ class _Steps:
 
     def __init__(self, module: IRModule) -> None:
         self.module, self.tiles = module, dict[ir.Var, Tile]()
+        self.ranges = Ranges()
         self.tensors: dict[ir.Var, tuple[Sequence[ir.Expr], Element]] = {}
 
     def run(self, arguments: list[Any]) -> Tile:
@@ -202,8 +213,11 @@ class _Steps:
         for param, x in zip(main.params, arguments, strict=True):
             if tirx.is_buffer_var(x):
                 self.tensors[param] = x.shape, partial(_clamped, x)
+                self.ranges |= {n: (1, _LAST_INDEX) for n in x.shape if isinstance(n, ir.Var)}
             else:
-                self.tensors[param] = (), self._named(converted(x, str(param.ty.dtype)))
+                name = self._named(converted(x, str(param.ty.dtype)))
+                self.tensors[param] = (), _scalar(name)
+                self.ranges |= {name: (0, _LAST_INDEX)} if is_integer(name) else {}
         for binding in (x for block in main.body.blocks for x in block.bindings):
             if isinstance(binding.var.ty, relax.TensorType):
                 self.tensors[binding.var] = self._tensor(binding.value)
@@ -215,8 +229,7 @@ class _Steps:
         if op_name(value) != "relax.call_tir":
             if not isinstance(value, ir.GenericConst) or value.ty.ndim:
                 raise NotImplementedError(f"a mod must be elementwise, but it has {value}")
-            number = tirx.const(value.value.numpy().item(), str(value.ty.dtype))
-            return (), lambda _: number
+            return (), _scalar(tirx.const(value.value.numpy().item(), str(value.ty.dtype)))
         func, operands = self.module[value.args[0]], map(self._tensor, value.args[1].fields)
         known = dict(zip(func.params[:-1], operands, strict=True))
         sizes = {
@@ -228,12 +241,19 @@ class _Steps:
         for store in (block.body for block in _blocks(func)):
             element = partial(_element, store, sizes, known)
             shape = substitute(list(store.buffer.shape), sizes)
-            known[store.buffer] = shape, element if shape else self._named(self._tile(element(())))
+            known[store.buffer] = shape, element if shape else _scalar(self._step(element(())))
         return known[func.params[-1]]
 
-    def _named(self, x: Tile) -> Element:
+    def _step(self, value: ir.Expr) -> ir.Expr:
+        """What stands for the value from here on. Its tile has 32 bits, if they are enough."""
+        small = self.ranges.smallest(self.ranges.narrowed(value))
+        name = self._named(self._tile(small))
+        self.ranges |= {name: self.ranges.of(small)} if is_integer(name) else {}
+        return name.astype(dtype_of(value))
+
+    def _named(self, x: Tile) -> ir.Var:
         self.tiles[name := ir.Var("step", x.dtype)] = x
-        return lambda _: name
+        return name
 
     def _tile(self, value: ir.Expr) -> Tile:
         names = [x for x in dict.fromkeys(collect(value, ir.Var)) if x in self.tiles]
@@ -244,6 +264,10 @@ class _Steps:
             return substitute(value, dict(zip(names, elements, strict=True)))
 
         return mapped(function, dtype_of(value), *(self.tiles[x] for x in names))
+
+
+def _scalar(value: ir.Expr) -> Element:
+    return lambda _: value
 
 
 def _element(store: tirx.BufferStore, sizes: Any, tensors: Any, at: Sequence[ir.Expr]) -> ir.Expr:
