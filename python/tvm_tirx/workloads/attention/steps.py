@@ -98,10 +98,9 @@ def survey(shape: Shape, side: int) -> tirx.PrimFunc:
                         m, n = T.meta_var((span.block, block)[:: 1 if side == QUERIES else -1])
                         place = T.meta_var(place_of(shape, span, head, m, n))
                         exists = place.query < span.lengths[QUERIES]
-                        seen = sees(shape, span, place, n)
+                        seen = T.meta_var(sees(shape, span, place, n))
                         # A query past the end must be masked only if it would add to a sum.
-                        misses = ~seen & exists if side == QUERIES else ~(seen & exists)
-                        flags = (seen & exists).astype("int32") | misses.astype("int32") << 1
+                        flags = tile.where(exists, 2 - seen.astype("int32"), 2 * (side != QUERIES))
                         found = tile.reduce_or(flags.ravel(), 0)
                         kind = tile.where(found == 3, CUT, tile.where(found == 1, WHOLE, EMPTY))
                         tile.store(kinds, [b, head, item, block], kind)

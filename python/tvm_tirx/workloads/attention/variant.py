@@ -195,7 +195,8 @@ class Band:
         terms += (
             [offsets > query + (self._shift - self._window - first_key)] if self._window else []
         )
-        return reduce(and_, terms + ([mask(*place)] if mask else []))
+        # Were a costly mask the last term, each score would branch around it.
+        return reduce(and_, ([mask(*place)] if mask else []) + terms)
 
     @property
     def _shift(self) -> Any:
