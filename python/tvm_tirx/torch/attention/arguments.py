@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from ...workloads.attention.dropout import Dropout
-from ...workloads.attention.tiles import WIDEST_SUM
+from ...workloads.attention.limits import HEAD_UNIT, widest_head
 from ...workloads.attention.variant import Variant
-from ..kernels import FP8, HALVES, check, check_alike, form_of, memo_for, shapes
+from ..kernels import FP8, HALVES, check, check_alike, dtype_of, form_of, memo_for, shapes
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? attn_mask, Tensor? q_table, "
     "Tensor? k_table, Tensor? seed, Tensor[] captured, str layout, str? causal, int? window, "
     "float? scale, float? soft_cap, float dropout_p, str mods, bool keeps_stats"
 )
-WIDEST_HEAD = 576
 _DTYPES = *HALVES, torch.float32
 
 
@@ -75,8 +74,8 @@ class Arguments(NamedTuple):
         fits = fits and q.shape[3] == k.shape[3] and (is_paged or q.shape[0] == k.shape[0])
         fits = fits and (not q.shape[1] or (k.shape[1] and q.shape[1] % k.shape[1] == 0))
         check(fits, lambda: f"{shapes(q, k, v)} are no queries, keys and values")
-        unit = 16 if k.dtype in FP8 else 8
-        most = WIDEST_HEAD if q.dtype in HALVES else WIDEST_SUM // 2
+        unit = HEAD_UNIT * (2 if k.dtype in FP8 else 1)
+        most = widest_head(dtype_of(q))
         for x in k, v:
             is_head = x.shape[3] % unit == 0 and 0 < x.shape[3] <= most
             check(is_head, lambda: f"{shapes(q, k, v)} need heads of {unit} * n, up to {most}")

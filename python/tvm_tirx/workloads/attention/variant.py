@@ -70,6 +70,7 @@ class Variant:
         causal: The corner of the scores that the diagonal passes through, if there is one.
         window: How many keys a query sees, the last of which is on that diagonal.
         has_sinks: Each head has one more score, whose value is zero.
+        shifts_by_distance: As in Relax, "bottom_right" shifts right even if the keys are fewer.
     """
 
     scale: float
@@ -79,6 +80,7 @@ class Variant:
     has_sinks: bool = False
     mods: Mods = Mods()
     dropout: Dropout | None = None
+    shifts_by_distance: bool = False
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.scale):
@@ -200,7 +202,9 @@ class Band:
 
     @property
     def _shift(self) -> Any:
-        return self.keys - self.queries if self.variant.causal == "bottom_right" else 0
+        shift = self.keys - self.queries
+        shift = tirx.max(shift, -shift) if self.variant.shifts_by_distance else shift
+        return shift if self.variant.causal == "bottom_right" else 0
 
     @property
     def _window(self) -> int:
