@@ -5,11 +5,18 @@ import torch
 import tvm
 from tvm import relax, tirx
 
+from tvm_tirx.relax import attention
 from tvm_tirx.target import device_target
 
 on_each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
+
+
+def with_tile_programs(monkeypatch):
+    """Has llvm run the programs of attention that Hopper would."""
+    monkeypatch.setattr(attention, "is_accelerated", lambda _: True)
+    monkeypatch.setattr(attention, "architecture", lambda _: "sm_90a")
 
 
 def normal(*shape, dtype=torch.bfloat16, seed=0):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from relax_models import built, check, module, normal, on_each_device
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -331,63 +331,6 @@ def test_matmuls_of_any_ranks(device, dtype):
         (lambda a, b, _: op.einsum([a, b], "bik,jk->bj"), lambda a, b, _: a.sum(1) @ b.T),
     ]
     check_all(pairs, [normal(*x, dtype=dtype) for x in ((2, 9, 72), (16, 72), (72,))], device)
-
-
-def attended(q, k, v, bias=None, scale=None, causal_mask=None, window_size=None):
-    """On (batch, length, heads, head size), with Relax's options."""
-    queries, keys = q.shape[1], k.shape[1]
-    mask = q.new_zeros(queries, keys) if bias is None else bias
-    if causal_mask:
-        last = torch.arange(queries)[:, None] + (causal_mask != "TopLeft") * abs(keys - queries)
-        behind = last - torch.arange(keys)
-        mask = mask.where((behind >= 0) & (behind < (window_size or math.inf)), -math.inf)
-    heads = (x.transpose(1, 2) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True)
-    return out.transpose(1, 2)
-
-
-ATTENTIONS = {  # queries, keys, key heads of 4, head size, V's size, dtype, options
-    "grouped heads": (8, 8, 2, 96, 96, FP16, {}),
-    "causal": (70, 90, 1, 64, 64, BF16, {"causal_mask": "TopLeft", "scale": -0.2}),
-    "float32": (9, 7, 4, 20, 20, FP32, {"causal_mask": "TopLeft"}),
-    "a narrower V": (40, 72, 2, 48, 32, BF16, {"causal_mask": "BottomRight"}),
-    "one query": (1, 77, 2, 64, 64, FP16, {"causal_mask": "BottomRight"}),
-    "more queries": (9, 5, 2, 7, 7, FP16, {"causal_mask": "BottomRight", "scale": 0.0}),
-    "a window": (40, 72, 4, 64, 64, FP16, {"causal_mask": "BottomRight", "window_size": 5}),
-    "a window past the keys": (12, 5, 2, 8, 8, BF16, {"causal_mask": "TopLeft", "window_size": 3}),
-}
-
-
-def attention_with(options):
-    scale = tirx.FloatImm("float32", options["scale"]) if "scale" in options else None
-    return lambda *x: op.nn.attention(*x, **options | {"scale": scale})
-
-
-@on_each_device
-@pytest.mark.parametrize("case", ATTENTIONS)
-def test_attention(case, device):
-    queries, keys, key_heads, size, value_size, dtype, options = ATTENTIONS[case]
-    shapes = (queries, 4, size), (keys, key_heads, size), (keys, key_heads, value_size)
-    inputs = [normal(2, *shape, dtype=dtype, seed=i) for i, shape in enumerate(shapes)]
-    check(attention_with(options), lambda *x: attended(*x, **options), inputs, device, 4)
-
-
-@on_each_device
-@pytest.mark.parametrize("symbolic", [(), (24, 40)])
-def test_attention_with_a_bias_that_hides_whole_rows(symbolic, device):
-    shapes = (2, 24, 4, 64), (2, 40, 2, 64), (2, 40, 2, 64), (2, 1, 24, 40)
-    *_, bias = inputs = [normal(*shape, seed=i) for i, shape in enumerate(shapes)]
-    bias[0, :, 3], bias[1, ..., :30] = -math.inf, torch.finfo(BF16).min
-    check(op.nn.attention, attended, inputs, device, 4, symbolic)
-
-
-@on_each_device
-@pytest.mark.parametrize("size", [96, 20])
-@pytest.mark.parametrize("key", [-2.0, 300.0])
-def test_attention_with_scores_that_are_negative_or_pass_float16(key, size, device):
-    q, k = (torch.full((1, 4, 1, size), x, dtype=FP16) for x in (300.0, key))
-    options, inputs = {"causal_mask": "TopLeft"}, [q, k, normal(1, 4, 1, size, dtype=FP16)]
-    check(attention_with(options), lambda *x: attended(*x, **options), inputs, device, 4)
 
 
 def test_mistakes_are_named():

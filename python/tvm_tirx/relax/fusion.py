@@ -35,7 +35,10 @@ def with_reshapes_merged(mod: IRModule) -> IRModule:
 
     def merged(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
         inner = producer(builder, call.args[0], "reshape")
-        return call if inner is None else relax.op.reshape(inner.args[0], call.args[1])
+        if inner is None:
+            return call
+        is_undone = call.ty.shape is not None and structural_equal(inner.args[0].ty, call.ty)
+        return inner.args[0] if is_undone else relax.op.reshape(inner.args[0], call.args[1])
 
     return rewritten(mod, "reshape", merged)
 

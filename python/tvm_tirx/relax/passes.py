@@ -1,16 +1,19 @@
 """The passes from a frontend's module to one that the Relax VM's compiler takes."""
 
+from functools import partial
+
 from tvm import IRModule
 from tvm.relax import transform
 from tvm.relax.backend.cuda.pipeline import finalize_passes
 from tvm.target import Target
 
 from ..driver import NAME
+from .attention import with_attention_fused
 from .folding import fold_constants
 from .fusion import with_op_patterns, with_reshapes_as_views, with_reshapes_merged
 from .layouts import CONVOLUTIONS, with_channels_last, without_round_trips
 from .linking import Functions, link
-from .ops import legalisers
+from .ops import LEGALISERS
 from .ops.norms import with_batch_norms_defined
 
 
@@ -19,7 +22,6 @@ def lower_relax(mod: IRModule) -> IRModule:
     if target is None or target.kind.name not in ("cuda", "llvm"):
         raise ValueError(f'relax_pipeline="{NAME}" needs a CUDA or llvm target, not {target}')
     kernels: Functions = {}
-    ours = legalisers(kernels, target)
     laid_out = [f"relax.{name}" for name in (*CONVOLUTIONS, "matmul", "permute_dims")]
     for run in (
         transform.ConvertToDataflow(),
@@ -28,11 +30,12 @@ def lower_relax(mod: IRModule) -> IRModule:
         transform.CanonicalizeBindings(),
         with_reshapes_merged,
         without_round_trips,
-        transform.LegalizeOps(ours, skip_ops=laid_out),
+        partial(with_attention_fused, kernels, target),
+        transform.LegalizeOps(LEGALISERS, skip_ops=laid_out),
         transform.CanonicalizeBindings(),
         with_channels_last,
         without_round_trips,
-        transform.LegalizeOps(ours, skip_ops=["relax.permute_dims"]),
+        transform.LegalizeOps(LEGALISERS, skip_ops=["relax.permute_dims"]),
         transform.LegalizeOps(),
         transform.DeadCodeElimination(),
         with_op_patterns,

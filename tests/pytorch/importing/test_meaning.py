@@ -1,13 +1,13 @@
 """Imported operators mean what PyTorch says, on the inputs that its database leaves out."""
 
 import math
-import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 import tvm
 from exports import build, compiled, export, imported, in_float64, on_each_device
+from relax_models import with_tile_programs
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
@@ -123,7 +123,23 @@ def test_attention_copies_no_keys_to_group_or_transpose_them():
     with tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}):
         main = tvm.relax.get_pipeline("tvm_tirx")(to_relax(program))["main"].script()
     assert "tvm_tirx_attention" in main and "broadcast" not in main
-    assert len(re.findall(r"transpose\w*\(", main)) == 1  # that of the result
+    assert "transpose" not in main
+
+
+@on_each_device
+def test_attention_keeps_nan_and_the_least_float(device, monkeypatch):
+    """A row of the least float is a mean, one that is hidden is zero, and a hidden NaN spreads."""
+
+    def function(q, k, v, seen):
+        filled = q.new_zeros(seen.shape).masked_fill(~seen, torch.finfo(q.dtype).min)
+        return [F.scaled_dot_product_attention(q, k, v, x, enable_gqa=True) for x in (seen, filled)]
+
+    if device == "cpu":
+        with_tile_programs(monkeypatch)
+    q, k, v = normal(3, 4, 140, 16), normal(3, 2, 200, 16), normal(3, 2, 200, 16).roll(1, -1)
+    seen = torch.ones(3, 1, 140, 200, dtype=torch.bool).tril(-2)
+    k[1, 0, 199, 3] = v[2, 1, 199, 5] = q[0, 1, 0, 0] = math.nan
+    check(function, device, q, k, v, seen, roundings=4)
 
 
 @on_each_device

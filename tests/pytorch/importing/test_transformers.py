@@ -1,14 +1,19 @@
 """Two-layer models from `transformers`, with random weights and their default settings."""
 
 import copy
+import re
 
 import pytest
 import torch
 import transformers
+import tvm
 from exports import build
+from machines import RARELY
+from relax_models import with_tile_programs
 from torch.utils._pytree import tree_leaves
 from transformers.integrations.executorch import register_dynamic_cache_export_support
 
+from tvm_tirx.relax import attention
 from tvm_tirx.torch import to_relax
 
 register_dynamic_cache_export_support()  # `torch.export` needs it to return a cache.
@@ -82,11 +87,25 @@ def check(name, is_masked, is_dynamic, device, width):
             torch.testing.assert_close(got.double(), truth, rtol=0, atol=room)
 
 
+def test_a_tiny_model_on_the_cpu():
+    check("gpt2", is_masked=False, is_dynamic=False, device="cpu", width=32)
+
+
 @pytest.mark.parametrize(
-    "name, is_masked, is_dynamic", [("llama", True, True), ("gpt2", False, False)]
+    "name", ["llama", *(pytest.param(x, marks=RARELY) for x in ("qwen3", "gpt2", "bert", "vit"))]
 )
-def test_a_tiny_model_on_the_cpu(name, is_masked, is_dynamic):
-    check(name, is_masked, is_dynamic, "cpu", width=32)
+def test_a_masked_model_runs_our_attention(name, monkeypatch):
+    def fused(kernels, target, mod):
+        found.append(tvm.relax.transform.DeadCodeElimination()(fuse(kernels, target, mod)))
+        return found[0]
+
+    found, fuse = [], attention.with_attention_fused
+    with_tile_programs(monkeypatch)
+    monkeypatch.setattr("tvm_tirx.relax.passes.with_attention_fused", fused)
+    check(name, is_masked=True, is_dynamic=True, device="cpu", width=32)
+    main = found[0]["main"].script()
+    assert main.count("tvm_tirx_attention_0") == 2
+    assert not re.search(r"\(2, 2, 2, \w+, 8\)", main)  # Keys are not repeated for their group.
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from tvm import ir, relax, te, tirx
 
 from ....errors import Unsupported
 from ....ir import variables
-from ....relax.ops.definition import replaced
+from ....relax.ops.definition import is_one, replaced
 from ..host import bind
 from ..loops import Element
 from ..registry import Result, computes, converts
@@ -71,7 +71,14 @@ def overwrite(builder: relax.BlockBuilder, target: ir.Var, value: ir.Expr) -> No
 
 @converts(aten.expand.default)
 def expand(builder: relax.BlockBuilder, out: Result, x: ir.Expr, *_: Any) -> ir.Expr:
-    return x if _has_shape(x, out.shape) else _broadcast(builder, out, x)
+    """Uses Relax's own operator, which attention sees through, where Relax can check the sizes."""
+    if _has_shape(x, out.shape):
+        return x
+    pairs = zip(list(x.ty.shape)[::-1], out.shape[::-1], strict=False)
+    is_plain = all(is_one(own) or tvm_ffi.structural_equal(own, whole) for own, whole in pairs)
+    if is_plain and x.ty.ndim == len(out.shape):
+        return builder.emit(relax.op.broadcast_to(x, relax.ShapeExpr(out.shape)))
+    return _broadcast(builder, out, x)
 
 
 @converts(aten.copy.default)

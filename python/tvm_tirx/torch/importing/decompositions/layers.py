@@ -68,16 +68,8 @@ def _attention(
 ) -> Any:
     """Gives every operand the same batch and heads, and makes the mask one that is added.
 
-    Where every query sees every key, a group of heads becomes one head with more queries. Otherwise
-    the keys are repeated, since TVM's own pipeline gets grouped heads wrong.
+    TVM's own pipeline gets grouped heads wrong, so the keys are repeated. Ours undoes that.
     """
-    sees_all = attn_mask is None and not is_causal and q.ndim == k.ndim == v.ndim == 4
-    is_alike = sees_all and sym_eq((q.shape[0], *k.shape[:2]), (k.shape[0], *v.shape[:2]))
-    if enable_gqa and statically_known_true(is_alike) and isinstance(q.shape[2], int):
-        rows = q.shape[1] // k.shape[1] * q.shape[2]
-        grouped = q.reshape(*k.shape[:2], rows, q.shape[3])
-        result = aten.scaled_dot_product_attention(grouped, k, v, None, dropout_p, scale=scale)
-        return result.reshape(*q.shape[:3], v.shape[3])
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     masks = [] if attn_mask is None else [attn_mask]
