@@ -21,6 +21,7 @@ from ..tile_ir.ops import Dot, Elementwise, Load, Reduce, Store, TileOp, shape, 
 from ..tile_ir.program import Program, mapped_tensors
 from ..tile_ir.registers import CONSUMER_ROWS, live_registers, sum_registers
 from ..tile_ir.scalars import dependents, runs_in_step
+from ..tile_ir.turns import turns_of
 from ..transform.legalise import legalise, paired_depths
 from .resources import slot_bytes
 from .work import (
@@ -209,6 +210,7 @@ class _LegalForm:
         """The fields of `Work` for both memories. A tile with `SLOTS` has a ring of its own."""
         halved = {dot.b for dot in self.dots if plan.cta_group > 1}
         results, used, exchanges = {dot.result for dot in self.dots}, Counter[str](), Counter[int]()
+        turns = turns_of(self.body, self.arch, plan.cooperating_consumers, plan.stages)
         for tile, notes in self.notes.items():
             size, slots = _size_bytes(tile) // (2 if tile in halved else 1), notes.get(ops.SLOTS)
             if ops.EXCHANGE in notes:
@@ -218,6 +220,8 @@ class _LegalForm:
                 used["other_bytes" if slots else "stage_bytes"] += size + barriers
             if has_tensor_memory(self.arch) and (tile in results or tile.scope() == "packed"):
                 columns = prod(shape(tile)) * tile.dtype.bits // 32 // mma_rows(self.arch)
+                if turns and tile in turns.fresh and not slots:  # Its ring has single blocks.
+                    columns //= plan.consumers
                 used["other_columns" if slots else "ring_columns"] += columns * int(slots or 1)
         side_inputs = (tile for dot in self.dots for tile in dot.side_inputs)
         used["other_columns"] += sum(prod(shape(x)) * 4 for x in side_inputs) // mma_rows(self.arch)

@@ -174,6 +174,7 @@ class Dot(Operation):
     With `positions`, A is 2:4 sparse and half as deep. With scales, the MMA applies one to each
     `scale_block` steps of K. `scale_words.py` has the layout of those tiles.
     A packed A may be shallower than B, and then goes with the part of it from `first_k` on.
+    With a `row_block`, it computes only that block of an MMA's rows.
     """
 
     result: tirx.Buffer
@@ -190,6 +191,7 @@ class Dot(Operation):
     scale_dtype: str = ""
     scale_block: int = 0
     first_k: int = 0
+    row_block: int = -1
 
     @property
     def overwrites(self) -> bool:

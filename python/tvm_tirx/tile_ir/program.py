@@ -9,7 +9,17 @@ from typing import Self
 from tvm import tirx
 
 from ..ir import Code, as_operation, collect, map_blocks, seq, statements, variables
-from .ops import AdoptMap, MakeMap, Store, TileOp, as_tile_op, read_tiles, tile_ops, written_tiles
+from .ops import (
+    AdoptMap,
+    Dot,
+    MakeMap,
+    Store,
+    TileOp,
+    as_tile_op,
+    read_tiles,
+    tile_ops,
+    written_tiles,
+)
 
 # A function attribute: each element of an output is stored once, and read only for that store.
 OWN_ELEMENTS = "tvm_tirx.own_elements"
@@ -76,6 +86,12 @@ class Uses:
                 self.writers[tile].append(op)
             for tile in read_tiles(op):
                 self.readers[tile].append(op)
+
+    @cached_property
+    def changed_sums(self) -> set[tirx.Buffer]:
+        """The results of dots that something else writes too."""
+        sums = {op.result for op in self.ops if isinstance(op, Dot)}
+        return {x for x in sums if not all(isinstance(op, Dot) for op in self.writers[x])}
 
 
 def map_ops(block: tirx.Stmt, rewrite: Callable[[TileOp], Code]) -> tirx.Stmt:

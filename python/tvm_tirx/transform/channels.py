@@ -6,6 +6,8 @@ releases it. Each side goes round the ring in order. `lower_channels` turns thes
 A channel is the "asynchronous reference" of Tawa (arXiv 2510.14719).
 """
 
+from math import lcm
+
 from tvm import ir, tirx
 
 from ..ir.build import Code, constant, ptx_result
@@ -25,7 +27,9 @@ class Channel(Operation):
     An agent is `threads`, `tma`, `cp.async`, `wgmma`, `tcgen05`, `tcgen05.st`, `storer`, `peers`
     or `launch_control`. The warp counts are those that act on each side in one CTA. `multicast` has
     the axes, `m` and `n`, along which the cluster shares its tiles. `barriers` is their offset in
-    shared memory.
+    shared memory. With `in_place`, both sides read and change the one slot, which the filler holds
+    whenever it has not published it. With `turns`, a slot holds one consumer's rows, and the MMA
+    warp hands the slots to, or takes them from, so many consumers in turn.
     """
 
     name: str
@@ -36,10 +40,23 @@ class Channel(Operation):
     drain_warps: int = 1
     multicast: str = ""
     barriers: int = -1
+    in_place: bool = False
+    turns: int = 1
+
+    @property
+    def barrier_pairs(self) -> int:
+        """Consumers that share a slot have their own, since each must see all phases of one."""
+        return lcm(self.slots, self.turns)
 
 
 class Acquire(Operation):
     """The filler moves to its next slot, and waits until that is empty."""
+
+    channel: str
+
+
+class Reclaim(Operation):
+    """The filler waits until the slot that it last published is back, if it is not yet."""
 
     channel: str
 

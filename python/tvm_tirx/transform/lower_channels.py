@@ -59,7 +59,7 @@ def lower_channels(func: tirx.PrimFunc) -> tirx.PrimFunc:
         match op := as_operation(call):
             case ops.Slot():
                 ring = rings[op.channel]
-                return (ring.filling if op.filling else ring.draining).slot
+                return (ring.filling if op.filling else ring.draining).storage
             case ops.Barrier():
                 return rings[op.channel].reported_barrier(op.slot)
         return call
@@ -85,6 +85,8 @@ def _lower(stmt: tirx.Evaluate, kernel: Kernel, rings: dict[str, "_Ring"]) -> Co
             return rings[op.name].open()
         case ops.Acquire():
             return rings[op.channel].acquire()
+        case ops.Reclaim():
+            return rings[op.channel].reclaim()
         case ops.Publish():
             return rings[op.channel].publish(op.size_bytes, op.overwrites)
         case ops.Wait():
@@ -125,28 +127,41 @@ def _lower(stmt: tirx.Evaluate, kernel: Kernel, rings: dict[str, "_Ring"]) -> Co
 
 
 class _Cursor:
-    """Registers with one side's slot and phase. The cursor starts just before slot 0."""
+    """Registers with one side's place and phase. The cursor starts just before place 0.
 
-    def __init__(self, channel: Channel, side: str) -> None:
-        self.channel, self.slots = channel, channel.slots
+    `slot` numbers its pair of barriers. A consumer that takes turns has only its own among them.
+    """
+
+    def __init__(self, kernel: Kernel, channel: Channel, side: str, agent: str) -> None:
+        stride = 1 if agent == "tcgen05" else channel.turns
+        self.channel, self.places = channel, channel.barrier_pairs // stride
         self.state = local(f"{channel.name}_{side}", "int32", 2)
-        self.slot, self.phase = self.state[0], self.state[1]
+        self.place, self.phase = self.state[0], self.state[1]
+        self.slot = self.place if stride == 1 else self.place * stride + kernel.consumer
+
+    @property
+    def storage(self) -> ir.Expr:
+        """The slot of the tiles, which several pairs of barriers may share."""
+        slots = self.channel.slots
+        # `%` would fold away for one slot, and the verifier finds a channel's users by its cursor.
+        shared = tirx.Mod(self.slot, constant(slots))
+        return self.slot if slots == self.channel.barrier_pairs else shared
 
     @property
     def previous_slot(self) -> ir.Expr:
-        return tirx.Select(self.slot == 0, self.slots - 1, self.slot - 1)
+        return tirx.Select(self.place == 0, self.places - 1, self.place - 1)
 
     def declare(self) -> Code:
-        notes = {ops.CURSOR_OF: self.channel.name, SLOTS: self.slots}
-        start = self._set(constant(self.slots - 1), constant(1))
+        notes = {ops.CURSOR_OF: self.channel.name, SLOTS: self.places}
+        start = self._set(constant(self.places - 1), constant(1))
         return tirx.AllocBuffer(self.state, notes), start
 
     def advance(self) -> Code:
-        wraps = self.slot == self.slots - 1
-        return self._set(tirx.Select(wraps, 0, self.slot + 1), self.phase ^ wraps.astype("int32"))
+        wraps = self.place == self.places - 1
+        return self._set(tirx.Select(wraps, 0, self.place + 1), self.phase ^ wraps.astype("int32"))
 
     def skip(self, count: ir.Expr) -> Code:
-        laps, slot = divide(self.slot + count, self.slots)
+        laps, slot = divide(self.place + count, self.places)
         return self._set(slot, self.phase ^ (laps & 1))
 
     def _set(self, slot: ir.Expr, phase: ir.Expr) -> Code:
@@ -160,13 +175,14 @@ class _Ring:
     def __init__(self, kernel: Kernel, channel: Channel) -> None:
         self.kernel, self.plan, self.channel = kernel, kernel.plan, channel
         self.multicasts = [multicast_group(kernel.plan, axis) for axis in channel.multicast]
-        self.filling, self.draining = _Cursor(channel, "fill"), _Cursor(channel, "drain")
+        self.filling = _Cursor(kernel, channel, "fill", channel.filler)
+        self.draining = _Cursor(kernel, channel, "drain", channel.drainer)
 
     def full(self, slot: ir.Expr) -> ir.Expr:
         return self.kernel.shared_address(slot * SM.barrier_bytes + self.channel.barriers)
 
     def empty(self, slot: ir.Expr) -> ir.Expr:
-        return self.full(slot + self.channel.slots)
+        return self.full(slot + self.channel.barrier_pairs)
 
     def reported_barrier(self, slot: ir.Expr) -> ir.Expr:
         """The barrier that a copy to `slot` signals. In a pair it is the leader's, who waits."""
@@ -188,7 +204,8 @@ class _Ring:
             counts = (self.full(slot), self._publishers()), (self.empty(slot), self._releasers())
             return [ptx("mbarrier.init.shared.b64", at, constant(n, "uint32")) for at, n in counts]
 
-        yield when(self.kernel.warp == 0, elected(unrolled(self.channel.slots, init, "slot")))
+        pairs = self.channel.barrier_pairs
+        yield when(self.kernel.warp == 0, elected(unrolled(pairs, init, "slot")))
 
     def _publishers(self) -> int:
         if self.channel.filler == "cp.async":
@@ -210,13 +227,28 @@ class _Ring:
             yield elected(ptx("cp.async.bulk.wait_group.read", self.channel.slots - 1))
             yield T.cuda.warp_sync()
             return
-        # On the first lap this parity is that of the phase before the first, which passes.
-        wait = T.cuda.mbarrier_wait(self.empty(self.filling.slot), self.filling.phase ^ 1)
+        wait = T.cuda.mbarrier_wait(*self._last_release())
         yield when(self.kernel.rank == 0, wait) if self.channel.filler == "launch_control" else wait
         if self.channel.filler.startswith("tcgen05"):
             yield ptx("tcgen05.fence::after_thread_sync")
         if self.channel.filler == "threads":
             yield self._between_proxies()  # the other side's reads come before their writes
+
+    def _last_release(self) -> tuple[ir.Expr, ir.Expr]:
+        """The barrier and the parity by which the filler's slot came back from its last use.
+
+        On the first lap, that is the parity of the phase before the first, which passes.
+        """
+        slot, phase = self.filling.slot, self.filling.phase
+        slots, pairs = self.channel.slots, self.channel.barrier_pairs
+        if slots == pairs:
+            return self.empty(slot), phase ^ 1
+        earlier = divide(slot + (pairs - slots), pairs)[1]
+        return self.empty(earlier), phase ^ (slot < slots).astype("int32")
+
+    def reclaim(self) -> Iterator[Code]:
+        yield T.cuda.mbarrier_wait(self.empty(self.filling.slot), self.filling.phase)
+        yield ptx("tcgen05.fence::after_thread_sync")
 
     def _between_proxies(self, space: str = _SHARED) -> Code:
         """The fence by which threads and the asynchronous units see each other's accesses."""
@@ -245,7 +277,8 @@ class _Ring:
             case "cp.async":
                 yield ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64", full)
             case "tcgen05.st":
-                yield ptx("tcgen05.wait::st.sync.aligned")
+                # A store in place has had its wait, since a load may follow it.
+                yield None if self.channel.in_place else ptx("tcgen05.wait::st.sync.aligned")
                 yield ptx("tcgen05.fence::before_thread_sync"), T.cuda.warp_sync()
                 yield elected(_arrive(full))
             case "launch_control":

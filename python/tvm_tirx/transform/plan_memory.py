@@ -71,9 +71,10 @@ def plan_memory(func: tirx.PrimFunc) -> tirx.PrimFunc:
         (r for r in rings if r.buffer not in placed), key=lambda r: -_slot(kernel, r)[1]
     ):
         step, alignment = _slot(kernel, ring)
-        slots = channels[str(ring.annotations["channel"])].slots
+        channel = channels[str(ring.annotations["channel"])]
+        step //= channel.turns
         arena = tensor if kernel.in_tensor_memory(ring.buffer) else shared
-        offset = arena.take(ring.buffer.name, step * slots, alignment)
+        offset = arena.take(ring.buffer.name, step * channel.slots, alignment)
         notes = {**ring.annotations, "offset": offset, "step": step}
         if ring.buffer in side_inputs and kernel.has_tensor_memory:
             # As in CUTLASS, one copy serves all stages. The ISA orders only a copy before an MMA.
@@ -100,7 +101,7 @@ def _with_barriers(stmt: tirx.Stmt, shared: _Arena) -> Code:
     channel = as_operation(stmt)
     if not isinstance(channel, Channel) or channel.drainer == "tma":
         return stmt
-    size = 2 * channel.slots * SM.barrier_bytes
+    size = 2 * channel.barrier_pairs * SM.barrier_bytes
     return replace(channel, barriers=shared.take("barriers", size, SM.barrier_bytes))
 
 

@@ -36,6 +36,7 @@ from .decode_narrow_tiles import decode_narrow_tiles
 from .expand_scans import expand_scans
 from .fetch_ahead import fetch_ahead
 from .fit_operations import fit_operations, trim_dots
+from .free_slots_early import free_slots_early
 from .inline_tiles import inline_tiles
 from .lower_scaled_dots import lower_scaled_dots
 from .order_accesses import order_accesses
@@ -67,6 +68,7 @@ PLACEMENT_STEPS: tuple[Step, ...] = (
     pair_steps,
     fetch_ahead,
     place_tiles,
+    free_slots_early,
     pack_in_pieces,
     follow_hints,
 )

@@ -31,6 +31,7 @@ from ...tile_ir.ops import (
     Recompute,
     Reduce,
     Store,
+    SumSplits,
     SyncConsumers,
     TileOp,
     as_tile_op,
@@ -84,10 +85,30 @@ def _one_kind_of_writer(
             return tirx.AllocBuffer(loaded), replace(op, tile=loaded), copy
         if isinstance(op, Dot) and tensor_memory:
             stays = op.result in settled and all(_run_in_order(op, other) for other in writers)
+            stays = stays or _changes_in_place(op, uses)
             return op if stays else through_partial(op, shape(op.result))
         return op
 
     return map_ops(body, separate)
+
+
+def _changes_in_place(dot: Dot, uses: Uses) -> bool:
+    """Whether threads change the dot's sum in tensor memory, rather than add up fresh tiles.
+
+    The dots must then wait for the threads, which costs nothing if those supply an operand anyway.
+    """
+
+    def is_computed(tile: tirx.Buffer) -> bool:
+        return any(read_tiles(op) for op in uses.writers[tile] if not isinstance(op, Load))
+
+    def suits(op: TileOp) -> bool:
+        if not isinstance(op, Dot):
+            return isinstance(op, Elementwise | Load)
+        return _run_in_order(dot, op) and not op.overwrites and any(map(is_computed, (op.a, op.b)))
+
+    is_split = any(isinstance(op, SumSplits) for op in uses.ops)
+    writers = uses.writers[dot.result]
+    return dot.result in uses.changed_sums and all(map(suits, writers)) and not is_split
 
 
 def _run_in_order(dot: Dot, other: TileOp) -> bool:
@@ -280,6 +301,7 @@ def _with_short_rings(body: tirx.Stmt) -> tirx.Stmt:
     awaited = {step.tile for step in steps} & looped - slots.keys()
     dots = (op for op in uses.ops if isinstance(op, Dot))
     slots |= {dot.result: 1 for dot in dots if awaited & set(read_tiles(dot))}
+    slots |= dict.fromkeys(uses.changed_sums, 1)
 
     def note(allocation: tirx.AllocBuffer) -> tirx.Stmt:
         tile = allocation.buffer

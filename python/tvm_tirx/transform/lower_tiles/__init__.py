@@ -36,7 +36,7 @@ from ..work_sources import Pinned
 from .blackwell import Blackwell
 from .blocked import Team, lower_blocked
 from .blocked.prefetch import next_iteration, with_launch_wait
-from .elements import reduce_rows
+from .elements import ElementReader, reduce_rows
 from .fragments import FragmentOp, FusedRun
 from .gather import alignment_checks, gather_by_threads
 from .hopper import Hopper
@@ -44,6 +44,7 @@ from .memory import GlobalMemory, read_shared, shared_element
 from .mma import TensorCores
 from .operands import fill_by_threads
 from .recompute import recompute
+from .rescale import rescale, row_factor
 from .tma import load_by_tma, prefetch_by_tma, store_tile_by_tma
 
 
@@ -128,6 +129,8 @@ def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterat
             # A ring in tensor memory stays, since its slots are still to be resolved.
             yield stmt if cores.kernel.in_tensor_memory(stmt.buffer) else None
             yield tirx.AllocBuffer(cores.registers[stmt.buffer])
+        elif isinstance(op, ops.Elementwise) and (factor := row_factor(op)) is not None:
+            yield end_run(), rescale(op, factor, ElementReader(cores, memory))
         elif (isinstance(op, ops.Reduce) and op.block) or (
             isinstance(op, ops.Elementwise | ops.Store | ops.SumSplits)
             and role_of(op, cores.kernel) == WarpRole.CONSUMER

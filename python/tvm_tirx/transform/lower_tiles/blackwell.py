@@ -16,7 +16,7 @@ from ...backend.cuda.warps import mma_rows
 from ...ir import Code, as_operation, constant, elected, local, ptx, unrolled, when
 from ...tile_ir.ops import Dot, shape
 from ...tile_ir.scale_words import SCALE_ROWS
-from ..channels import Rendezvous, held_offset
+from ..channels import Channel, Rendezvous, channel_of, channels_of, held_offset
 from ..kernel import Kernel
 from ..layouts import FragmentLayout, SharedLayout
 from ..plan_memory import TENSOR_MEMORY_COLUMNS, TENSOR_MEMORY_MAILBOX
@@ -29,6 +29,7 @@ class Blackwell(TensorCores):
         super().__init__(kernel, registers)
         self.base = local("tensor_memory", "uint32")
         self.group = f"cta_group::{kernel.plan.cta_group}"
+        self.channels = channels_of(kernel)
 
     def prepare(self, device: list[tirx.Stmt]) -> Code:
         """Allocate tensor memory after the first rendezvous, and free it at the kernel's end."""
@@ -64,22 +65,27 @@ class Blackwell(TensorCores):
 
         def a(step: ir.Expr, block: ir.Expr) -> ir.Expr:
             if op.a.scope() == "packed":
-                return self._address(op.a, (block * op.depth + step * self.depth(op)) // 2, False)
+                column = self._block_start(op.a, block) + step * self.depth(op)
+                return self._address(op.a, column // 2, filling=False)
             return self.shared_a(op, block * block_rows, step)
 
         def mma(step: ir.Expr, block: ir.Expr) -> Code:
+            column = self._block_start(op.result, block)
             return tcgen05_mma(
                 attrs,
-                self._address(op.result, block * columns, filling=True),
+                self._address(op.result, column, filling=not self._channel(op.result).in_place),
                 a(step, block),
                 self.shared_b(op, step),
                 tirx.any(op.accumulate, step > 0),
                 **self._side_operands(op, step, block),
             )
 
-        mmas = unrolled(
-            steps, lambda k: unrolled(rows // block_rows, partial(mma, k), "block"), "step"
-        )
+        def step_of(step: ir.Expr) -> Code:
+            if op.row_block >= 0:
+                return mma(step, constant(op.row_block))
+            return unrolled(rows // block_rows, partial(mma, step), "block")
+
+        mmas = unrolled(steps, step_of, "step")
         return elected([self._copy(op, tile) for tile in op.side_inputs], mmas)
 
     def _copy(self, op: Dot, tile: tirx.Buffer) -> Code:
@@ -120,13 +126,17 @@ class Blackwell(TensorCores):
 
     def read(self, tile: tirx.Buffer, subtile: Subtile) -> Iterator[Code]:
         if tile.scope() == "tmem":
-            for count, words, address in self._pieces(tile, subtile, filling=False):
+            filling = self._channel(tile).in_place
+            for count, words, address in self._pieces(tile, subtile, filling):
                 yield ptx(f"tcgen05.ld.sync.aligned.16x256b.x{count}.b32", *words, address)
             yield ptx("tcgen05.wait::ld.sync.aligned")
 
     def write(self, tile: tirx.Buffer, subtile: Subtile) -> Iterator[Code]:
+        is_sum = tile.scope() == "tmem"
+        form = "16x256b" if is_sum else "16x128b"
         for count, words, address in self._pieces(tile, subtile, filling=True):
-            yield ptx(f"tcgen05.st.sync.aligned.16x128b.x{count}.b32", address, *words)
+            yield ptx(f"tcgen05.st.sync.aligned.{form}.x{count}.b32", address, *words)
+        yield ptx("tcgen05.wait::st.sync.aligned") if is_sum else None
 
     def _pieces(
         self, tile: tirx.Buffer, subtile: Subtile, filling: bool
@@ -139,9 +149,16 @@ class Blackwell(TensorCores):
             piece = 1 << (width.bit_length() - 1)
             first = (strip * layout.strip_values + column // 2) // to_a_word
             words = [self.registers[tile][first + i] for i in range(piece // 2 // to_a_word)]
-            start = (layout.block(strip) * layout.columns + column) // to_a_word
+            start = (self._block_start(tile, layout.block(strip)) + column) // to_a_word
             yield piece // 8, words, self._address(tile, lanes + start, filling)
             column, width = column + piece, width - piece
+
+    def _channel(self, tile: tirx.Buffer) -> Channel:
+        return self.channels[channel_of(self.kernel, tile)]
+
+    def _block_start(self, tile: tirx.Buffer, block: ir.Expr) -> ir.Expr:
+        """The elements of a lane that lie before a block of rows, in its slot."""
+        return block * shape(tile)[1] if self._channel(tile).turns == 1 else constant(0)
 
     def _address(self, tile: tirx.Buffer, within: ir.Expr, filling: bool) -> ir.Expr:
         return self.base[0] + constant(held_offset(self.kernel, tile, filling) + within, "uint32")

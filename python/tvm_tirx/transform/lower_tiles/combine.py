@@ -247,15 +247,15 @@ class ScratchCombine(Combine):
             yield assign(self.sent, self.sent[0] | due[0])
             waits = tirx.all(tirx.Not(has(self.sent[0])), has(every), seen[0] != others)
             read = ptx("atom.acquire.gpu.global.add.u32", seen[0], counter, zero)
-            look = when(waits, read), _ballot(due, waits), assign(tries, tries[0] + 1)
+            look = when(waits, read), ballot(due, waits), assign(tries, tries[0] + 1)
             # The lanes loop together, or ptxas would stop using uniform registers for the dots.
-            yield _ballot(due, waits)
+            yield ballot(due, waits)
             yield tirx.While(tirx.all(due[0] > zero, tries[0] < _PATIENCE), seq(look))
 
         yield map(tirx.AllocBuffer, (due, seen, tries)), assign(seen, 0), assign(tries, 0)
-        yield _ballot(due, tirx.all(has(every), self._owner(strip, across) != self.number))
+        yield ballot(due, tirx.all(has(every), self._owner(strip, across) != self.number))
         yield rolled(2, send, "round")
-        yield _ballot(self.finished, seen[0] == others), T.cuda.warp_sync()
+        yield ballot(self.finished, seen[0] == others), T.cuda.warp_sync()
         yield when(seen[0] == others, ptx("st.relaxed.gpu.global.b32", counter, zero))
 
     def _unit(self, strip: ir.Expr, across: ir.Expr) -> ir.Expr:
@@ -321,5 +321,5 @@ def _has_bit(mask: ir.Expr, number: ir.Expr) -> ir.Expr:
     return (mask >> constant(number, "uint32")) & constant(1, "uint32") > 0
 
 
-def _ballot(mask: tirx.Buffer, holds: ir.Expr) -> Code:
+def ballot(mask: tirx.Buffer, holds: ir.Expr) -> Code:
     return ptx("vote_sync.ballot.b32", mask[0], tirx.convert(holds), constant(2**32 - 1, "uint32"))

@@ -105,6 +105,8 @@ class FusedRun:
                     yield store_directly(op, elements, run.parts(8)[0])
             else:
                 yield store_directly(op, elements, subtile)
+        written = dict.fromkeys(op.tile for op in self.steps if isinstance(op, Elementwise))
+        yield [self.cores.write(tile, subtile) for tile in written if tile.scope() == "tmem"]
 
 
 def _without_place(load: ir.TensorLoad) -> ir.Expr:

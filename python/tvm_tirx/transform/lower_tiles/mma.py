@@ -31,7 +31,7 @@ class TensorCores(ABC):
         return None
 
     def write(self, tile: tirx.Buffer, subtile: Subtile) -> Code:
-        """Move a subtile of a packed A to where the MMA reads it, unless it is there."""
+        """Move a subtile of a packed A or a sum to where the MMA reads it, unless it is there."""
         return None
 
     def depth(self, op: Dot) -> int:

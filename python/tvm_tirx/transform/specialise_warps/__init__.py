@@ -22,8 +22,9 @@ After, where each `while` runs over the CTA's work items:
             for k in range(4):
                 acquire("operands"); load(a, A, ...); load(b, B, ...); publish("operands", 16384)
 
-`roles.py` picks the roles, `handover.py` the channels, and `work.py` writes the `while`. Channels
-are like the asynchronous references of Tawa (Chen et al., arXiv 2510.14719).
+`roles.py` picks the roles, `handover.py` the channels, and `work.py` writes the `while`.
+`overlap.py` and `alternate.py` order a loop's dots. Channels are like the asynchronous references
+of Tawa (Chen et al., arXiv 2510.14719).
 """
 
 from collections.abc import Iterator
@@ -47,6 +48,7 @@ from ...tile_ir.scalars import is_scalar_statement
 from .. import channels
 from ..channels import INBOX, STAGING, TURN, WORK, Channel, Drain, Rendezvous
 from ..kernel import Kernel, scope_id
+from .alternate import alternate
 from .handover import Handovers
 from .one_role import with_one_role
 from .overlap import overlap_dots
@@ -103,7 +105,9 @@ def _role_code(role: WarpRole, loop: tirx.For, body: tirx.Stmt, handovers: Hando
         ask = channels.Acquire(WORK), channels.Publish(WORK, SM.launch_control_bytes)
         return work_loop(kernel, loop, ask)
     own: Code = renew_views(_project(body, role, handovers))
-    if role in (WarpRole.CONSUMER, WarpRole.MMA):
+    if role == WarpRole.MMA and handovers.turns:
+        own = seq(alternate(seq(own), handovers))
+    elif role in (WarpRole.CONSUMER, WarpRole.MMA):
         own = seq(overlap_dots(seq(own), handovers))
     if role == WarpRole.MMA and kernel.plan.cta_group > 1:
         own = when(kernel.rank == kernel.pair_leader, own)
@@ -144,7 +148,7 @@ def _owner(stmt: tirx.Stmt, handovers: Handovers) -> WarpRole | None:
     match op := as_operation(stmt):
         case SyncConsumers():
             return WarpRole.CONSUMER
-        case channels.Acquire() | channels.Publish():
+        case channels.Acquire() | channels.Reclaim() | channels.Publish():
             return handovers.ends[op.channel][0]
         case channels.Wait() | channels.Release():
             return handovers.ends[op.channel][1]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
+from typing import Any
 
 from tvm import tirx
 
@@ -12,8 +13,10 @@ from ...ir import Code, map_blocks, seq, statements
 from ...tile_ir import ops
 from ...tile_ir.ops import Dot, Load, as_tile_op, tile_ops
 from ...tile_ir.program import Uses
+from ...tile_ir.turns import turns_of
 from ..channels import Acquire, Channel, Publish, Release, Wait
 from ..kernel import Kernel
+from .lend import with_loans
 from .roles import WarpRole, role_of, warps_by_role, warps_of
 
 _NAMES = {
@@ -35,13 +38,16 @@ class _Crossing:
     filler: str
     drainer: str
     slots: int
-    exchanged: bool
+    turns: int
+    exchanged: bool = False
+    in_place: bool = False
 
 
 class Handovers:
     """Builds a kernel's channels. Tiles that cross the same way at the same time share one.
 
     `declarations` has the channels and their tiles, and `ends` each one's writing and reading role.
+    Consumers take `turns` in the `alternating` ones.
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -49,6 +55,9 @@ class Handovers:
         self.declarations: list[Code] = []
         self.ends: dict[str, tuple[WarpRole, WarpRole]] = {}
         self.slots: dict[str, int] = {}
+        consumers, stages = kernel.plan.cooperating_consumers, kernel.plan.stages
+        self.turns = turns_of(seq(kernel.device), kernel.arch, consumers, stages)
+        self.alternating: set[str] = set()
 
     def insert(self, block: tirx.Stmt) -> tirx.Stmt:
         """Add acquire, publish, wait and release around the uses of the tiles that cross."""
@@ -59,6 +68,7 @@ class Handovers:
                 by_way[self._crossing_of(stmt.buffer)].append(stmt.buffer)
             else:
                 body.append(stmt if as_tile_op(stmt) else map_blocks(stmt, self.insert))
+        lent = [(way, tile) for way in list(by_way) if way.in_place for tile in by_way.pop(way)]
         before: dict[int, list[Code]] = defaultdict(list)
         after: dict[int, list[Code]] = defaultdict(list)
         groups = [(way, g) for way, tiles in by_way.items() for g in _in_phases(body, tiles)]
@@ -71,10 +81,17 @@ class Handovers:
             after[max(writes)].append(Publish(name, sum(sizes)))
             before[min(reads)].append(Wait(name))
             after[max(reads)].append(Release(name))
-        return seq([before[i], stmt, after[i]] for i, stmt in enumerate(body))
+        code: Code = [[before[i], stmt, after[i]] for i, stmt in enumerate(body)]
+        for way, tile in lent:
+            code = with_loans(code, tile, self._declare(way, [tile], ""))
+        return seq(code)
 
     def _crossing_of(self, tile: tirx.Buffer) -> _Crossing:
         kernel, notes = self.kernel, self.kernel.allocations[tile].annotations
+        turns = kernel.plan.consumers if self.turns and tile in self.turns.tiles else 1
+        if tile in self.uses.changed_sums:
+            ends = WarpRole.CONSUMER, WarpRole.MMA, "tcgen05.st", "tcgen05"
+            return _Crossing(*ends, turns, turns, in_place=True)
         written, read = self.uses.writers[tile][0], self.uses.readers[tile][0]
         writer, reader = role_of(written, kernel), role_of(read, kernel)
         planned = kernel.plan.accumulators if writer == WarpRole.MMA else kernel.plan.stages
@@ -83,24 +100,27 @@ class Handovers:
             reader,
             _FILLERS.get(writer, "tcgen05.st" if tile.scope() == "packed" else "threads"),
             _DRAINERS.get(reader, "wgmma" if isinstance(read, Dot) else "threads"),
-            int(notes.get(ops.SLOTS, planned)),
+            int(notes[ops.SLOTS]) * turns if ops.SLOTS in notes else planned,
+            turns,
             ops.EXCHANGE in notes,
         )
 
     def _declare(self, way: _Crossing, tiles: list[tirx.Buffer], multicast: str) -> str:
-        name = _NAMES.get(way.writer, "results")
+        name = "sums" if way.in_place else _NAMES.get(way.writer, "results")
         if namesakes := sum(other.startswith(name) for other in self.ends):
             name += f"_{namesakes}"
         name = ops.EXCHANGE if way.exchanged else name
         if name not in self.ends:
             self.ends[name], self.slots[name] = (way.writer, way.reader), way.slots
-            consumers = self.kernel.plan.cooperating_consumers
+            self.alternating.update([name] * (way.turns > 1))
+            consumers = self.kernel.plan.cooperating_consumers // way.turns
             warps = warps_of(way.writer, consumers), warps_of(way.reader, consumers)
             if way.reader == WarpRole.EVERY:
                 counts = warps_by_role(self.kernel)
                 warps = warps[0], sum(counts.values()) - counts.get(WarpRole.SCHEDULER, 0)
             agents = way.filler, way.drainer
-            self.declarations.append(Channel(name, way.slots, *agents, *warps, multicast))
+            form: dict[str, Any] = {"in_place": way.in_place, "turns": way.turns}
+            self.declarations.append(Channel(name, way.slots, *agents, *warps, multicast, **form))
         for tile in tiles:
             notes = {**self.kernel.allocations[tile].annotations, "channel": name}
             self.declarations.append(tirx.AllocBuffer(tile, notes))

@@ -20,6 +20,7 @@ _WAITS = {
     Kind.TMEM_LOAD_WAIT: Kind.TMEM_LOAD,
     Kind.TMEM_STORE_WAIT: Kind.TMEM_STORE,
 }
+_TENSOR_MEMORY = {Kind.TMEM_LOAD, Kind.TMEM_STORE}
 _MOST = MAX_SLOTS + 1  # Counts stop here, so that loops reach a fixed point.
 
 
@@ -40,7 +41,8 @@ def missing_waits(listing: Listing) -> Iterator[str]:
     flow = _Flow(listing)
     left = flow.through(listing.body, frozenset())
     yield from flow.faults
-    yield from (f"the kernel may end before its {work.kind} does" for work in left)
+    for work in (work for work in left if work.kind != Kind.TCGEN05_MMA):
+        yield f"the kernel may end before its {work.kind} does"
 
 
 class _Flow:
@@ -83,6 +85,13 @@ class _Flow:
         if kind in _WAITS:
             allowed = instruction.operands[0].value if instruction.operands else -1
             return frozenset(x for x in state if x.kind != _WAITS[kind] or x.groups < allowed)
+        if kind == Kind.ARRIVE:  # A slot of tensor memory is the MMAs' until the next wait.
+            given = (x for x in instruction.cursors if self.listing.kinds_using[x] & _TENSOR_MEMORY)
+            return state.union(_Running(Kind.TCGEN05_MMA, x, True, -1) for x in given)
+        if kind == Kind.BARRIER_WAIT:
+            return frozenset(
+                x for x in state if x.kind != Kind.TCGEN05_MMA or x.uses not in instruction.cursors
+            )
         if kind == Kind.NEXT_SLOT:
             return frozenset(
                 x._replace(turns=min(x.turns + 1, _MOST)) if x.uses in instruction.cursors else x
@@ -105,6 +114,10 @@ class _Flow:
             if instruction.kind in (work.kind, Kind.SETTLE):  # A unit orders its own work.
                 return False
             return work.writes or work.uses.same_as(instruction.target)
+        if work.kind == Kind.TCGEN05_MMA:
+            return instruction.kind in _TENSOR_MEMORY
+        if (work.kind, instruction.kind) == (Kind.TMEM_STORE, Kind.TMEM_LOAD):
+            return True
         if instruction.kind == Kind.ARRIVE:
             return work.turns > 0 or not self._is_for_previous_slot(instruction)
         slots = int(self.listing.cursors[work.uses].annotations[SLOTS])
