@@ -22,8 +22,12 @@ from dense import (
     program,
     reduced,
 )
+from graph_kernels import compiled
+from machines import RARELY, SIMULATOR
 from tvm import relax, te, tirx, topi
 from tvm.script import tirx as T
+
+from tvm_tirx.planner.streams.shape import StreamShape
 
 FUSED = ["rows with 2 dots"]
 SIZES = {"M": 70, "N": 200}
@@ -317,6 +321,23 @@ def test_other_spellings(machine, spelling):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
 def test_wide_heads_on_each_architecture(arch):
     assert kernels_of(attention(4096, 4096, 256, heads=(32, 8), seen=causal), arch) == FUSED
+
+
+@pytest.mark.parametrize(
+    "form, rows", [({}, 256), ({"is_rounded": False}, 128), ({"bias": F32}, 128)]
+)
+def test_blackwell_takes_two_blocks_of_rows_where_they_fit(form, rows):
+    func = attention(4096, 4096, 128, heads=(32, 8), seen=causal, **form)
+    assert compiled(func, "sm_100a").main_plan.tile_m == rows
+
+
+@RARELY
+@pytest.mark.parametrize("seen", [causal, None])
+def test_two_blocks_of_rows_in_the_simulator(monkeypatch, seen):
+    monkeypatch.setattr(StreamShape, "sms", 1)
+    func = attention(500, 256, seen=seen)
+    assert compiled(func, "sm_100a").main_plan.tile_m == 256
+    check(SIMULATOR, func, inputs_of(func), tolerance_of(func))
 
 
 @for_graphs

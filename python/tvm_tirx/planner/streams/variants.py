@@ -17,6 +17,7 @@ from ..search import NoPlan
 from ..work import Fields, Sizes, ceil_div, estimate
 from .shape import LARGE_CLUSTER, StreamShape
 from .tiles import threads_of, tiles_of
+from .turns import with_turns
 
 _CLASSES = 256, 1024, 4096  # the most elements of a symbolic row that a kernel keeps whole
 
@@ -60,7 +61,9 @@ class StreamKernel:
         limits = {self.symbolic_row: self.limit} if self.limit and self.symbolic_row else {}
         shape = StreamShape(self.stream, arch, limits, fixed.get("split_k", LARGE_CLUSTER))
         main, tiles = max(self.stream.columns, key=shape.length, default=None), tiles_of(shape)
-        if not self.stream.dots:
+        if self.stream.dots:
+            tiles = with_turns(shape, tiles, fixed)
+        else:
             tiles = replace(tiles, height=fixed.get("tile_m", tiles.height))
             if main and fixed.keys() & {"tile_n", "tile_k"}:
                 tiles = _as_asked(self.stream, tiles, main, fixed)
