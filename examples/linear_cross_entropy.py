@@ -4,6 +4,7 @@ The first kernel keeps the log-sum-exp of each tile of logits, and the target's.
 those of a row.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -18,10 +19,10 @@ def log_sum_exp(x):
 
 
 def linear_cross_entropy(M, N, K, dtype, sms=132):
-    def loaded_by_an_sm(block):
-        return math.ceil(math.ceil(M / 128) * math.ceil(N / block) / sms) * (128 + block)
+    def loaded_by_an_sm(size):
+        return math.ceil(math.ceil(M / size[0]) * math.ceil(N / size[1]) / sms) * sum(size)
 
-    block = min((256, 192, 128, 64), key=loaded_by_an_sm)
+    height, block = min(itertools.product((64, 128), (256, 192, 128, 64)), key=loaded_by_an_sm)
     parts = -(-N // block)
     rows = max(512 // parts, 1)
 
@@ -33,21 +34,21 @@ def linear_cross_entropy(M, N, K, dtype, sms=132):
         Sums: T.Buffer((M, parts), "float32"),
         Picked: T.Buffer((M,), "float32"),
     ):
-        for m in T.parallel(T.ceildiv(M, 128)):
+        for m in T.parallel(T.ceildiv(M, height)):
             for n in T.parallel(parts):
-                logits = tile.zeros((128, block), "float32")
+                logits = tile.zeros((height, block), "float32")
                 for k in range(0, K, 64):
-                    x = tile.load(X, [m * 128, k], (128, 64))
+                    x = tile.load(X, [m * height, k], (height, 64))
                     logits += tile.dot(x, tile.load(W, [n * block, k], (block, 64)).T)
                 column, target = (
                     n * block + tile.arange(block),
-                    tile.load(Target, [m * 128], (128,)),
+                    tile.load(Target, [m * height], (height,)),
                 )
                 picked = tile.sum(tile.where(column == target[:, None], logits, 0), 1)
-                tile.store(Picked, [m * 128], picked, mask=target // block == n)
+                tile.store(Picked, [m * height], picked, mask=target // block == n)
                 if n == parts - 1:
                     logits = tile.where(column < N, logits, -math.inf)
-                tile.store(Sums, [m * 128, n], log_sum_exp(logits)[:, None])
+                tile.store(Sums, [m * height, n], log_sum_exp(logits)[:, None])
 
     @T.prim_func
     def join(

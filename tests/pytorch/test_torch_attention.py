@@ -13,7 +13,9 @@ from machines import RARELY, SIMULATOR
 import tvm_tirx.torch as ops
 from tvm_tirx.target import resolve_target
 from tvm_tirx.torch.kernels import dtype_of, memo_for
-from tvm_tirx.workloads.attention import tiles
+from tvm_tirx.workloads.attention.sizes import Sizes
+from tvm_tirx.workloads.attention.tiles import Heads
+from tvm_tirx.workloads.attention.variant import Variant
 
 launches = import_module("tvm_tirx.torch.attention.launches")  # A function has its package's name.
 
@@ -30,6 +32,8 @@ def device(request, monkeypatch):
     """In the simulator, Blackwell's kernels run on the CPU's tensors and are checked for races."""
 
     def as_array(x):
+        if isinstance(x, int):
+            return x
         whole = x.detach().view(getattr(torch, f"int{8 * x.element_size()}"))
         return whole.numpy().view(dtype_of(x))
 
@@ -137,6 +141,7 @@ SHAPES = {  # the sizes for `qkv`, and options
     ),
     "narrower values": ((1, 2, 2, 140, 140, 192, 128), {"is_causal": True, "scale": -0.1}),
     "decode": ((2, 14, 2, 3, 1100), {"is_causal": "bottom_right"}),
+    "one head of keys": ((1, 8, 1, 700, 130), {"is_causal": "bottom_right"}),
     "no keys": ((1, 2, 2, 5, 0), {}),
     "no queries": ((1, 2, 2, 0, 5), {}),
 }
@@ -390,7 +395,11 @@ def test_mistakes_are_named(draw):
 
 @pytest.mark.parametrize("queries, is_split", [(1, True), (600, False)])
 def test_keys_are_split_only_where_the_parts_are_few(queries, is_split):
-    heads = tiles.Heads(128, 128, "bfloat16")
-    chosen = tiles.forward_tiles(heads, "sm_90a", queries, 1500, 1)
-    items, steps = 5 * -(-queries // chosen.height), -(-1500 // chosen.columns)
-    assert (tiles.splits_for(items, steps, 5 * queries * 128, chosen, "sm_90a") > 1) == is_split
+    form = Heads(128, 128, "bfloat16"), Variant(1.0), "sm_90a"
+    assert (Sizes(2, 5, 5, queries, 1500).divided(*form)[1] > 1) == is_split
+
+
+@pytest.mark.parametrize("key_heads, is_split", [(1, True), (32, False)])
+def test_queries_are_split_only_where_the_keys_leave_sms_idle(key_heads, is_split):
+    form = Heads(128, 128, "bfloat16"), Variant(1.0), "sm_90a", (True, True)
+    assert (Sizes(1, 32, key_heads, 2048, 2048).by_keys(*form)[1] > 1) == is_split

@@ -45,7 +45,7 @@ _MOST_VALUES = 256  # of one tile in one thread. Its code is unrolled.
 _LEAST_CTA_THREADS = 128  # A GPU cannot start smaller CTAs as quickly as they end.
 _LEAST_SPLIT_ELEMENTS, MOST_CTA_ELEMENTS = 4096, 32768  # of one CTA: in a cluster, and alone
 _TYPICAL_BYTES, _LEAST_TYPICAL_ITEMS = 64 << 20, 1024  # where only a launch can tell the grid
-_SPARE_REGISTERS = 20
+_SPARE_REGISTERS, _VECTOR = 20, 8
 
 
 def asks_for_roles(fixed: Fields) -> bool:
@@ -98,6 +98,8 @@ class BlockedSpace:
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         """The most threads come first, so that theirs is the limit that a refusal names."""
         size, least = prod(shape(self.flow.tiles[0])), 1 if self.in_step else WARP_THREADS
+        if not self.collectives and size >= _LEAST_CTA_THREADS * _VECTOR:  # Fewer save no shuffle.
+            least = _LEAST_CTA_THREADS
         counts = [
             n for n in powers_up_to(SM.max_threads)[::-1] if least <= n < 2 * max(size, least)
         ]

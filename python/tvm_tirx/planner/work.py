@@ -19,7 +19,7 @@ type Sizes = Mapping[str, int]  # example values of symbolic sizes, by name
 
 TYPICAL_TRIPS = 32  # of a loop whose extent only a launch can tell
 _MOST_TRIPS = 4096  # A bound up to this is the program's own, and not that of a type.
-_LARGE_SIZE = 2**12
+_LARGE_SIZE, _FAR_ITEM = 2**12, 8
 
 
 class Transfer(NamedTuple):
@@ -195,7 +195,7 @@ def longest_end(block: tirx.Stmt, index: ir.Var) -> str:
 
         return sum(int(evaluate(x, leaf) or 0) for x in extents)
 
-    growth = steps(2) - steps(0)
+    growth = steps(_FAR_ITEM) - steps(0)
     return "last" if growth > 0 else "first" if growth < 0 else "none"
 
 

@@ -10,6 +10,7 @@ from ..ir import shared
 from ..tile_ir.ops import Exp2, Reciprocal
 
 _HEADROOM_BITS = 24  # which reach from the least normal float32 to below the least subnormal one
+_LINEAR_TANH = 2.0**-7  # Below it, tanh(x) is nearer to x than to a difference from 1.
 
 
 def are_narrow_floats(tensors: Iterable[tirx.Buffer]) -> bool:
@@ -40,6 +41,19 @@ def with_quick_sigmoids(value: ir.Expr) -> ir.Expr:
         return total
 
     return tvm_ffi.structural_map(value, [(ir.Call, sigmoid), (tirx.Add, shifted_tanh)])
+
+
+def with_quick_tanh[Node](node: Node) -> Node:
+    """In seven instructions, to within 2^-14 of the result, and 2^-21 of 1."""
+
+    def of(x: ir.Expr) -> ir.Expr:
+        large = 1 - 2 * Reciprocal(Exp2(x * (2 * math.log2(math.e))).call() + 1).call()
+        return tirx.Select(tirx.abs(x) < _LINEAR_TANH, x, large)
+
+    def tanh(call: ir.Call) -> ir.Expr:
+        return shared(of, call.args[0]) if _calls(call, "tanh") else call
+
+    return tvm_ffi.structural_map(node, (ir.Call, tanh))
 
 
 def _sigmoid(x: ir.Expr, scale: int) -> ir.Expr:

@@ -115,7 +115,8 @@ class StreamShape:
     @cached_property
     def has_scattered_taps(self) -> bool:
         own = {*self.stream.outer, *self.stream.columns}
-        return any(x.loops - own and self.is_scattered(x) for x in self.stream.loads)
+        taps = ((x, self.stream.column_of(x)) for x in self.stream.loads if x.loops - own)
+        return any(column and step_along(x, column) not in (0, 1, -1) for x, column in taps)
 
     @cached_property
     def _traffic(self) -> Counter[Loop]:

@@ -39,6 +39,8 @@ def threads_of(shape: StreamShape, tiles: Tiles) -> int:
         return _PART_THREADS
     if stream.bound - tiles.whole and not (stream.dots or shape.is_turned):
         return _USUAL_THREADS * (shape.items(tiles) >= _CTAS * shape.sms)
+    if stream.is_elementwise and shape.is_turned and tiles.height == _SQUARE // 2:
+        return _USUAL_THREADS // 2
     is_usual = tiles.height * max(tiles.widths.values(), default=1) > _USUAL // 4
     return _USUAL_THREADS if stream.is_elementwise and is_usual else 0
 
@@ -80,7 +82,9 @@ def _block(shape: StreamShape, main: Loop | None) -> tuple[int, int, int]:
         height = _turned_height(shape)
         return height, _STEP * (_CTAS if shape.is_read_again else 1) // height, step // height
     if shape.is_turned:
-        return _SQUARE, _SQUARE, _SQUARE
+        row = count_of(filter(None, [shape.row]))
+        is_padded = -row % _SQUARE >= max(_SQUARE // 2, row / 8)
+        return _SQUARE // 2 if is_padded else _SQUARE, _SQUARE, _SQUARE
     if main and main in shape.stream.bound:
         most = _longest_row(shape)
         return _fitting(elements, length) if shape.is_within(main, most) else 1, most, step

@@ -14,7 +14,13 @@ from tvm.target import Target
 from ...backend.cuda.hardware import TMA
 from ...target import architecture
 from ...workloads.attention import steps, tiles
-from ...workloads.attention.backward import TERM_ROWS, key_gradients, query_gradient, row_terms
+from ...workloads.attention.backward import (
+    TERM_ROWS,
+    key_gradients,
+    query_gradient,
+    row_terms,
+    sum_of_parts,
+)
 from ...workloads.attention.forward import forward, join
 from ...workloads.attention.masks import Captured, with_mask
 from ...workloads.attention.sequences import KEYS, QUERIES, Batched, Packed, Paged, Pages
@@ -82,12 +88,23 @@ class _Call:
         self.form: _Form = memo["form"]
         self.arch: str = memo["arch"]
 
-    def launch(self, program: Callable, chosen: Tiles, options: tuple, *tensors: Tensor) -> None:
+    def launch(self, program: Callable, chosen: Tiles, options: tuple, *tensors: Any) -> None:
         if kernel := self.memo.get(key := (program, chosen, options)):
             kernel(*self.tables, *tensors)
         else:
             arguments = *self.tables, *tensors
             self.memo[key] = launch(_program, (program, self.form, chosen, *options), *arguments)
+
+    @property
+    def kind(self) -> tuple[Heads, Variant, str]:
+        """What the tiles depend on, beside the sizes."""
+        return self.form.heads, replace(self.form.variant, mods=self.mods), self.arch
+
+    @property
+    def mods(self) -> Mods:
+        if "mods" not in self.memo:
+            self.memo["mods"] = self.form.all_mods
+        return self.memo["mods"]
 
     @property
     def sizes(self) -> Sizes:
@@ -97,9 +114,9 @@ class _Call:
 
     def lists(self, chosen: Tiles, side: int) -> list[Tensor]:
         """The tiles that each work item visits, if a mask decides that."""
-        if not (self.form.heads.is_heavy and (mods := self.form.all_mods).mask):
+        if not self.mods.mask:
             return []
-        *items, blocks = self.sizes.surveyed(mods, chosen, side)
+        *items, blocks = self.sizes.surveyed(self.mods, chosen, side)
         kinds, lists = (self.q.new_empty(*items, blocks + x, dtype=torch.int32) for x in (0, 1))
         self.launch(steps.survey, chosen, (side,), _grouped(self.q, chosen), self.k, kinds)
         launch(_listing, (), kinds.flatten(0, 2), lists.flatten(0, 2))
@@ -115,7 +132,7 @@ def attend(given: Arguments, memo: dict[Any, Any], out: Tensor, stats: Tensor) -
         return
     call = _Call(given, memo)
     if "tiles" not in call.memo:
-        call.memo["tiles"] = call.sizes.divided(call.form.heads, call.form.variant, call.arch)
+        call.memo["tiles"] = call.sizes.divided(*call.kind, given.layout == "paged")
     chosen, splits = call.memo["tiles"]
     sinks = [] if given.sinks is None else [compact(given.sinks.float())]
     inputs = _grouped(call.q, chosen), call.k, call.v, *call.lists(chosen, QUERIES), *sinks
@@ -142,19 +159,28 @@ def differentiate(
     terms = stats.new_empty(*out.shape[:2], call.sizes.items(QUERIES, TERM_ROWS), 3, TERM_ROWS)
     summarised = call.k, compact(stats), d_out, _addressable(out), *d_lses, terms
     call.launch(row_terms, Tiles(TERM_ROWS, TERM_ROWS), (bool(d_lses),), *summarised)
-    inputs = call.q, call.k, call.v
     if dq is not None:
         chosen = tiles.query_gradient_tiles(heads, call.arch)
         lists = call.lists(chosen, QUERIES)
-        call.launch(query_gradient, chosen, (), *inputs, *lists, d_out, terms, dq)
-    if dk is None and dv is None:
-        return
-    chosen = tiles.key_gradient_tiles(heads, call.arch)
-    lists = call.lists(chosen, KEYS)
+        call.launch(query_gradient, chosen, (), call.q, call.k, call.v, *lists, d_out, terms, dq)
     for pair in [(dk, dv)] if tiles.holds_both_gradients(heads) else [(dk, None), (None, dv)]:
-        if outputs := [x for x in pair if x is not None]:
-            wanted = tuple(x is not None for x in pair)
-            call.launch(key_gradients, chosen, wanted, *inputs, *lists, d_out, terms, *outputs)
+        _key_gradients(call, (d_out, terms), *pair)
+
+
+def _key_gradients(call: _Call, given: Sequence[Tensor], dk: Any, dv: Any) -> None:
+    """Fills those that are not None."""
+    if not (outputs := [x for x in (dk, dv) if x is not None]):
+        return
+    if (wanted := (dk is not None, dv is not None)) not in call.memo:
+        call.memo[wanted] = call.sizes.by_keys(*call.kind, wanted)
+    chosen, splits = call.memo[wanted]
+    inputs = call.q, call.k, call.v, *call.lists(chosen, KEYS), *given
+    if splits == 1:
+        call.launch(key_gradients, chosen, wanted, *inputs, *outputs)
+        return
+    parts = [x.new_empty(splits * len(x), *x.shape[1:], dtype=torch.float32) for x in outputs]
+    call.launch(key_gradients, chosen, (*wanted, True), *inputs, splits, *parts)
+    call.launch(sum_of_parts, chosen, tuple(x.shape[3] for x in outputs), *outputs, splits, *parts)
 
 
 def _program(_: Target, make: Callable, form: _Form, chosen: Tiles, *options: Any) -> tirx.PrimFunc:

@@ -13,11 +13,12 @@ from tvm.script import tirx as T
 
 from ... import tile
 from .sequences import KEYS, QUERIES, Span, size
-from .shape import INVERSE_SUM, ROW_MAX, Item, Shape
+from .shape import INVERSE_SUM, ROW_MAX, Item, Shape, function, parts_of
 from .steps import lists_of, place_of, sees, steps_of
 
 TERM_ROWS = 128  # A sequence's terms fill whole tiles of so many, which all other tiles divide.
 _LARGEST, _LOG_SUM, _DELTA = range(3)
+_ADDED_AT_ONCE = 1024  # values
 
 
 def row_terms(shape: Shape, has_d_lse: bool) -> tirx.PrimFunc:
@@ -86,14 +87,19 @@ def query_gradient(shape: Shape) -> tirx.PrimFunc:
     return shape.program(differentiate, QUERIES, [q, k, v, *lists, d_out, terms, dq])
 
 
-def key_gradients(shape: Shape, of_keys: bool, of_values: bool) -> tirx.PrimFunc:
+def key_gradients(
+    shape: Shape, of_keys: bool, of_values: bool, is_split: bool = False
+) -> tirx.PrimFunc:
     """It takes `q`, `k`, `v`, any lists, `d_out`, `terms`, and `dk` or `dv` or both.
 
     Its scores are transposed, so that they and their gradients are the left operands of the sums.
+    If it `is_split`, a count follows the terms, and so many parts each take a share of the queries.
     """
     (q, k, v), variant, lists = shape.inputs, shape.variant, lists_of(shape)
     d_out, terms = _common(shape)
     dk, dv = shape.tensor("dk", KEYS, shape.head_size), shape.tensor("dv", KEYS, shape.value_size)
+    splits = [size("splits")] * is_split
+    dk, dv = (parts_of(x, *splits) for x in (dk, dv))
     group = q.shape[1] // tirx.max(k.shape[1], 1)
 
     @T.inline
@@ -106,7 +112,8 @@ def key_gradients(shape: Shape, of_keys: bool, of_values: bool) -> tirx.PrimFunc
         if of_values:
             d_value = tile.zeros((shape.columns, shape.widths[1]), "float32")
         for head in range(item.head * group, (item.head + 1) * group):
-            steps = T.meta_var(steps_of(shape, lists, item._replace(head=head), span, KEYS))
+            every = T.meta_var(steps_of(shape, lists, item._replace(head=head), span, KEYS))
+            steps = T.meta_var(every.part(item.split, *splits))
             queries = T.meta_var(shape.loader(q, b, head, span, QUERIES))
             d_results = T.meta_var(shape.loader(d_out, b, head, span, QUERIES))
             for step in range(steps.first, steps.end):
@@ -132,13 +139,41 @@ def key_gradients(shape: Shape, of_keys: bool, of_values: bool) -> tirx.PrimFunc
                 if of_keys:
                     d_dots = variant.d_dots(probs, d_probs, own[_DELTA], dots, place)
                     d_key = tile.dot(d_dots.astype(shape.dtype), query, d_key)
+        part = T.meta_var(shape.part(item, is_split))
         if of_keys:
-            shape.store(dk, b, item.head, span, KEYS, d_key * variant.scale)
+            shape.store(dk, part, item.head, span, KEYS, d_key * variant.scale)
         if of_values:
-            shape.store(dv, b, item.head, span, KEYS, d_value * variant.gain)
+            shape.store(dv, part, item.head, span, KEYS, d_value * variant.gain)
 
-    tensors = q, k, v, *lists, d_out, terms, *[dk] * of_keys, *[dv] * of_values
-    return shape.program(differentiate, KEYS, tensors)
+    tensors = q, k, v, *lists, d_out, terms, *splits, *[dk] * of_keys, *[dv] * of_values
+    return shape.program(differentiate, KEYS, tensors, *splits)
+
+
+def sum_of_parts(shape: Shape, *widths: int) -> tirx.PrimFunc:
+    """It takes the gradients of such `widths`, a count, and so many parts of each."""
+    splits, rows = size("splits"), max(_ADDED_AT_ONCE // max(widths), 1)
+    wholes = [shape.tensor(f"d{i}", KEYS, width) for i, width in enumerate(widths)]
+    parts, (batch, heads, keys, _) = [parts_of(x, splits) for x in wholes], wholes[0].shape
+
+    @T.inline
+    def add(part: tirx.Buffer, whole: tirx.Buffer, b: Any, *at: Any) -> None:
+        total = tile.zeros((rows, int(whole.shape[3])), "float32")
+        for split in range(splits):
+            total += tile.load(part, [split * batch + b, *at, 0], total.shape)
+        tile.store(whole, [b, *at, 0], total)
+
+    def add_each(*at: Any) -> None:
+        for pair in zip(parts, wholes, strict=True):
+            add(*pair, *at)
+
+    @T.prim_func(check_well_formed=False)
+    def main() -> None:
+        for b in T.parallel(batch):
+            for head in T.parallel(heads):
+                for n in T.parallel(T.ceildiv(keys, rows)):
+                    add_each(b, head, n * rows)
+
+    return function(main, [*shape.tables, *wholes, splits, *parts])
 
 
 def _common(shape: Shape) -> tuple[tirx.Buffer, tirx.Buffer]:

@@ -10,7 +10,7 @@ from ... import tile
 from ...tile import Tile
 from ...tile.storage import stored
 from .sequences import KEYS, QUERIES, Span, size
-from .shape import INVERSE_SUM, LOG_SUM_EXP, ROW_MAX, Item, Shape, function
+from .shape import INVERSE_SUM, LOG_SUM_EXP, ROW_MAX, Item, Shape, function, parts_of
 from .steps import lists_of, place_of, sees, steps_of
 from .variant import LOWEST, Variant
 
@@ -30,8 +30,7 @@ def forward(shape: Shape, keeps_stats: bool = False, is_split: bool = False) -> 
         tirx.decl_buffer((shape.heads,), "float32", "sinks"),
     )
     stats, out = shape.by_query("stats", *splits, 3), shape.tensor("out", QUERIES, shape.value_size)
-    if is_split:
-        out = tirx.decl_buffer((splits[0] * out.shape[0], *out.shape[1:]), "float32", "parts")
+    out = parts_of(out, *splits)
 
     def sink_of(item: Item, span: Span) -> Tile:
         """Each row's, as one of its scores. Only the first split counts it."""
@@ -41,7 +40,7 @@ def forward(shape: Shape, keeps_stats: bool = False, is_split: bool = False) -> 
 
     def store(item: Item, span: Span, total: Any, row_max: Tile, row_sum: Tile) -> None:
         part, found = [item.split] * is_split, _stats(variant, row_max, row_sum)
-        batch = item.split * q.shape[0] + item.batch if is_split else item.batch
+        batch = shape.part(item, is_split)
         factor = stored(found[INVERSE_SUM] * variant.gain)
         shape.store(out, batch, item.head, span, QUERIES, total * factor[:, None])
         for plane, x in found.items() if keeps_stats or is_split else ():

@@ -9,15 +9,17 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from ... import tile
-from ...backend.cuda.hardware import TMA, mma_depth
+from ...backend.cuda.hardware import TMA
 from ...ir import seq
 from ...ir.host_queries import check
 from ...ir.powers import next_power_of_2
+from ...plan import PLAN_ATTRIBUTE
 from ...tile import Tile
+from ...tiling.activations import with_quick_tanh
 from .sequences import KEYS, QUERIES, Batched, Loader, Span
 from .variant import Band, Variant
 
-_MMA_DEPTH = mma_depth("sm_90a", "float16", "float16")
+_PANEL = 32  # TMA and the MMA are far slower on a tile whose swizzle spans fewer 16-bit values.
 # The planes of `stats`. The last two give a probability exactly, however large its score.
 LOG_SUM_EXP, ROW_MAX, INVERSE_SUM = range(3)
 
@@ -133,6 +135,11 @@ class Shape:
         else:
             self.sequences.store(x, [batch, head], span, side, span.block * height, y)
 
+    def part(self, item: Item, is_split: bool) -> Any:
+        """The first index of a work item's results, in their tensor or else in its `parts_of`."""
+        first = tirx.max(item.split * self.sequences.batch, 0)  # TMA stores at no negative index.
+        return first + item.batch if is_split else item.batch
+
     def copy_column(self, copy: Any, x: Any, at: list[Any], span: Span, *value: Tile) -> Any:
         """`tile.load` or `tile.store` of a work item's part of a tensor `by_query`.
 
@@ -143,7 +150,7 @@ class Shape:
         return copy(x, indices, *value, mask=queries < span.lengths[QUERIES])
 
     def program(
-        self, work: Callable[..., None], side: int, tensors: Iterable[tirx.Buffer], splits: Any = 1
+        self, work: Callable[..., None], side: int, tensors: Iterable[Any], splits: Any = 1
     ) -> tirx.PrimFunc:
         """Runs `work(item, span)` on each tile of one side, `splits` times."""
         sequences, heads, key_heads = self.sequences, self.heads, self.sequences.heads[KEYS]
@@ -159,16 +166,31 @@ class Shape:
                             if sequences.holds(span, side, self.height(side)):
                                 work(Item(split, b, head, number), span)
 
+        if self.dtype != "float32":
+            main = main.with_body(with_quick_tanh(main.body))
+        plan: dict[str, Any] = {"occupancy": 1} if side == KEYS else {}  # Its sums fill registers.
+        # The planner cannot tell here. Most masks are causal, and this order harms no other.
+        if self.variant.mods.mask or (self.variant.causal and isinstance(splits, tirx.Var)):
+            plan["longest"] = "first" if side == KEYS else "last"
+        main = main.with_attr(PLAN_ATTRIBUTE, plan) if plan else main
         return function(main, [*self.tables, *tensors])
 
 
 def function(main: tirx.PrimFunc, params: list[tirx.Buffer]) -> tirx.PrimFunc:
     """The body of `main`, for tensors that TMA can address. That spares a second kernel."""
-    steps = [(x, TMA.alignment_bytes * 8 // y.dtype.bits) for y in params for x in y.strides[:-1]]
+    tensors = filter(tirx.is_buffer_var, params)
+    steps = [(x, TMA.alignment_bytes * 8 // y.dtype.bits) for y in tensors for x in y.strides[:-1]]
     aligned = [tirx.all(step % unit == 0, step >= 0) for step, unit in steps]
     checks = [check(x, "A stride is no multiple of 16 bytes.") for x in aligned]
     return tirx.PrimFunc(params, seq(checks, main.body), attrs=main.attrs)
 
 
+def parts_of(x: tirx.Buffer, splits: tirx.Var | None = None) -> tirx.Buffer:
+    """Any `splits` of a tensor, in float32 and one after another."""
+    if splits is None:
+        return x
+    return tirx.decl_buffer((splits * x.shape[0], *x.shape[1:]), "float32", f"{x.name}_parts")
+
+
 def padded(size: int) -> int:
-    return -(-size // _MMA_DEPTH) * _MMA_DEPTH
+    return -(-size // _PANEL) * _PANEL
