@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from machines import RARELY
+from test_torch_attention import check_batched
 from tvm import tirx
 from tvm.script import tirx as T
 
@@ -66,6 +68,85 @@ def test_integers_keep_their_types_and_signs(device):
     scores = torch.zeros(SIDE, SIDE, device=device)
     for first in 0, 2**31 - 2**17:
         assert torch.equal(applied(mod, "mask", scores, first), mod(*places(device, first)).float())
+
+
+@on_each_device
+def test_a_mod_reduces_the_axes_that_it_takes_whole(device):
+    torch.manual_seed(0)
+    scores = torch.randn(SIDE, SIDE, device=device)
+    b, h, i, j = places(device)
+    ends = torch.tensor([5, 20, 41], device=device)
+
+    def mod_with(q, k):
+        def mod(x, b, h, i, j):
+            dot = (
+                torch.dot(q[b, h, i], k[j]) + (q[b, h, i] - k[j]).abs().amax() * k[j].softmax(0)[h]
+            )
+            return x + dot * ((i >= ends).sum() == (j >= ends).sum())
+
+        return mod
+
+    texts = []
+    for length, size in (SIDE, 4), (SIDE + 9, 4), (SIDE, 3):
+        q, k = (
+            torch.randn(2, 3, length, size, device=device),
+            torch.randn(length, size, device=device),
+        )
+        rows, keys = q[b, h, i].double(), k[j].double()
+        dots = (rows * keys).sum(2) + (rows - keys).abs().amax(2) * keys.softmax(2)[..., HEAD]
+        is_near = torch.bucketize(i.long(), ends, right=True) == torch.bucketize(
+            j.long(), ends, right=True
+        )
+        found = applied(mod_with(q, k), "score", scores)
+        torch.testing.assert_close(found, (scores + dots * is_near).float())
+        texts.append(record(mod_with(q, k), None)[0])
+    assert texts[0] == texts[1] != texts[2]
+
+
+@torch.library.custom_op("tvm_tirx_tests::bent", mutates_args=())
+def bent(x: torch.Tensor, knee: float) -> torch.Tensor:
+    return torch.tanh(x * knee) + x
+
+
+@on_each_device
+def test_a_custom_operator_is_traced_and_derived(device):
+    def mod(x, b, h, i, j):
+        return bent(x / 3, 2.0)
+
+    scores = torch.randn(
+        SIDE, SIDE, device=device, generator=torch.Generator(device).manual_seed(0)
+    )
+    curve = torch.tanh(scores.double() * 2 / 3)
+    torch.testing.assert_close(applied(mod, "score", scores), (curve + scores / 3).float())
+    torch.testing.assert_close(applied(mod, "slope", scores), (1 - 2 / 3 * curve**2).float())
+
+
+def test_what_a_mod_cannot_do_is_named():
+    wide = torch.zeros(SIDE, 3, 5)
+    for reason, mod in (
+        ("one value", lambda b, h, i, j: wide[i].sum(1).amax() > j),
+        ("elementwise", lambda b, h, i, j: wide[i, 0].cumsum(0)[j] > 0),
+    ):
+        with pytest.raises(NotImplementedError, match=reason):
+            program(None, *recorded(mod, "mask")[0])
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=RARELY), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_attention_and_its_gradients_with_reductions(device):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 200, 64, device=device).bfloat16()
+    of_queries, of_keys = torch.randn(2, 2, 200, 16, device=device) / 2
+    ends = torch.tensor([50, 170], device=device)
+
+    def score_mod(x, b, h, i, j):
+        return x * (of_queries[h, i] * of_keys[h, j]).sum(-1).tanh()
+
+    def mask_mod(b, h, i, j):
+        return (i.unsqueeze(-1) >= ends).sum(-1) == (j.unsqueeze(-1) >= ends).sum(-1)
+
+    check_batched([q, k, v], score_mod=score_mod, mask_mod=mask_mod)
 
 
 def test_positions_stay_in_32_bits():

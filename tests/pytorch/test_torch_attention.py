@@ -378,7 +378,7 @@ def test_mistakes_are_named(draw):
         (ValueError, "attn_mask must be bool", {"attn_mask": draw(8, 8).long()}),
         (ValueError, "a float for each head", {"sinks": draw(2)}),
         (ValueError, "cannot branch", {"mask_mod": lambda b, h, i, j: i > 2 and j > 2}),
-        (NotImplementedError, "elementwise", {"mask_mod": lambda b, h, i, j: table[i].sum() > j}),
+        (NotImplementedError, "index by", {"mask_mod": lambda b, h, i, j: table[i, 1:][j] > 0}),
         (NotImplementedError, "Detach", {"score_mod": lambda x, b, h, i, j: x + learned[i, j]}),
     ):
         with pytest.raises(error, match=reason):

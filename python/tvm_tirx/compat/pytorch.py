@@ -1,5 +1,6 @@
 """The private names of PyTorch's that we use. `pyproject.toml` bounds its version for them."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,6 +41,22 @@ def schema_of(operator: Any) -> Any:
 def is_composite(operator: Any) -> bool:
     """Whether PyTorch defines the operator by other operators."""
     return isinstance(operator, torch._ops.OpOverload) and bool(operator._can_decompose())
+
+
+def portable_kernel(operator: Any) -> Any:
+    """A custom operator's one kernel for every device, as a function that a tracer looks into.
+
+    Anything else has None.
+    """
+    is_packet = isinstance(operator, torch._ops.OpOverloadPacket)
+    operator = operator.default if is_packet and operator.overloads() == ["default"] else operator
+    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace in ("aten", "prims"):
+        return None
+    keys, has = torch.DispatchKey, operator.has_kernel_for_dispatch_key
+    if not has(keys.CompositeExplicitAutograd) or has(keys.CPU):
+        return None
+    kernel = torch.library.get_kernel(operator, keys.CPU)
+    return partial(kernel.call_boxed, torch.DispatchKeySet(keys.CPU))
 
 
 def unbatched(x: torch.Tensor) -> torch.Tensor:

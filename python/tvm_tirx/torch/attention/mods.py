@@ -1,43 +1,38 @@
 """Turns FlexAttention's `score_mod` and `mask_mod` into functions of tiles.
 
 Each call records them, which finds the tensors that they capture now. A recording that is new goes
-through `to_relax` on tensors with no axes, and each kernel of that gives one elementwise step.
+through `to_relax` on tensors with no axes, and `interpret` runs the result on tiles.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any
 
 import numpy as np
 import torch
-import tvm_ffi
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.proxy import GraphAppendingTracer, TraceError
-from tvm import IRModule, ir, relax, s_tir, tirx
+from tvm import IRModule, ir, relax
 
-from ...compat.pytorch import unbatched
-from ...ir import collect, dtype_of, op_name, substitute
-from ...ir.scalars import MOST_COPIED_NODES
+from ...compat.pytorch import portable_kernel, unbatched
 from ...tile import Tile
-from ...tile.storage import stored
-from ...tile.values import converted, mapped
 from ...workloads.attention.masks import Captured, captured_buffer
 from ...workloads.attention.variant import Mods
 from ..derivatives import has_tangent, needs_gradient
 from ..importing import to_relax
 from ..kernels import check
-from .integers import Ranges, is_integer
+from .interpreter import check_kernels, interpret
 
-type Element = Callable[[Sequence[ir.Expr]], ir.Expr]
+type Axis = tuple[int, int]  # which captured tensor, and which of its axes
 
 _ARGUMENTS = {"score": torch.float32} | dict.fromkeys(("b", "h", "query", "key"), torch.int32)
+_INDEXING = operator.getitem, "__getitem__"
 _EXAMPLE_SIZE = 1001  # Each axis has a size of its own, so that none is taken for another.
-_LAST_INDEX = 2**31 - 1
-_RECORDINGS: dict[str, fx.Graph] = {}
+_RECORDINGS: dict[str, tuple[fx.Graph, dict[Axis, int]]] = {}
 
 
 class _Recorder(GraphAppendingTracer):
@@ -74,9 +69,28 @@ def record(score_mod: Any, mask_mod: Any) -> tuple[str, list[Tensor]]:
         raise NotImplementedError("A tensor that a mod captures gets no derivative. Detach it.")
     # Two functions may have one name.
     identities = [id(x.target) for x in recorder.graph.nodes if x.op == "call_function"]
-    text = f"{recorder.graph}\n{identities}"
-    _RECORDINGS.setdefault(text, recorder.graph)
+    fixed = _whole_axes(recorder.graph, recorder.captured)
+    text = f"{recorder.graph}\n{identities}\n{fixed}"
+    _RECORDINGS.setdefault(text, (recorder.graph, fixed))
     return text, captured
+
+
+def _whole_axes(graph: fx.Graph, captured: dict[Tensor, fx.Node]) -> dict[Axis, int]:
+    """The sizes of the axes that a mod computes on before it has indexed them, as in a sum."""
+    left = {
+        node: {(which, axis): size for axis, size in enumerate(x.shape)}
+        for which, (x, node) in enumerate(captured.items())
+    }
+    whole: dict[Axis, int] = {}
+    for node in graph.nodes if left else ():
+        operands = node.all_input_nodes
+        if node.target in _INDEXING and operands[0] in left:
+            axes = left[operands.pop(0)].items()
+            picks = zip_longest(axes, _picks(len(axes), node.args[1]))
+            left[node] = dict(axis for axis, pick in picks if axis and pick is None)
+        for x in operands:
+            whole |= left.get(x, {})
+    return whole
 
 
 @cache
@@ -85,14 +99,17 @@ def mods_of(text: str, forms: tuple[Captured, ...], has_slope: bool) -> Mods:
         return Mods()
     if text not in _RECORDINGS:
         raise ValueError("a score_mod or mask_mod runs only in the process that recorded it")
-    graph = _RECORDINGS[text]
+    graph, fixed = _RECORDINGS[text]
     score, mask = graph.output_node().args[0]
-    buffers = tuple(captured_buffer(f"captured_{i}", *x) for i, x in enumerate(forms))
     examples = [torch.zeros((), dtype=dtype, device="cpu") for dtype in _ARGUMENTS.values()]
-    sizes = count(_EXAMPLE_SIZE)
-    for dtype, is_long in forms:
-        shape = [next(sizes) if x else 1 for x in is_long]
+    buffers, sizes = [], count(_EXAMPLE_SIZE)
+    for which, (dtype, is_long) in enumerate(forms):
+        known = [fixed.get((which, i), None if x else 1) for i, x in enumerate(is_long)]
+        buffers.append(captured_buffer(f"captured_{which}", dtype, known))
+        shape = [x or next(sizes) for x in known]
         examples.append(torch.zeros((), dtype=getattr(torch, dtype), device="cpu").expand(shape))
+    shapes = [()] * len(_ARGUMENTS) + [x.shape for x in buffers]
+    is_free = [[isinstance(n, ir.Var) for n in x] for x in shapes]
 
     def result(which: int, dtype: torch.dtype, *arguments: Tensor) -> Tensor:
         found = _Player(torch.nn.Module(), graph=graph).run(*arguments)[which]
@@ -102,8 +119,8 @@ def mods_of(text: str, forms: tuple[Captured, ...], has_slope: bool) -> Mods:
         return torch.func.jvp(lambda x: scored(x, *rest), (score,), (torch.ones_like(score),))[1]
 
     def of_tiles(function: Callable[..., Tensor]) -> Callable[..., Tile]:
-        module = _imported(function, examples)
-        return lambda *tiles: _Steps(module).run([*tiles, *buffers])
+        module = _imported(function, examples, is_free)
+        return lambda *tiles: interpret(module, *tiles, *buffers)
 
     scored, seen = partial(result, 0, torch.float32), partial(result, 1, torch.bool)
     batch, head = list(graph.nodes)[1:3]
@@ -112,7 +129,7 @@ def mods_of(text: str, forms: tuple[Captured, ...], has_slope: bool) -> Mods:
         None if score is None or not has_slope else of_tiles(slope),
         None if mask is None else partial(of_tiles(seen), 0.0),
         (_feeds(batch, mask), _feeds(head, mask)),
-        buffers,
+        tuple(buffers),
     )
 
 
@@ -140,23 +157,30 @@ class _Player(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         """PyTorch would read an index that has no axes on the host."""
         if target is operator.getitem and isinstance(args[0], Tensor):
-            return _indexed(args[0], args[1] if isinstance(args[1], tuple) else args[1:])
-        return super().call_function(target, args, kwargs)
+            return _indexed(*args)
+        return super().call_function(portable_kernel(target) or target, args, kwargs)
 
 
-def _indexed(x: Tensor, indices: Sequence[Any]) -> Tensor:
-    """`x[indices]`, in a form that holds at any size of `x`."""
-    picks: list[Tensor | None] = []
+def _indexed(x: Tensor, key: Any) -> Tensor:
+    """`x[key]`, in a form that holds at any size of `x`."""
+    picks = [i if i is None else torch.as_tensor(i) for i in _picks(x.ndim, key)]
+    return torch.ops.aten.index(x, picks) if any(i is not None for i in picks) else x
+
+
+def _picks(rank: int, key: Any) -> list[Any]:
+    """A subscript's index for each leading axis, or None where it takes the whole axis."""
+    indices = key if isinstance(key, tuple) else (key,)
+    picks: list[Any] = []
     for index in indices:
         if index is Ellipsis:
-            picks += [None] * (x.ndim - len(indices) + 1)
-        elif isinstance(index, Tensor | int):
-            picks.append(torch.as_tensor(index))
+            picks += [None] * (rank - len(indices) + 1)
+        elif isinstance(index, Tensor | int | fx.Node):
+            picks.append(index)
         elif index == slice(None):
             picks.append(None)
         else:
             raise NotImplementedError(f"a mod cannot index by {index}; do that outside it")
-    return torch.ops.aten.index(x, picks) if any(i is not None for i in picks) else x
+    return picks
 
 
 @contextmanager
@@ -172,113 +196,12 @@ def _usual_defaults() -> Iterator[None]:
 
 
 @_usual_defaults()
-def _imported(function: Callable[..., Tensor], examples: list[Tensor]) -> IRModule:
+def _imported(function: Callable[..., Tensor], examples: list[Tensor], is_free: Any) -> IRModule:
+    """`is_free` says for each axis of each example whether it may have any size."""
     kinds = torch.export.Dim.STATIC, torch.export.Dim.DYNAMIC
-    axes = [[[kinds[size > 1] for size in x.shape] for x in examples]]
+    axes = [[[kinds[x] for x in of_one] for of_one in is_free]]
     traced = make_fx(lambda inputs: function(*inputs), tracing_mode="symbolic")(examples)
     module = to_relax(torch.export.export(traced, (examples,), dynamic_shapes=axes))
     module = relax.transform.LegalizeOps()(module)
-    for name, func in module.functions.items():
-        if isinstance(func, tirx.PrimFunc) and not all(map(_is_elementwise, _blocks(func))):
-            raise NotImplementedError(f"a mod must be elementwise, but it has {name.name_hint}")
+    check_kernels(module)
     return module
-
-
-def _blocks(func: tirx.PrimFunc) -> list[s_tir.SBlock]:
-    return [x for x in collect(func.body, s_tir.SBlock) if x.name_hint != "root"]
-
-
-def _is_elementwise(block: s_tir.SBlock) -> bool:
-    if block.init or not isinstance(block.body, tirx.BufferStore):
-        return False
-    return all(isinstance(x, ir.Var | tirx.IntImm) for x in block.body.indices)
-
-
-def _clamped(tensor: tirx.Buffer, at: Sequence[ir.Expr]) -> ir.Expr:
-    """The nearest element. A partial tile asks for places beyond the last query and key."""
-    pairs = zip(at, tensor.shape, strict=True)
-    return tensor[tuple(tirx.max(tirx.min(x, n - 1), 0).astype("int32") for x, n in pairs)]
-
-
-class _Steps:
-    """Runs a Relax function on tiles, each of which stands for a tensor with no axes."""
-
-    def __init__(self, module: IRModule) -> None:
-        self.module, self.tiles = module, dict[ir.Var, Tile]()
-        self.ranges = Ranges()
-        self.tensors: dict[ir.Var, tuple[Sequence[ir.Expr], Element]] = {}
-
-    def run(self, arguments: list[Any]) -> Tile:
-        main = self.module["main"]
-        for param, x in zip(main.params, arguments, strict=True):
-            if tirx.is_buffer_var(x):
-                self.tensors[param] = x.shape, partial(_clamped, x)
-                self.ranges |= {n: (1, _LAST_INDEX) for n in x.shape if isinstance(n, ir.Var)}
-            else:
-                name = self._named(converted(x, str(param.ty.dtype)))
-                self.tensors[param] = (), _scalar(name)
-                self.ranges |= {name: (0, _LAST_INDEX)} if is_integer(name) else {}
-        for binding in (x for block in main.body.blocks for x in block.bindings):
-            if isinstance(binding.var.ty, relax.TensorType):
-                self.tensors[binding.var] = self._tensor(binding.value)
-        return self._tile(self._tensor(main.body.body)[1](()))
-
-    def _tensor(self, value: ir.Expr) -> tuple[Sequence[ir.Expr], Element]:
-        if isinstance(value, ir.Var):
-            return self.tensors[value]
-        if op_name(value) != "relax.call_tir":
-            if not isinstance(value, ir.GenericConst) or value.ty.ndim:
-                raise NotImplementedError(f"a mod must be elementwise, but it has {value}")
-            return (), _scalar(tirx.const(value.value.numpy().item(), str(value.ty.dtype)))
-        func, operands = self.module[value.args[0]], map(self._tensor, value.args[1].fields)
-        known = dict(zip(func.params[:-1], operands, strict=True))
-        sizes = {
-            own: tirx.Cast(own.ty, size) if isinstance(size, ir.Expr) else size
-            for param, (shape, _) in known.items()
-            for own, size in zip(param.shape, shape, strict=True)
-            if isinstance(own, ir.Var)
-        }
-        for store in (block.body for block in _blocks(func)):
-            element = partial(_element, store, sizes, known)
-            shape = substitute(list(store.buffer.shape), sizes)
-            known[store.buffer] = shape, element if shape else _scalar(self._step(element(())))
-        return known[func.params[-1]]
-
-    def _step(self, value: ir.Expr) -> ir.Expr:
-        """What stands for the value from here on. Its tile has 32 bits, if they are enough."""
-        small = self.ranges.smallest(self.ranges.narrowed(value))
-        name = self._named(self._tile(small))
-        self.ranges |= {name: self.ranges.of(small)} if is_integer(name) else {}
-        return name.astype(dtype_of(value))
-
-    def _named(self, x: Tile) -> ir.Var:
-        self.tiles[name := ir.Var("step", x.dtype)] = x
-        return name
-
-    def _tile(self, value: ir.Expr) -> Tile:
-        names = [x for x in dict.fromkeys(collect(value, ir.Var)) if x in self.tiles]
-        for name in (x for x in names if self.tiles[x].weight > MOST_COPIED_NODES):
-            self.tiles[name] = stored(self.tiles[name])
-
-        def function(*elements: ir.Expr) -> ir.Expr:
-            return substitute(value, dict(zip(names, elements, strict=True)))
-
-        return mapped(function, dtype_of(value), *(self.tiles[x] for x in names))
-
-
-def _scalar(value: ir.Expr) -> Element:
-    return lambda _: value
-
-
-def _element(store: tirx.BufferStore, sizes: Any, tensors: Any, at: Sequence[ir.Expr]) -> ir.Expr:
-    """What a kernel stores at an index, with the `tensors`' elements in place of its loads."""
-    pairs = zip(store.indices, at, strict=True)
-    indices = {axis: tirx.Cast(axis.ty, x) for axis, x in pairs if isinstance(axis, ir.Var)}
-    edits = [
-        (
-            ir.TensorLoad,
-            lambda load, walk: tensors[load.source][1]([*map(walk.mutate, load.indices)]),
-        ),
-        (ir.Var, lambda var, _: indices.get(var, sizes.get(var, var))),
-    ]
-    return tvm_ffi.structural_mutate(store.value, edits)

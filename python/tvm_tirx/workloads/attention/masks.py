@@ -1,5 +1,6 @@
 """Tensors that mods read, and an explicit mask as one more mod."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +12,16 @@ from .variant import Mods
 type Captured = tuple[str, tuple[bool, ...]]  # a dtype, and whether each axis is longer than 1
 
 
-def captured_buffer(name: str, dtype: str, is_long: tuple[bool, ...]) -> tirx.Buffer:
-    sizes = [tirx.Var(f"{name}_size{i}", "int32") if x else 1 for i, x in enumerate(is_long)]
+def captured_buffer(name: str, dtype: str, known: Sequence[int | None]) -> tirx.Buffer:
+    """An axis whose size is not `known` may have any."""
+    sizes = [x or tirx.Var(f"{name}_size{i}", "int32") for i, x in enumerate(known)]
     return tirx.decl_buffer(sizes, dtype, name)
 
 
 def with_mask(mods: Mods, form: Captured) -> Mods:
     """The mods and then an `attn_mask`, which hides keys or else is added to the scores."""
-    mask, (dtype, is_long) = captured_buffer("attn_mask", *form), form
+    dtype, is_long = form
+    mask = captured_buffer("attn_mask", dtype, [None if x else 1 for x in is_long])
 
     def value(*place: Any) -> Any:
         *outer, key = (x if y else 0 for x, y in zip(place, is_long, strict=True))
