@@ -35,8 +35,8 @@ def row_terms(shape: Shape, has_d_lse: bool) -> tirx.PrimFunc:
     @T.inline
     def summarise(item: Item, span: Span) -> None:
         b, head, m = T.meta_var((item.batch, item.head, span.block))
-        d_result = shape.loader(d_out, b, head, span, QUERIES)(m).astype("float32")
-        delta = tile.sum(d_result * shape.loader(out, b, head, span, QUERIES)(m), 1)[:, None]
+        d_result = shape.load(d_out, b, head, span, QUERIES).astype("float32")
+        delta = tile.sum(d_result * shape.load(out, b, head, span, QUERIES), 1)[:, None]
         if has_d_lse:
             delta -= shape.copy_column(tile.load, d_lse, [b, head], span)
         row_max = shape.copy_column(tile.load, stats, [ROW_MAX, b, head], span)
@@ -46,7 +46,8 @@ def row_terms(shape: Shape, has_d_lse: bool) -> tirx.PrimFunc:
         log_sum = -tile.fma(largest, factor, -row_max) - tile.log2(inverse_sum)
         tile.store(terms, [b, head, item.number, _LARGEST, 0], largest.ravel())
         tile.store(terms, [b, head, item.number, _LOG_SUM, 0], log_sum.ravel())
-        tile.store(terms, [b, head, item.number, _DELTA, 0], delta.ravel())
+        exists = T.meta_var(shape.heads_and_queries(head, m)[1] < span.lengths[QUERIES])
+        tile.store(terms, [b, head, item.number, _DELTA, 0], tile.where(exists, delta, 0).ravel())
 
     return shape.program(summarise, QUERIES, [k, stats, d_out, out, *[d_lse] * has_d_lse, terms])
 
@@ -62,8 +63,8 @@ def query_gradient(shape: Shape) -> tirx.PrimFunc:
         steps = T.meta_var(steps_of(shape, lists, item, span, QUERIES))
         keys = T.meta_var(shape.loader(k, b, shape.key_head(head), span, KEYS))
         values = T.meta_var(shape.loader(v, b, shape.key_head(head), span, KEYS))
-        query = shape.loader(q, b, head, span, QUERIES)(m)
-        d_result = shape.loader(d_out, b, head, span, QUERIES)(m)
+        query = shape.load(q, b, head, span, QUERIES)
+        d_result = shape.load(d_out, b, head, span, QUERIES)
         largest = tile.load(terms, _term(shape, span, b, head, m, _LARGEST), (shape.rows,))[:, None]
         log_sum = tile.load(terms, _term(shape, span, b, head, m, _LOG_SUM), (shape.rows,))[:, None]
         delta = tile.load(terms, _term(shape, span, b, head, m, _DELTA), (shape.rows,))[:, None]
@@ -105,9 +106,9 @@ def key_gradients(
     @T.inline
     def differentiate(item: Item, span: Span) -> None:
         b, n = T.meta_var((item.batch, span.block))
-        key = shape.loader(k, b, item.head, span, KEYS)(n)
+        key = shape.load(k, b, item.head, span, KEYS)
         if of_keys:
-            value = shape.loader(v, b, item.head, span, KEYS)(n)
+            value = shape.load(v, b, item.head, span, KEYS)
             d_key = tile.zeros((shape.columns, shape.widths[0]), "float32")
         if of_values:
             d_value = tile.zeros((shape.columns, shape.widths[1]), "float32")

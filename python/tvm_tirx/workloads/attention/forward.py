@@ -52,7 +52,7 @@ def forward(shape: Shape, keeps_stats: bool = False, is_split: bool = False) -> 
         steps = T.meta_var(steps_of(shape, lists, item, span, QUERIES).part(item.split, *splits))
         keys = T.meta_var(shape.loader(k, item.batch, shape.key_head(item.head), span, KEYS))
         values = T.meta_var(shape.loader(v, item.batch, shape.key_head(item.head), span, KEYS))
-        query = shape.loader(q, item.batch, item.head, span, QUERIES)(span.block)
+        query = shape.load(q, item.batch, item.head, span, QUERIES)
         row_max = tile.full((shape.rows,), LOWEST, "float32")
         row_sum = tile.zeros((shape.rows,), "float32")
         if variant.has_sinks:

@@ -1,7 +1,7 @@
 """How sequences lie in memory: in a batch, packed end to end, or with their keys in pages.
 
 Each gives a work item its `Span`, and then copies tiles of one head's rows. Beyond a sequence's end
-a load gives zeros, whatever the memory holds, and a store writes nothing.
+a step's load gives zeros, whatever the memory holds, and a store writes nothing.
 """
 
 from collections.abc import Callable
@@ -156,8 +156,6 @@ class Paged(Batched):
         return Span(batch, item, (0, 0), (self.rows[QUERIES], keys))
 
     def loader(self, x: tirx.Buffer, at: list[Any], span: Span, side: int, shape: Shape) -> Loader:
-        if side == QUERIES:
-            return super().loader(x, at, span, side, shape)
         pages, (batch, head) = self.pages[x.name], at
 
         def row_of(key: ir.Expr) -> ir.Expr:

@@ -16,7 +16,7 @@ from ...ir.powers import next_power_of_2
 from ...plan import PLAN_ATTRIBUTE
 from ...tile import Tile
 from ...tiling.activations import with_quick_tanh
-from .sequences import KEYS, QUERIES, Batched, Loader, Span
+from .sequences import KEYS, QUERIES, Batched, Loader, Packed, Span
 from .variant import Band, Variant
 
 _PANEL = 32  # TMA and the MMA are far slower on a tile whose swizzle spans fewer 16-bit values.
@@ -118,13 +118,19 @@ class Shape:
         return head * self.group + member, tile.where(member < self.group, query, beyond)
 
     def loader(self, x: tirx.Buffer, batch: Any, head: Any, span: Span, side: int) -> Loader:
-        """What loads a tile of one head or group, given its number."""
+        """What loads a step's tile of one head, given its number."""
         height, width = self.height(side), padded(int(x.shape[-1]))
-        if side == QUERIES and self.group > 1:
-            box = self.rows // height, height, width
-            return lambda m: tile.load(x, [batch, head, 0, m * height, 0], box).reshape(-1, width)
         load = self.sequences.loader(x, [batch, head], span, side, (height, width))
         return lambda block: load(block * height).astype(self.dtype)
+
+    def load(self, x: tirx.Buffer, batch: Any, head: Any, span: Span, side: int) -> Any:
+        """The work item's own tile. Rows past its sequence may hold anything: none is stored."""
+        height, width = self.height(side), padded(int(x.shape[-1]))
+        first = span.starts[side] + span.block * height
+        if side == QUERIES and self.group > 1:
+            box = self.rows // height, height, width
+            return tile.load(x, [batch, head, 0, first, 0], box).reshape(-1, width)
+        return tile.load(x, [batch, head, first, 0], (height, width))
 
     def store(self, x: tirx.Buffer, batch: Any, head: Any, span: Span, side: int, y: Any) -> None:
         """Stores the work item's own tile."""
@@ -170,7 +176,8 @@ class Shape:
             main = main.with_body(with_quick_tanh(main.body))
         plan: dict[str, Any] = {"occupancy": 1} if side == KEYS else {}  # Its sums fill registers.
         # The planner cannot tell here. Most masks are causal, and this order harms no other.
-        if self.variant.mods.mask or (self.variant.causal and isinstance(splits, tirx.Var)):
+        is_hidden = isinstance(splits, tirx.Var) or isinstance(sequences, Packed)
+        if self.variant.mods.mask or (self.variant.causal and is_hidden):
             plan["longest"] = "first" if side == KEYS else "last"
         main = main.with_attr(PLAN_ATTRIBUTE, plan) if plan else main
         return function(main, [*self.tables, *tensors])

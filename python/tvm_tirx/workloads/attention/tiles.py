@@ -89,8 +89,9 @@ def most_splits(splits: int) -> int:
 
 def query_gradient_tiles(heads: Heads, arch: str) -> Tiles:
     (head, value), size = heads.row_bytes, max(heads[:2])
+    is_tight = heads.is_heavy and size > 64
     columns = 32 if size > 192 else 64 if size > _USUAL else _USUAL
-    columns = min(columns, 64) if has_tensor_memory(arch) else columns
+    columns = min(columns, 64) if is_tight or has_tensor_memory(arch) else columns
     return Tiles(*_fitted(heads, arch, (_USUAL, columns), (head + value, head + value)))
 
 
