@@ -21,7 +21,8 @@ class Case:
     `reference` gets the inputs with their floats in float64. `tolerance` is what a result may be
     off by before its last rounding, as a part of its row's root mean square. `decode` turns several
     outputs into the one that the reference gives. With `measures_memory`, each contender's peak on
-    a GPU is reported too.
+    a GPU is reported too. A row may also be off by twice as much as in a `yardstick`, which is
+    PyTorch's kernel on the inputs as they are.
     """
 
     inputs: Sequence[torch.Tensor]
@@ -31,6 +32,7 @@ class Case:
     tolerance: float = 2**-10
     decode: Callable[..., torch.Tensor] | None = None
     measures_memory: bool = False
+    yardstick: Callable[..., Any] | None = None
 
 
 class Draw(random.Random):

@@ -30,11 +30,14 @@ def check(case: Case, outputs: Sequence[Tensor], exact: Sequence[Tensor], roundi
     """Raises if an element is wrong. Returns the error's root mean square over the result's."""
     epsilon = torch.finfo(outputs[0].dtype).eps if outputs[0].is_floating_point() else 0
     slack = roundings * min(epsilon, torch.finfo(torch.bfloat16).eps) / 2
-    pairs = zip([case.decode(*outputs)] if case.decode else outputs, exact, strict=True)
-    return max(_compare(*pair, 0.51 * epsilon, case.tolerance, slack) for pair in pairs)
+    theirs = as_list(case.yardstick(*case.inputs)) if case.yardstick else [None] * len(exact)
+    results = zip([case.decode(*outputs)] if case.decode else outputs, exact, theirs, strict=True)
+    return max(_compare(*x, 0.51 * epsilon, case.tolerance, slack) for x in results)
 
 
-def _compare(actual: Tensor, exact: Tensor, last: float, tolerance: float, earlier: float) -> float:
+def _compare(
+    actual: Tensor, exact: Tensor, theirs: Any, last: float, tolerance: float, earlier: float
+) -> float:
     """The `last` rounding is of the element. `earlier` ones are also of values of typical size."""
     if actual.shape != exact.shape:
         raise ArithmeticError(f"the result is {tuple(actual.shape)}, not {tuple(exact.shape)}")
@@ -43,6 +46,8 @@ def _compare(actual: Tensor, exact: Tensor, last: float, tolerance: float, earli
     error, rows = (actual.double() - exact).abs_(), exact.square().mean(-1, keepdim=True).sqrt_()
     typical = rows.square().mean().sqrt()
     bound = exact.abs().mul_(last + earlier).add_(tolerance * rows + earlier * rows.clamp(typical))
+    if theirs is not None:
+        bound = bound.maximum(2 * (theirs.reshape(exact.shape) - exact).abs_().amax(-1, True))
     if wrong := int((~(error <= bound)).sum()):
         raise ArithmeticError(
             f"{wrong} wrong elements, off by up to {error.max() / typical:.3g} rms"

@@ -102,13 +102,18 @@ def attention(batch, key_heads, group, length, head_size, causal):
 
 @kind((2, 16, 1, 4096, 128, 1), (4, 16, 1, 2048, 64, 0), draw=_draw)
 def backward(batch, key_heads, group, length, head_size, causal):
-    """Forward and backward."""
+    """Forward and backward.
+
+    Where one key takes most of a row, the result's rounding is large in its query's gradient.
+    """
     inputs = inputs_of(batch, key_heads, group, length, length, head_size)
     attend = partial(ops.attention, is_causal=bool(causal))
     ours = {"operators": eager(partial(step, attend), _ROUNDINGS)}
     peers = {name: eager(partial(step, peer)) for name, peer in backends(group, causal).items()}
     reference = partial(step, partial(by_heads, mask_mod=_causal if causal else None))
-    return Case([normal(*inputs[0].shape), *inputs], reference, ours, peers, TOLERANCE)
+    inputs, flash = [normal(*inputs[0].shape), *inputs], backends(group, causal)["FlashAttention"]
+    options = {"measures_memory": True, "yardstick": partial(step, flash)}
+    return Case(inputs, reference, ours, peers, TOLERANCE, **options)
 
 
 def _variants(heads, length):
@@ -165,4 +170,6 @@ def variant_backward(batch, heads, length, head_size, name):
     peers = {"FlexAttention": Contender(lambda _, *inputs: partial(step, flex(*inputs, **mods)))}
     inputs = inputs_of(batch, heads, 1, length, length, head_size)
     reference = partial(step, partial(by_heads, **mods))
-    return Case([normal(*inputs[0].shape), *inputs], reference, ours, peers, TOLERANCE)
+    inputs = [normal(*inputs[0].shape), *inputs]
+    theirs = partial(step, flex(*inputs[1:], **mods)) if inputs[0].is_cuda else None
+    return Case(inputs, reference, ours, peers, TOLERANCE, yardstick=theirs)

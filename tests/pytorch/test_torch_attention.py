@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 from machines import RARELY, SIMULATOR
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tvm_tirx.torch as ops
 from tvm_tirx.target import resolve_target
@@ -152,6 +154,26 @@ SHAPES = {  # the sizes for `qkv`, and options
 def test_any_shape(draw, name):
     sizes, options = SHAPES[name]
     check_batched(qkv(draw, *sizes), **options)
+
+
+@pytest.mark.parametrize("device", [ELSEWHERE[1]], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size, is_causal", [(64, False), (128, True)])
+def test_errors_are_within_twice_those_of_flash_attention(draw, dtype, size, is_causal):
+    def results(attend, dtype):
+        given = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        out = attend(*given, is_causal=is_causal)
+        return out, *torch.autograd.grad(out, given, d_out.to(dtype))
+
+    inputs = qkv(draw, 2, 4, 4, 1500, 1500, size, dtype=dtype)
+    d_out = draw(*inputs[0].shape, dtype=dtype)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        flash = results(functional.scaled_dot_product_attention, dtype)
+    exact = results(lambda *x, **options: defined(*x, **options)[0], torch.float64)
+    for ours, theirs, right in zip(results(ops.attention, dtype), flash, exact, strict=True):
+        for order in 2, math.inf:
+            own, peer = (torch.linalg.vector_norm(x - right, order) for x in (ours, theirs))
+            assert own <= 2 * peer
 
 
 @mostly_on_the_gpu
