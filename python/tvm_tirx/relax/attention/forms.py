@@ -9,7 +9,7 @@ from tvm import ir, relax, sym, tirx
 from ... import tile
 from ...ir import proves, simplify, variables
 from ...workloads.attention.masks import with_mask
-from ...workloads.attention.sequences import KEYS, QUERIES
+from ...workloads.attention.sequences import KEYS
 from ...workloads.attention.sizes import Sizes
 from ...workloads.attention.tiles import Heads, Tiles
 from ...workloads.attention.variant import Mods, Variant
@@ -63,8 +63,8 @@ def divided(
     may_group = count and key_heads and not (variant.mods.score and queries >= _MANY_QUERIES)
     planned = Sizes(batch or 1, count or 1, key_heads if may_group else count or 1, queries, keys)
     chosen, most = planned.divided(heads, variant, arch)
-    is_few = isinstance(sizes.queries, tirx.IntImm) or planned.items(QUERIES, chosen.height) == 1
-    most = most if is_few else 1
+    is_known = batch and isinstance(sizes.queries, tirx.IntImm)
+    most = most if is_known or queries < _MANY_QUERIES else 1  # Every call would join its parts.
     shares = most * planned.batch * planned.heads // tirx.max(sizes.batch * sizes.heads, 1)
     limit = tirx.min(sizes.items(KEYS, chosen.columns), most)  # Relax plans memory by it.
     return chosen, most, simplify(tirx.max(tirx.min(shares, limit), 1))

@@ -70,22 +70,22 @@ class Launches:
         sizes = Sizes(batch, count, key_heads, queries, keys)
         chosen, most, splits = divided(sizes, heads, variant, self.arch, self.bounds)
         tensors, layouts = list(bias), {}
-        for name, x in zip("qkv", inputs, strict=True):
+        for which, x in enumerate(inputs):
             source, axes = transposed(builder, x)
+            layouts[len(tensors)] = _layout(axes != _SWAP, which == 0 and chosen.group > 1)
             tensors.append(source if axes == _SWAP else x)
-            layouts[name] = _layout(axes != _SWAP, name == "q" and chosen.group > 1)
         rows = [queries, count] if has_heads_inside else [count, queries]
         out = relax.TensorType([batch, *rows, value_size], heads.dtype)
         shape = Shape(*heads[:3], variant, Batched(), *chosen)
         if most == 1:
-            layouts["out"] = _layout(has_heads_inside, chosen.group > 1)
+            layouts[-1] = _layout(has_heads_inside, chosen.group > 1)
             return self._launch(builder, forward(shape), layouts, tensors, out)
-        layouts["parts"] = _layout(False, chosen.group > 1)
+        layouts[-1] = _layout(False, chosen.group > 1)
         shapes = [splits, 3, batch, count, queries], [splits * batch, count, queries, value_size]
         types = [relax.TensorType(x, "float32") for x in shapes]
         found = self._launch(builder, forward(shape, True, True), layouts, tensors, types)
         shape = Shape(*heads[:3], Variant(variant.scale), Batched(), *chosen[:2])
-        layouts = {"parts": [[0, 1], [2], [3], [4]], "out": _layout(has_heads_inside, False)}
+        layouts = {-2: [[0, 1], [2], [3], [4]], -1: _layout(has_heads_inside, False)}
         joined = join(shape, False, most_splits(most))
         return self._launch(builder, joined, layouts, [found[0], found[1]], out)
 

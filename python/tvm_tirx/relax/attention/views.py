@@ -12,12 +12,13 @@ from ..ops.definition import count, int64
 type Layout = Sequence[Sequence[int]]  # for each axis of a tensor, the buffer's axes that it holds
 
 
-def with_layouts(func: tirx.PrimFunc, layouts: Mapping[str, Layout]) -> tirx.PrimFunc:
-    """The same function, with the parameters of these names laid out so."""
+def with_layouts(func: tirx.PrimFunc, layouts: Mapping[int, Layout]) -> tirx.PrimFunc:
+    """The same function, with the parameters at these positions laid out so."""
     params, views = {}, {}
-    for old in (x for x in func.params if x.name in layouts):
-        order = [axis for merged in layouts[old.name] for axis in merged]
-        shape = [reduce(mul, (old.shape[axis] for axis in x)) for x in layouts[old.name]]
+    for position, layout in layouts.items():
+        old = func.params[position]
+        order = [axis for merged in layout for axis in merged]
+        shape = [reduce(mul, (old.shape[axis] for axis in x)) for x in layout]
         sizes = [int64(old.shape[axis]) for axis in order]
         steps = [count(sizes[order.index(axis) + 1 :]) for axis in range(len(order))]
         params[old] = tirx.decl_buffer(shape, old.dtype, old.name)
