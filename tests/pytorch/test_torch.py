@@ -332,7 +332,8 @@ SAMPLES = {
     ),
     "attention": lambda draw: (
         *trainable(draw, *[(1, 2, 20, 64)] * 3),
-        *(None, None, None, None, [], "batched", "top_left", None, None, None, "", True),
+        *(None, None, None, None, (draw(2) * 99).int(), []),
+        *("batched", "top_left", None, None, None, 0.1, "", True),
     ),
     "scale_and_count": lambda draw: (draw(5, 8), 2.0, draw(2).int()),
 }
