@@ -6,7 +6,7 @@ from ...target import TargetLike, architecture, device_target
 from .forward import forward
 from .sequences import Batched
 from .shape import Shape
-from .tiles import Heads, widest
+from .tiles import Heads, Tiles, widest
 from .variant import Variant, alignment_of
 
 
@@ -33,5 +33,6 @@ def attention(
     scale = head_size**-0.5 if scale is None else scale
     variant = Variant(scale, alignment_of(causal), window, soft_cap)
     heads, target = Heads(head_size, value_size or head_size, dtype), target or device_target()
-    block = block or widest(heads, "sm_100a" if target is None else architecture(target))[:2]
-    return forward(Shape(*heads[:3], variant, Batched(), *block))
+    most = widest(heads, "sm_100a" if target is None else architecture(target))
+    most = Tiles(min(most.rows, 128), most.columns) if target is None else most
+    return forward(Shape(*heads[:3], variant, Batched(), *(block or most[:2]), lag=most.lag))

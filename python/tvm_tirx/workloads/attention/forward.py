@@ -70,6 +70,8 @@ def forward(shape: Shape, keeps_stats: bool = False, is_split: bool = False) -> 
             if steps.is_cut(entry):
                 scores = tile.where(sees(shape, span, place, n), scores, -math.inf)
             new_max = tile.maximum(row_max, variant.exponent(tile.max(scores, 1)))
+            if shape.lag > 0:
+                new_max = tile.where(new_max - row_max > shape.lag, new_max, row_max)
             probs = tile.exp2(scores * variant.factor(new_max)[:, None] - new_max[:, None])
             correction = tile.exp2(row_max - new_max)
             row_max = new_max

@@ -38,7 +38,8 @@ class Shape:
     """A step multiplies `rows` of queries by `columns` keys.
 
     With a `group` of more than 1, the rows are a few queries of each of the heads that share their
-    keys. That many heads are padded to a power of two.
+    keys. That many heads are padded to a power of two. A row keeps its running maximum until a
+    score is more than `lag` above it, in base two, so that few steps rescale (arXiv 2603.05451).
     """
 
     head_size: int
@@ -49,6 +50,7 @@ class Shape:
     rows: int
     columns: int
     group: int = 1
+    lag: int = 0
 
     @cached_property
     def inputs(self) -> tuple[tirx.Buffer, tirx.Buffer, tirx.Buffer]:

@@ -1,6 +1,7 @@
 """The tiles for which an SM has room, in each of attention's kernels."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ...backend.cuda.warps import has_tensor_memory, mma_rows
 from ...ir.powers import next_power_of_2
 from ...planner.streams.tiles import chain_tile
 from ...tile_ir.registers import CONSUMER_ROWS
+from ...tile_ir.turns import TURN_ROWS, TURN_WIDTH
 from .shape import padded
 
 type Pair = tuple[int, int]
@@ -18,6 +20,7 @@ type Pair = tuple[int, int]
 WIDEST_SUM = hardware.SM.max_mma_columns  # Wider values are taken in pieces.
 _USUAL = 128
 _SPARE_BYTES = 3 * 1024  # for barriers, and the gradients' terms
+_LAG = 8  # With float16's probabilities up to 2^8, a further 2^4 of rounding still fits.
 
 
 class Heads(NamedTuple):
@@ -39,6 +42,7 @@ class Tiles(NamedTuple):
     rows: int
     columns: int
     group: int = 1
+    lag: int = 0
 
     @property
     def height(self) -> int:
@@ -57,7 +61,12 @@ def widest(heads: Heads, arch: str, is_grouped: bool = False) -> Tiles:
         columns = 96
     head, value = heads.row_bytes
     staged = 4 * padded(heads.value_size) * is_grouped  # A group's results are stored at once.
-    return Tiles(*_fitted(heads, arch, (rows, columns), (head + staged, head + value)))
+    fitted = partial(_fitted, heads, arch, row_bytes=(head + staged, head + value))
+    if not has_tensor_memory(arch) or heads.dtype == "float32":
+        return Tiles(*fitted((rows, columns)))
+    is_plain = heads.value_size <= TURN_WIDTH and not (heads.is_heavy or is_grouped)
+    takes_turns = is_plain and fitted((TURN_ROWS, columns)) == (TURN_ROWS, columns)
+    return Tiles(*fitted((TURN_ROWS if takes_turns else rows, columns)), lag=_LAG)
 
 
 def forward_tiles(heads: Heads, arch: str, group: int) -> Iterator[Tiles]:
