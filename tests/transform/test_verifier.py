@@ -46,13 +46,17 @@ PROGRAMS = {
     "gathered": lambda: gathered,
     "attention": lambda: workloads.attention(64, block=(128, 128)),
 }
-ON_BLACKWELL = {"pair": lambda: product(PAIR | {"scheduler": "launch_control"})}
+ON_BLACKWELL = {
+    "pair": lambda: product(PAIR | {"scheduler": "launch_control"}),
+    "attention": lambda: workloads.attention(128, target=BLACKWELL),  # Its consumers take turns.
+}
 CASES = [(name, arch) for name in PROGRAMS for arch in (HOPPER, BLACKWELL)] + [("pair", BLACKWELL)]
 
 
 @cache
 def kernel_of(name, arch):
-    (done,) = compile_module(bind_target((PROGRAMS | ON_BLACKWELL)[name](), arch)).values()
+    programs = PROGRAMS | ON_BLACKWELL if arch == BLACKWELL else PROGRAMS
+    (done,) = compile_module(bind_target(programs[name](), arch)).values()
     passes = PASSES[: PASSES.index(verify) + 1]
     return reduce(lambda func, run: run(func), passes, done.variants[0].program)
 

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from binaries import assert_lean, sass_of
-from machines import ALL_CHECKERS, CPU, GPU, SIMULATOR, assert_rounded, poison
+from machines import ALL_CHECKERS, CPU, GPU, ON_GPU, RARELY, SIMULATOR, assert_rounded, poison
 from tvm.script import tirx as T
 
 import tvm_tirx
@@ -101,6 +101,14 @@ def test_attention_on_huge_scores_and_minus_infinity(machine, case):
     k = (k * 2.0**10).astype(dtype)
     q[:, 1:, :, 0], k[:, 1, :200, 0], k[:, 1, 200:, 0], k[:, 2, :, 0] = 1, -np.inf, 0, -np.inf
     check_attention(machine, q, k, *drawn(dtype, k.shape), scale=scale)
+
+
+@pytest.mark.parametrize("machine", [pytest.param(SIMULATOR, id="sim", marks=RARELY), ON_GPU])
+def test_attention_on_scores_that_climb(machine):
+    """From one tile of keys to the next, rows gain up to 12 in base two. float16 ends at 2^16."""
+    q, k, v = drawn("float16", (1, 1, 256, 64), *[(1, 1, 640, 64)] * 2)
+    q[..., 0], k[..., 0] = np.linspace(-1, 12, 256) * np.log(2), np.arange(640) // 128 * 8
+    check_attention(machine, q, k, v, check=True)
 
 
 @on_machines([(-0.25, True), (0.0, True), (0.0, False), (1e-50, False)], simulated=1)
