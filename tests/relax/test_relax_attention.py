@@ -12,6 +12,7 @@ from relax_models import assert_close, built, check, module, normal, with_tile_p
 from tvm import relax, tirx
 from tvm.relax import op
 
+from tvm_tirx import explain
 from tvm_tirx.relax import attention
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -123,9 +124,9 @@ def test_symbolic_lengths_shift_by_their_distance(device):
         assert_close(*main(*inputs), attended(*(x.double() for x in inputs), **options), 4)
 
 
-def launches(mod):
+def launches(mod, arch="sm_90a"):
     """The programs of a module, and the operators that are left beside them."""
-    target = tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})
+    target = tvm.target.Target({"kind": "cuda", "arch": arch})
     mod = attention.with_attention_fused(kernels := {}, target, mod)
     text = relax.transform.DeadCodeElimination()(mod)["main"].script()
     return list(kernels.values()), set(re.findall(r"= R\.([\w.]+)\(", text))
@@ -144,3 +145,10 @@ def test_repeated_and_transposed_heads_are_not_copied(queries, programs):
     inputs = torch.empty(1, 8, queries, 64, dtype=BF16), torch.empty(1, 2, 77, 64, dtype=BF16)
     kernels, operators = launches(module(body, *inputs, symbolic=[77]))
     assert len(kernels) == programs and operators == {"call_dps_packed"}
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", pytest.param("sm_100a", marks=RARELY)])
+def test_the_tiles_of_a_bias_have_room_beside_wide_heads(arch):
+    inputs = [torch.empty(2, 2000, 4, size, dtype=BF16) for size in (192, 192, 128)]
+    (kernel,), _ = launches(module(op.nn.attention, *inputs, torch.empty(2, 1, 2000, 2000)), arch)
+    assert explain(kernel, arch).fallback_reason is None

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from tvm import IRModule, ir, relax, te, tirx
+from tvm import DataType, IRModule, ir, relax, te, tirx
 from tvm_ffi import structural_equal
 
 from ...arithmetic.number_formats import HALVES
@@ -19,7 +19,7 @@ from ...workloads.attention.variant import Variant
 from ..graphs import graphs, is_call, transposed
 from ..linking import Functions
 from ..ops.attention import OPERATORS, scale_of
-from ..ops.definition import Index, dtype_of, like, tensor
+from ..ops.definition import Index, dtype_of, is_one, like, tensor
 from .forms import divided, variant_of
 from .views import Layout, with_layouts
 
@@ -66,7 +66,9 @@ class Launches:
         (batch, queries, count, size), (_, keys, key_heads, value_size) = (
             x.ty.shape for x in inputs[::2]
         )
-        heads = Heads(int(size), int(value_size), dtype_of(inputs[0]), bool(bias))
+        matrices = (x for x in bias if not any(map(is_one, list(x.ty.shape)[2:])))
+        mask_bytes = sum(DataType(dtype_of(x)).bits // 8 for x in matrices)
+        heads = Heads(int(size), int(value_size), dtype_of(inputs[0]), bool(bias), mask_bytes)
         sizes = Sizes(batch, count, key_heads, queries, keys)
         chosen, most, splits = divided(sizes, heads, variant, self.arch, self.bounds)
         tensors, layouts = list(bias), {}

@@ -80,7 +80,8 @@ class _Call:
                 given.mods or masks or given.dropout_p or given.k.dtype != given.q.dtype
             )
             sizes = given.q.shape[3], given.v.shape[3]
-            heads = Heads(*sizes, dtype_of(given.q), is_heavy)
+            mask_bytes = sum(x.element_size() for x in masks if 1 not in x.shape[2:])
+            heads = Heads(*sizes, dtype_of(given.q), is_heavy, mask_bytes)
             forms = tuple(map(_captured_form, captured)), _captured_form(*masks) if masks else None
             memo["as they are"] = all(map(operator.is_, inputs, given))
             memo["arch"] = architecture(for_tiles(target_of(device)))

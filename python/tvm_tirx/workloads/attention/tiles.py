@@ -30,6 +30,7 @@ class Heads(NamedTuple):
     value_size: int
     dtype: str
     is_heavy: bool = False
+    mask_bytes: int = 0  # of each score in an explicit mask, whose tiles TMA loads too
 
     @property
     def row_bytes(self) -> Pair:
@@ -129,5 +130,6 @@ def _fitted(heads: Heads, arch: str, most: Pair, row_bytes: Pair) -> Pair:
     heights = [x for x in (own, _USUAL, mma_rows(arch)) if x <= own]
     widths = [x for x in (step, _USUAL, 64, 32) if x <= step]
     sizes = *product(heights, widths), (heights[-1], 16)
-    fitting = ((x, y) for x, y in sizes if x * row_bytes[0] + 2 * y * row_bytes[1] <= room)
+    (own_bytes, step_bytes), each = row_bytes, heads.mask_bytes
+    fitting = ((x, y) for x, y in sizes if x * own_bytes + 2 * y * (step_bytes + x * each) <= room)
     return next(fitting, (0, 16))
