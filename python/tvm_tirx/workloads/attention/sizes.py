@@ -113,10 +113,10 @@ def _divided(
     def candidates() -> Iterator[tuple[float, Tiles, int]]:
         for chosen in forward_tiles(heads, arch, group):
             items = sizes.batch * sizes.heads // chosen.group * sizes.items(QUERIES, chosen.height)
-            steps = reach.steps(sizes._of_one, QUERIES, chosen.height, chosen.columns)
+            steps, longest = reach.steps(sizes._of_one, QUERIES, chosen.height, chosen.columns)
             resident = resident_ctas(heads, arch, chosen)
             each = head + value, loaded, value, size_bytes, rows * value, resident, is_paged
-            work = Work(items, *chosen[:2], *steps, *each)
+            work = Work(items, chosen.rows, chosen.columns, steps, longest, *each)
             for splits in _splits(sizes, items, work.longest, arch):
                 time = estimate_us(work, splits, machine_of(arch))
                 yield time * (_GROUPED if chosen.group > 1 else 1), chosen, splits

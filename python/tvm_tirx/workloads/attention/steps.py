@@ -11,7 +11,9 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from ... import tile
+from ...plan import PLAN_ATTRIBUTE
 from ...tile import Tile
+from .intervals import always_and_ever
 from .sequences import QUERIES, Span, size
 from .shape import Item, Shape, function
 from .variant import Place
@@ -88,6 +90,19 @@ def survey(shape: Shape, side: int) -> tirx.PrimFunc:
     # These give the sizes, and are not read.
     inputs = shape.inputs[:2]
 
+    @T.inline
+    def classify(at: list[Any], span: Span, place: Place, n: Any) -> None:
+        exists = T.meta_var(place.query < span.lengths[QUERIES])
+        always, ever = T.meta_var(always_and_ever(sees(shape, span, place, n) & exists))
+        if always or not ever:
+            tile.store(kinds, at, tile.where(always, WHOLE, EMPTY))
+        else:
+            seen = T.meta_var(sees(shape, span, place, n))
+            # A query past the end must be masked only if it would add to a sum.
+            flags = tile.where(exists, 2 - seen.astype("int32"), 2 * (side != QUERIES))
+            found = tile.reduce_or(tile.reduce_or(flags, 0), 0)
+            tile.store(kinds, at, tile.where(found == 3, CUT, tile.where(found == 1, WHOLE, EMPTY)))
+
     @T.prim_func(check_well_formed=False)
     def main() -> None:
         for b in T.parallel(batches):
@@ -96,15 +111,9 @@ def survey(shape: Shape, side: int) -> tirx.PrimFunc:
                     for block in T.parallel(blocks):
                         span = T.meta_var(shape.span(b, item, side))
                         m, n = T.meta_var((span.block, block)[:: 1 if side == QUERIES else -1])
-                        place = T.meta_var(place_of(shape, span, head, m, n))
-                        exists = place.query < span.lengths[QUERIES]
-                        seen = T.meta_var(sees(shape, span, place, n))
-                        # A query past the end must be masked only if it would add to a sum.
-                        flags = tile.where(exists, 2 - seen.astype("int32"), 2 * (side != QUERIES))
-                        found = tile.reduce_or(flags.ravel(), 0)
-                        kind = tile.where(found == 3, CUT, tile.where(found == 1, WHOLE, EMPTY))
-                        tile.store(kinds, [b, head, item, block], kind)
+                        classify([b, head, item, block], span, place_of(shape, span, head, m, n), n)
 
+    main = main.with_attr(PLAN_ATTRIBUTE, {"threads": 256, "split_k": 1})
     return function(main, [*shape.tables, *inputs, kinds])
 
 
