@@ -65,7 +65,7 @@ def widest(heads: Heads, arch: str, is_grouped: bool = False) -> Tiles:
     fitted = partial(_fitted, heads, arch, row_bytes=(head + staged, head + value))
     if not has_tensor_memory(arch) or heads.dtype == "float32":
         return Tiles(*fitted((rows, columns)))
-    is_plain = heads.value_size <= TURN_WIDTH and not (heads.is_heavy or is_grouped)
+    is_plain = max(heads[:2]) <= TURN_WIDTH and not (heads.is_heavy or is_grouped)
     takes_turns = is_plain and fitted((TURN_ROWS, columns)) == (TURN_ROWS, columns)
     return Tiles(*fitted((TURN_ROWS if takes_turns else rows, columns)), lag=_LAG)
 
