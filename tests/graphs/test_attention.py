@@ -27,6 +27,7 @@ from machines import RARELY, SIMULATOR
 from tvm import relax, te, tirx, topi
 from tvm.script import tirx as T
 
+import tvm_tirx
 from tvm_tirx.planner.streams.shape import StreamShape
 
 FUSED = ["rows with 2 dots"]
@@ -316,6 +317,11 @@ def by_relax(length, size):
 def test_other_spellings(machine, spelling):
     func = spelling(200, 32)
     assert check(machine, func, inputs_of(func), tolerance_of(func)) == FUSED
+
+
+def test_grouped_heads_of_any_length_build():
+    func = attention(rows=M, keys=256, size=64, heads=(8, 2))
+    assert tvm_tirx.explain(func, "sm_90a").cubin
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])

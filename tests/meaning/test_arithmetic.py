@@ -428,3 +428,19 @@ def test_a_large_multiple_of_an_index_wraps_where_it_is_stored(machine):
     poison(y := np.empty(40, "int32"))
     machine.run(main, [y])
     np.testing.assert_array_equal(y, np.arange(40, dtype="int32") * 715827882 // 715827882)
+
+
+@for_loops
+def test_indices_beside_data_in_a_condition_wrap_and_divide_by_zero(machine):
+    @T.prim_func
+    def main(X: T.Buffer((40,), "int32"), Y: T.Buffer((2, 40), "int32")):
+        for i, j in T.grid(40, 1):
+            if X[i] > i // j:
+                Y[0, i] = 1
+            if X[i] < i * 715827882 // 715827882:
+                Y[1, i] = 1
+
+    x, y = np.arange(40, dtype="int32") % 7 - 3, np.zeros((2, 40), "int32")
+    machine.run(main, [x, y])
+    wrapped = np.arange(40, dtype="int32") * 715827882 // 715827882
+    np.testing.assert_array_equal(y, [x > 0, x < wrapped])

@@ -40,8 +40,7 @@ def seal(func: tirx.PrimFunc, has_counters: bool = True) -> tirx.PrimFunc:
     With `has_counters`, a scalar that is assigned no data is taken for an index.
     """
     scalars = set(filter(_is_scalar, func.params)) - variables([x.ty for x in func.params])
-    hashes = tirx.BufferStore, lambda store, _: _seal_hashes(store, scalars, has_counters)
-    body = tvm_ffi.structural_mutate(_with_wide_scalars(func), hashes)
+    body = _with_sealed_hashes(func, scalars, has_counters)
     data = {let.var for let in collect(body, tirx.Let)}
     if not has_counters:
         data |= {store.buffer for store in collect(body, tirx.BufferStore)}
@@ -190,14 +189,34 @@ def _with_wide_scalars(func: tirx.PrimFunc) -> tirx.Stmt:
     return seq(copies, body)
 
 
-def _seal_hashes(store: tirx.BufferStore, scalars: set[ir.Var], has_counters: bool) -> tirx.Stmt:
-    """Seal the integer arithmetic of a stored value that is unlike an index's, so that it wraps.
+def _with_sealed_hashes(func: tirx.PrimFunc, scalars: set[ir.Var], has_counters: bool) -> tirx.Stmt:
+    """The body, with those of each stored value, and of each condition that reads a tensor."""
+    tensors = set(func.params)
+
+    def store(stmt: tirx.BufferStore, _: object) -> tirx.Stmt:
+        value = _seal_hashes(stmt.value, scalars, has_counters and _may_count(stmt.buffer))
+        if value.same_as(stmt.value):
+            return stmt
+        return tirx.BufferStore(stmt.buffer, value, stmt.indices, span=stmt.span)
+
+    def branch(stmt: tirx.IfThenElse | tirx.While, walk: tvm_ffi.StructuralMutator) -> tirx.Stmt:
+        stmt = walk.default_mutate(stmt)
+        if tensors.isdisjoint(x.source for x in collect(stmt.condition, ir.TensorLoad)):
+            return stmt
+        bodies = [stmt.body] if isinstance(stmt, tirx.While) else [stmt.then_case, stmt.else_case]
+        return type(stmt)(_seal_hashes(stmt.condition, scalars, False), *bodies, span=stmt.span)
+
+    edits = [(tirx.BufferStore, store), ((tirx.IfThenElse, tirx.While), branch)]
+    return tvm_ffi.structural_mutate(_with_wide_scalars(func), edits)
+
+
+def _seal_hashes(value: ir.Expr, scalars: set[ir.Var], is_counter: bool) -> ir.Expr:
+    """Seal the integer arithmetic of a value that is unlike an index's, so that it wraps.
 
     That is a shift, a large product or an unsigned cast, and anything made of `scalars`, the
     parameters that are no sizes. So is a division by anything but a constant, since the divisor may
     be zero.
     """
-    is_counter = has_counters and _may_count(store.buffer)
 
     def parameter(var: ir.Var, _: object) -> ir.Expr:
         return _opaque(var) if var in scalars and dtype_of(var) in _INDEX_DTYPES else var
@@ -216,14 +235,11 @@ def _seal_hashes(store: tirx.BufferStore, scalars: set[ir.Var], has_counters: bo
         return sealed(type(node), dtype_of(node), node.a, node.b)
 
     # The mutator takes far longer over each kind of node that it is given than over a value.
-    kinds = tuple({type(x) for x in collect(store.value, _HASHING) if dtype_of(x) in _INTEGERS})
+    kinds = tuple({type(x) for x in collect(value, _HASHING) if dtype_of(x) in _INTEGERS})
     if not (kinds or scalars):
-        return store
+        return value
     edits = [(ir.TensorLoad, lambda load, _: load), (ir.Var, parameter), (kinds, mark)]
-    value = tvm_ffi.structural_mutate(store.value, edits)
-    if value.same_as(store.value):
-        return store
-    return tirx.BufferStore(store.buffer, value, store.indices, span=store.span)
+    return tvm_ffi.structural_mutate(value, edits)
 
 
 def _choice(node: ir.Expr, make: Callable, condition: ir.Expr, *sides: ir.Expr) -> ir.Expr:

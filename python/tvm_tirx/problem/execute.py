@@ -52,7 +52,8 @@ class Executor(Evaluator):
                 value = self.value_as(True, stmt.value, memory)
                 self.commit(Write(tensor, indices, digits, value), memory)
             case tirx.IfThenElse():
-                condition = self.value(stmt.condition, memory)
+                reads = bool(collect(stmt.condition, ir.TensorLoad))
+                condition = self.value_as(reads, stmt.condition, memory)
                 self._branch(condition, stmt.then_case, stmt.else_case, memory)
             case tirx.Bind():
                 self.variables[stmt.var] = self.value(stmt.value, memory)

@@ -69,10 +69,13 @@ def pixel_place(load: Load, pixel: ir.Expr) -> list[ir.Expr]:
 
 
 def digits(number: ir.Expr, radices: Sequence[ir.Expr | int]) -> list[ir.Expr]:
-    """A non-negative number in a mixed radix. The first digit has no limit."""
+    """A non-negative number in a mixed radix. The first digit has no limit.
+
+    In code that no call reaches, TVM may find a radix to be zero, and would not divide by it.
+    """
     found: list[ir.Expr] = []
     for radix in reversed(radices[1:]):
-        number, digit = divide(number, radix)
+        number, digit = divide(number, tirx.max(constant(radix), 1))
         found.insert(0, digit)
     return [constant(number), *found][: len(radices)]
 
