@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import tvm_tirx.torch as ops
 from tvm_tirx import workloads
@@ -38,7 +39,7 @@ def by_heads(q, k, v, score_mod=None, mask_mod=None):
         scores = scores.where(mask_mod(*place), -torch.inf) if mask_mod else scores
         return scores.softmax(-1) @ v[:, key_head]
 
-    return torch.stack(list(map(one, range(q.shape[1]))), 1)
+    return torch.stack([checkpoint(one, x, use_reentrant=False) for x in range(q.shape[1])], 1)
 
 
 def flex(q, k, v, score_mod=None, mask_mod=None):
