@@ -56,7 +56,7 @@ def with_launch_wait(block: tirx.Stmt, team: Team) -> Code:
     if not plan.dependent_launch:
         return body[:start], ahead, body[start:]
     first_ctas = _FIRST_BYTES * plan.split_k // max(plan.items * sum(x.size_bytes for x in runs), 1)
-    asked = [when(_is_first_reader(x, body[:start]), _prefetch(x, team)) for x in _apart(runs)]
+    asked = [when(_is_first_reader(x, body[:start], cta), _prefetch(x, team)) for x in _apart(runs)]
     early = when(cta < first_ctas, asked) if asked else None
     return body[:start], early, after_previous_kernel(), ahead, body[start:]
 
@@ -67,12 +67,16 @@ def _apart(runs: list[TensorRun]) -> Iterator[TensorRun]:
     return (run for run in runs if counts[run.tensor] <= _MOST_RUNS)
 
 
-def _is_first_reader(run: TensorRun, binds: Sequence[tirx.Bind]) -> ir.Expr:
+def _is_first_reader(run: TensorRun, binds: Sequence[tirx.Bind], cta: ir.Var) -> ir.Expr:
     """Of the work items that read the same. Were all to ask for one line, they would queue."""
     places = [bind.var for bind in binds if operations(bind.value, Pinned)]
     for bind in (x for x in reversed(binds) if x.var not in set(places)):
         run = _at(run, bind.var, bind.value)
-    return all_of([place == 0 for place in places if place not in variables(run.element)])
+    firsts = [place == 0 for place in places if place not in variables(run.element)]
+    if collect([run.element], (tirx.Mod, tirx.FloorMod)):  # It may come round to the same again.
+        elements = prod(constant(size, "int64") for size in run.tensor.shape)
+        firsts.append(constant(cta, "int64") <= elements // (run.size_bytes // run.element_bytes))
+    return all_of(firsts)
 
 
 def _later_runs(
