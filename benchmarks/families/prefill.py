@@ -81,7 +81,10 @@ def attention_case(batch, key_heads, group, queries, keys, head_size, causal):
     peers = {name: eager(peer) for name, peer in backends(group, causal).items()}
     peers["FlexAttention"] = Contender(partial(flex, mask_mod=mask_mod))
     inputs = inputs_of(batch, key_heads, group, queries, keys, head_size)
-    return Case(inputs, partial(by_heads, mask_mod=mask_mod), ours, peers, TOLERANCE)
+    flash = backends(group, causal)["FlashAttention"]
+    return Case(
+        inputs, partial(by_heads, mask_mod=mask_mod), ours, peers, TOLERANCE, yardstick=flash
+    )
 
 
 def _draw(draw):

@@ -12,11 +12,15 @@ from machines import RARELY, SIMULATOR
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import tvm_tirx
 import tvm_tirx.torch as ops
 from tvm_tirx.target import resolve_target
 from tvm_tirx.torch.kernels import dtype_of, memo_for
+from tvm_tirx.workloads.attention.forward import forward
+from tvm_tirx.workloads.attention.sequences import Paged, Pages
+from tvm_tirx.workloads.attention.shape import Shape
 from tvm_tirx.workloads.attention.sizes import Sizes
-from tvm_tirx.workloads.attention.tiles import Heads
+from tvm_tirx.workloads.attention.tiles import Heads, widest
 from tvm_tirx.workloads.attention.variant import Variant
 
 launches = import_module("tvm_tirx.torch.attention.launches")  # A function has its package's name.
@@ -299,10 +303,10 @@ def test_packed_sequences(draw, device, name):
     options = {"is_causal": "bottom_right"}
     if name == "mods":
         options = {"mask_mod": lambda b, h, i, j: (i + j + b) % 3 > 0, "soft_cap": 3.0}
-    q, k, v = draw(420, 4, 64) * 2, draw(410, 2, 64), draw(410, 2, 64)
+    q, k, v = draw(4, 420, 64) * 2, draw(2, 410, 64), draw(2, 410, 64)
 
     def ours(q, k, v):
-        q, k, v = (x.clone() for x in (q, k, v))
+        q, k, v = (x.transpose(0, 1).contiguous() for x in (q, k, v))
         q[:130], q[410:], k[400:], v[400:], v[:3] = [math.nan] * 5
         tables = (torch.tensor(x, device=device) for x in cuts)
         out, lse = ops.varlen_attention(q, k, v, *tables, return_lse=True, **options)
@@ -311,9 +315,7 @@ def test_packed_sequences(draw, device, name):
     def reference(q, k, v):
         out, lse = q.new_zeros(4, 420, 64), q.new_full((4, 420), -math.inf)
         for s, (rows, keys) in enumerate(zip(*map(pairwise, cuts), strict=True)):
-            parts = (
-                x[slice(*y)].transpose(0, 1)[None] for x, y in ((q, rows), (k, keys), (v, keys))
-            )
+            parts = (x[None, :, slice(*y)] for x, y in ((q, rows), (k, keys), (v, keys)))
             found = defined(*parts, first_batch=s, **options)
             out[:, slice(*rows)], lse[:, slice(*rows)] = (x[0] for x in found)
         return out, lse
@@ -413,6 +415,13 @@ def test_mistakes_are_named(draw):
         ops.varlen_attention(q[0], q[0], q[0], torch.tensor([0, 4]), torch.tensor([0, 2, 4]))
     with pytest.raises(ValueError, match="block_table and lengths must be"):
         ops.paged_attention(q, k, v, torch.tensor([0]), torch.tensor([8]))
+
+
+def test_fp8_pages_that_threads_copy_leave_room_for_the_queries():
+    heads = Heads(192, 96, "bfloat16", is_heavy=True)
+    pages = (Pages("float8_e4m3fn", size, 128, 16, 1) for size in heads[:2])
+    shape = Shape(*heads[:3], Variant(0.1), Paged(16, (8, 8), *pages), *widest(heads, "sm_90a"))
+    assert tvm_tirx.explain(forward(shape), "sm_90a").ir_after("plan_memory")
 
 
 @pytest.mark.parametrize("queries, is_split", [(1, True), (600, False)])

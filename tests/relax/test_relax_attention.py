@@ -71,6 +71,12 @@ def test_attention(case, device):
     check(attention_with(options), lambda *x: attended(*x, **options), inputs, device, 4)
 
 
+@pytest.mark.parametrize("device", ["tiles"], indirect=True)
+def test_keys_of_another_dtype(device):
+    inputs = [normal(1, 9, 2, 16, dtype=x, seed=i) for i, x in enumerate((FP32, FP16, FP16))]
+    check(attention_with({}), attended, inputs, device, 4)
+
+
 @in_each_way
 @pytest.mark.parametrize("symbolic", [(), (24, 40)])
 def test_attention_with_a_bias_that_hides_whole_rows(symbolic, device):

@@ -256,6 +256,7 @@ def in_turn(operator: Any, info: Any, axes: Sequence[int | None], *arguments: An
             return [[part[at] for part in parts] for at in range(info.batch_size)]
         return [x] * info.batch_size if axis is None else x.unbind(axis)
 
+    check(info.batch_size, lambda: f"{operator} cannot be mapped over an empty axis")
     results = list(map(operator, *map(members, arguments, axes)))
     if isinstance(results[0], Tensor):
         return torch.stack(results), 0

@@ -101,11 +101,13 @@ class Launches:
 
 def _is_taken(call: relax.Call) -> bool:
     """Whether the programs compute this call."""
-    (q, _, v), window = call.args[:3], call.attrs.window_size
+    (q, k, v), window = call.args[:3], call.attrs.window_size
+    if not dtype_of(q) == dtype_of(k) == dtype_of(v):
+        return False
     if any(dtype_of(x) not in _DTYPES or x.ty.ndim != 4 for x in call.args):
         return False
     sizes = [getattr(x, "value", None) for y in call.args for x in y.ty.shape]
-    heads = (getattr(x.ty.shape[3], "value", math.inf) for x in (q, v))
+    heads = (getattr(x.ty.shape[3], "value", math.inf) for x in (q, k, v))
     fits = 0 not in sizes and max(heads) <= widest_head(dtype_of(q))
     return fits and math.isfinite(scale_of(call.attrs) or 0) and (window is None or int(window) > 0)
 

@@ -36,6 +36,7 @@ from ...tile_ir.ops import (
     TileOp,
     as_tile_op,
     elementwise,
+    is_copied_in,
     is_decoded,
     is_tile,
     mistake,
@@ -295,7 +296,8 @@ def _with_short_rings(body: tirx.Stmt) -> tirx.Stmt:
     """One slot serves a tile filled once beside a loop of loads, or that cannot be made ahead."""
     uses = Uses(body)
     looped = {written_tile(op) for op in looped_ops(body)}
-    streams = any(isinstance(op, Load) and op.tile in looped for op in uses.ops)
+    loads = (op for op in uses.ops if isinstance(op, Load) or is_copied_in(op))
+    streams = any(written_tile(op) in looped for op in loads)
     steps = [op for op in uses.ops if isinstance(op, Elementwise) and tiles_in(op.value)]
     slots = {step.tile: PACKED_SLOTS for step in steps if is_decoded(step)}
     awaited = {step.tile for step in steps} & looped - slots.keys()

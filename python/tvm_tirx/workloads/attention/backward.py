@@ -13,7 +13,7 @@ from tvm.script import tirx as T
 
 from ... import tile
 from .sequences import KEYS, QUERIES, Span, size
-from .shape import INVERSE_SUM, ROW_MAX, Item, Shape, function, parts_of
+from .shape import INVERSE_SUM, ROW_MAX, Item, Shape, parts_of
 from .steps import lists_of, place_of, sees, steps_of
 
 TERM_ROWS = 128  # A sequence's terms fill whole tiles of so many, which all other tiles divide.
@@ -174,7 +174,7 @@ def sum_of_parts(shape: Shape, *widths: int) -> tirx.PrimFunc:
                 for n in T.parallel(T.ceildiv(keys, rows)):
                     add_each(b, head, n * rows)
 
-    return function(main, [*shape.tables, *wholes, splits, *parts])
+    return shape.function(main, [*wholes, splits, *parts])
 
 
 def _common(shape: Shape) -> tuple[tirx.Buffer, tirx.Buffer]:

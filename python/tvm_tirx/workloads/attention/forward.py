@@ -10,7 +10,7 @@ from ... import tile
 from ...tile import Tile
 from ...tile.storage import stored
 from .sequences import KEYS, QUERIES, Span, size
-from .shape import INVERSE_SUM, LOG_SUM_EXP, ROW_MAX, Item, Shape, function, parts_of
+from .shape import INVERSE_SUM, LOG_SUM_EXP, ROW_MAX, Item, Shape, parts_of
 from .steps import lists_of, place_of, sees, steps_of
 from .variant import LOWEST, Variant
 
@@ -116,7 +116,7 @@ def join(shape: Shape, keeps_stats: bool, most_splits: int = MOST_SPLITS) -> tir
                     for block in T.parallel(T.ceildiv(shape.value_size, width)):
                         add_up([b, head, i], block * width)
 
-    return function(main, [*shape.tables, of_parts, parts, *[stats] * keeps_stats, out])
+    return shape.function(main, [of_parts, parts, *[stats] * keeps_stats, out])
 
 
 def _stats(variant: Variant, row_max: Any, row_sum: Any) -> dict[int, Any]:

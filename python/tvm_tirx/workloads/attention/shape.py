@@ -174,24 +174,28 @@ class Shape:
                             if sequences.holds(span, side, self.height(side)):
                                 work(Item(split, b, head, number), span)
 
-        if self.dtype != "float32":
-            main = main.with_body(with_quick_tanh(main.body))
         plan: dict[str, Any] = {"occupancy": 1} if side == KEYS else {}  # Its sums fill registers.
         # The planner cannot tell here. Most masks are causal, and this order harms no other.
         is_hidden = isinstance(splits, tirx.Var) or isinstance(sequences, Packed)
         if self.variant.mods.mask or (self.variant.causal and is_hidden):
             plan["longest"] = "first" if side == KEYS else "last"
         main = main.with_attr(PLAN_ATTRIBUTE, plan) if plan else main
-        return function(main, [*self.tables, *tensors])
+        return self.function(main, tensors)
 
+    def function(self, main: tirx.PrimFunc, tensors: Iterable[Any]) -> tirx.PrimFunc:
+        """The body of `main`, for the tables and tensors that TMA can address.
 
-def function(main: tirx.PrimFunc, params: list[tirx.Buffer]) -> tirx.PrimFunc:
-    """The body of `main`, for tensors that TMA can address. That spares a second kernel."""
-    tensors = filter(tirx.is_buffer_var, params)
-    steps = [(x, TMA.alignment_bytes * 8 // y.dtype.bits) for y in tensors for x in y.strides[:-1]]
-    aligned = [tirx.all(step % unit == 0, step >= 0) for step, unit in steps]
-    checks = [check(x, "A stride is no multiple of 16 bytes.") for x in aligned]
-    return tirx.PrimFunc(params, seq(checks, main.body), attrs=main.attrs)
+        That spares a second kernel.
+        """
+        params = [*self.tables, *tensors]
+        buffers = filter(tirx.is_buffer_var, params)
+        steps = [
+            (x, TMA.alignment_bytes * 8 // y.dtype.bits) for y in buffers for x in y.strides[:-1]
+        ]
+        aligned = [tirx.all(step % unit == 0, step >= 0) for step, unit in steps]
+        checks = [check(x, "A stride is no multiple of 16 bytes.") for x in aligned]
+        body = main.body if self.dtype == "float32" else with_quick_tanh(main.body)
+        return tirx.PrimFunc(params, seq(checks, body), attrs=main.attrs)
 
 
 def parts_of(x: tirx.Buffer, splits: tirx.Var | None = None) -> tirx.Buffer:

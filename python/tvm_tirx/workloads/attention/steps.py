@@ -15,7 +15,7 @@ from ...plan import PLAN_ATTRIBUTE
 from ...tile import Tile
 from .intervals import always_and_ever
 from .sequences import QUERIES, Span, size
-from .shape import Item, Shape, function
+from .shape import Item, Shape
 from .variant import Place
 
 EMPTY, WHOLE, CUT = range(3)
@@ -114,7 +114,7 @@ def survey(shape: Shape, side: int) -> tirx.PrimFunc:
                         classify([b, head, item, block], span, place_of(shape, span, head, m, n), n)
 
     main = main.with_attr(PLAN_ATTRIBUTE, {"threads": 256, "split_k": 1})
-    return function(main, [*shape.tables, *inputs, kinds])
+    return shape.function(main, [*inputs, kinds])
 
 
 def listing() -> tirx.PrimFunc:
