@@ -18,8 +18,6 @@ settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("binaries", "machines")
 
-SAMPLED_CASES = 3
-
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a Hopper or Blackwell GPU")
@@ -41,12 +39,17 @@ def is_slow(item):
     from machines import SIMULATOR
 
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters.get("machine") is SIMULATOR or item.get_closest_marker("sampled")
+    is_simulated = parameters.get("machine") is SIMULATOR or "simulator" in item.originalname
+    return is_simulated or item.get_closest_marker("sampled")
+
+
+def is_rare(item):
+    return any(mark.args[0] for mark in item.iter_markers("skipif"))
 
 
 def skip_all_but_a_sample(items):
-    """Keep a few cases of each test, the same ones in every run."""
+    """Keep one case of each test, the same one in every run."""
     for _, group in groupby(items, lambda item: item.function):
-        cases = list(group)
-        for item in random.Random(0).sample(cases, max(len(cases) - SAMPLED_CASES, 0)):
+        cases = [x for x in group if not is_rare(x)]
+        for item in random.Random(0).sample(cases, max(len(cases) - 1, 0)):
             item.add_marker(pytest.mark.skip(reason="runs with `./dev test --all`"))

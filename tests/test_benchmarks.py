@@ -33,7 +33,7 @@ SMALL = [
     for name, kind in kinds_of(family).items()
 ]
 RUNNABLE = [spec for spec in SMALL if spec[:2] != ("float32", "large")]  # which has no small case
-NOT_QUICK_ON_LLVM = "schedules", "models", "builds"
+NOT_QUICK_ON_LLVM = "schedules", "models", "builds", "prefill"
 
 
 def check_on_llvm(case, contender):

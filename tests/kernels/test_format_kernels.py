@@ -189,6 +189,7 @@ MICROSCALED = {
 }
 
 
+@pytest.mark.sampled
 @one_and_two_ctas
 @pytest.mark.parametrize("name", MICROSCALED)
 def test_microscaled_with_tiled_scales(name, ctas):

@@ -155,6 +155,7 @@ def test_on_llvm(formats):
     check(CPU, *formats)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "formats",
     [(FP4, E4M3, FP4, E4M3, 16), (E4M3, "uint8", FP4, NO_SCALE), (E5M2, E8M0, FP4, E4M3, 16)],
