@@ -8,7 +8,7 @@ import pytest
 import tvm
 from binaries import sass_of
 from graph_kernels import GRAPH_KERNELS
-from machines import CPU, GPU, ON_GPU, SIMULATOR, poison
+from machines import CPU, GPU, ON_GPU, SIMULATOR, on_each_machine, poison
 from tvm import tirx
 from tvm.script import tirx as T
 
@@ -444,3 +444,17 @@ def test_indices_beside_data_in_a_condition_wrap_and_divide_by_zero(machine):
     machine.run(main, [x, y])
     wrapped = np.arange(40, dtype="int32") * 715827882 // 715827882
     np.testing.assert_array_equal(y, [x > 0, x < wrapped])
+
+
+@on_each_machine
+def test_an_index_over_itself_is_zero_at_zero(machine):
+    """Each thread holds one value, in a register like those that hold indices."""
+
+    @T.prim_func
+    def main(X: T.Buffer((8,), "int64"), Y: T.Buffer((8,), "int64")):
+        for i in range(8):
+            Y[i] = T.int64(i) // T.int64(i) * X[i] + T.int64(i + 5) % T.int64(i)
+
+    poison(y := np.empty(8, "int64"))
+    machine.run(main, [x := np.arange(-9, -1), y])
+    np.testing.assert_array_equal(y, [0, *(x[i] + (i + 5) % i for i in range(1, 8))])

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
 
+from ..arithmetic.sealed import DIVISIONS
 from ..errors import Unsupported
+from ..ir import shared
 from . import problem
 from .dot import DotProduct
 from .index import Atom, BitPair, Division, Index, Loop, Symbol
@@ -225,4 +227,13 @@ def applied(node: Apply, operands: list[Expr]) -> Expr:
         return ir.Call(ir.Op.get(node.operator), operands, ret_ty=ir.PrimType(node.dtype))
     if node.is_a(tirx.Cast):
         return tirx.Cast(node.dtype, *operands)
+    is_division = node.operator in DIVISIONS and "int" in node.dtype
+    if is_division and node.operands[1].number is None and not node.find(Element):
+        # Later passes may take it for an index's, whose divisor is never zero.
+        zero, one = (tirx.const(x, node.dtype) for x in (0, 1))
+
+        def divided(a: Expr, b: Expr) -> Expr:
+            return tirx.Select(b == zero, zero, node.operator(a, tirx.Select(b == zero, one, b)))
+
+        return shared(divided, *operands)
     return node.operator(*operands)
