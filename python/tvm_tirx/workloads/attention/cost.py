@@ -1,7 +1,7 @@
 """An estimate of the time of one of attention's kernels, by which its tiles and splits are chosen.
 
 The figures are in microseconds. They are fitted on an H200 to forward kernels, on 190 drawn shapes
-with up to 12 tiles and splits each, and rank those within 3% of the best on average.
+with up to 12 tiles and splits each, and choose within about 4% of the best on average.
 """
 
 from typing import NamedTuple
