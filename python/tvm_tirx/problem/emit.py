@@ -230,10 +230,10 @@ def applied(node: Apply, operands: list[Expr]) -> Expr:
     is_division = node.operator in DIVISIONS and "int" in node.dtype
     if is_division and node.operands[1].number is None and not node.find(Element):
         # Later passes may take it for an index's, whose divisor is never zero.
-        zero, one = (tirx.const(x, node.dtype) for x in (0, 1))
+        divide, (zero, one) = node.operator, (tirx.const(x, node.dtype) for x in (0, 1))
 
         def divided(a: Expr, b: Expr) -> Expr:
-            return tirx.Select(b == zero, zero, node.operator(a, tirx.Select(b == zero, one, b)))
+            return tirx.Select(b == zero, zero, divide(a, tirx.Select(b == zero, one, b)))
 
         return shared(divided, *operands)
     return node.operator(*operands)
