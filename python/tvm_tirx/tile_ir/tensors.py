@@ -34,7 +34,7 @@ def element_offset(tensor: tirx.Buffer, indices: Sequence[ir.Expr | int]) -> ir.
 
 def span(tensor: tirx.Buffer) -> ir.Expr:
     """Elements from the start of the data to just past the last one of a non-empty tensor."""
-    reversed_axes = (proves(tirx.Not(_may_ascend(step, tensor))) for step in strides(tensor))
+    reversed_axes = (proves(tirx.Not(_may_ascend(step))) for step in strides(tensor))
     last = [0 if x else extent - 1 for extent, x in zip(tensor.shape, reversed_axes, strict=True)]
     return simplify(element_offset(tensor, last) + 1)
 
@@ -52,7 +52,7 @@ def tma_conditions(tensor: tirx.Buffer, written: bool, padded: bool = False) -> 
         "neither of its matrix axes has a stride of 1": inner == 1,
         f"it does not start on a multiple of {size} bytes": tensor.elem_offset % unit == 0,
         f"its strides are not non-negative multiples of {size} bytes": all_of(
-            [tirx.all(step % unit == 0, _may_ascend(step, tensor)) for step in outer]
+            [tirx.all(step % unit == 0, ascends) for step, ascends in _ascents(tensor, outer)]
         ),
     }
     if written:
@@ -96,11 +96,16 @@ def all_of(conditions: Sequence[ir.Expr]) -> ir.Expr:
     return reduce(tirx.all, distinct.values(), tirx.const(True, "bool"))
 
 
-def _may_ascend(step: ir.Expr, tensor: tirx.Buffer) -> ir.Expr:
+def _ascents(tensor: tirx.Buffer, steps: list[ir.Expr]) -> list[tuple[ir.Expr, ir.Expr]]:
+    """Each step with `_may_ascend`, decided if it follows from no size being negative."""
+    analyzer, pairs = sym.Analyzer(), [(step, _may_ascend(step)) for step in steps]
+    with analyzer.constraint_scope(all_of([simplify(size >= 0) for size in tensor.shape])):
+        return [(step, tirx.const(True) if analyzer.can_prove(x) else x) for step, x in pairs]
+
+
+def _may_ascend(step: ir.Expr) -> ir.Expr:
     """False for reversed rows. Their step is 0 if they are empty, which would make a size 0."""
     match simplify(step):
         case tirx.Mul(b=tirx.IntImm() as factor) if factor.value < 0:
             return tirx.const(False)
-    analyzer = sym.Analyzer()
-    with analyzer.constraint_scope(all_of([simplify(size >= 0) for size in tensor.shape])):
-        return tirx.const(True) if analyzer.can_prove(step >= 0) else step >= 0
+    return step >= 0
