@@ -88,6 +88,7 @@ class _Call:
             memo["form"] = _Form(heads, given.variant, sequences, given.mods, *forms, is_backward)
         self.form: _Form = memo["form"]
         self.arch: str = memo["arch"]
+        self._listed: dict[tuple[Tiles, int], Tensor] = {}
 
     def launch(self, program: Callable, chosen: Tiles, options: tuple, *tensors: Any) -> None:
         if kernel := self.memo.get(key := (program, chosen, options)):
@@ -117,11 +118,16 @@ class _Call:
         """The tiles that each work item visits, if a mask decides that."""
         if not self.mods.mask:
             return []
+        if (chosen, side) not in self._listed:  # The keys' and the values' kernels may share them.
+            self._listed[chosen, side] = self._list(chosen, side)
+        return [self._listed[chosen, side]]
+
+    def _list(self, chosen: Tiles, side: int) -> Tensor:
         *items, blocks = self.sizes.surveyed(self.mods, chosen, side)
         kinds, lists = (self.q.new_empty(*items, blocks + x, dtype=torch.int32) for x in (0, 1))
         self.launch(steps.survey, chosen, (side,), _grouped(self.q, chosen), self.k, kinds)
         launch(_listing, (), kinds.flatten(0, 2), lists.flatten(0, 2))
-        return [lists]
+        return lists
 
 
 def attend(given: Arguments, memo: dict[Any, Any], out: Tensor, stats: Tensor) -> None:
