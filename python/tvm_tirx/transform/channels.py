@@ -85,6 +85,9 @@ class Release(Operation):
     previous: bool = False
 
 
+OPENING, CLOSING = (Acquire, Wait), (Publish, Release)  # around the uses of a slot
+
+
 class Skip(Operation):
     """Pass over slots that the other ping-pong consumer drains."""
 

@@ -18,11 +18,8 @@ from tvm import tirx
 
 from ...ir import Code, as_operation, map_blocks, seq, statements, substitute, when
 from ...tile_ir.ops import Dot
-from ..channels import Acquire, Publish, Release, Wait
+from ..channels import CLOSING, OPENING
 from .handover import Handovers
-
-_OPENING = Acquire, Wait
-_CLOSING = Publish, Release
 
 
 def alternate(block: tirx.Stmt, handovers: Handovers) -> Iterator[Code]:
@@ -36,9 +33,9 @@ def alternate(block: tirx.Stmt, handovers: Handovers) -> Iterator[Code]:
 def _in_turns(loop: tirx.For, handovers: Handovers) -> tirx.Stmt:
     assert handovers.turns
     body, count = statements(loop.body), handovers.kernel.plan.consumers
-    issued = [x for x in body if isinstance(as_operation(x), (Dot, *_OPENING, *_CLOSING))]
+    issued = [x for x in body if isinstance(as_operation(x), (Dot, *OPENING, *CLOSING))]
     cut = _dots(issued)[handovers.turns.first]
-    while isinstance(as_operation(issued[cut - 1]), _OPENING):
+    while isinstance(as_operation(issued[cut - 1]), OPENING):
         cut -= 1
     late = statements(substitute(seq(issued[cut:]), {loop.loop_var: loop.loop_var - 1}))
 
@@ -47,8 +44,8 @@ def _in_turns(loop: tirx.For, handovers: Handovers) -> tirx.Stmt:
         for op in map(as_operation, part):
             if isinstance(op, Dot):
                 yield replace(op, row_block=block)
-            elif isinstance(op, (*_OPENING, *_CLOSING)):
-                only = 0 if isinstance(op, _OPENING) else count - 1
+            elif isinstance(op, (*OPENING, *CLOSING)):
+                only = 0 if isinstance(op, OPENING) else count - 1
                 yield op if block == only or op.channel in handovers.alternating else None
 
     goes_on, has_begun = loop.loop_var < loop.min + loop.extent, loop.loop_var > loop.min

@@ -18,12 +18,9 @@ from ...ir.build import Code, seq, when
 from ...ir.operation import as_operation
 from ...ir.rewrite import collect, map_blocks, operations, statements, substitute, variables
 from ...tile_ir.ops import Dot, Extract, as_tile_op, tile_ops
-from ..channels import Acquire, Publish, Release, Wait
+from ..channels import CLOSING, OPENING, Release, Wait
 from .handover import Handovers
 from .roles import WarpRole
-
-_OPENING = Acquire, Wait
-_CLOSING = Publish, Release
 
 
 def overlap_dots(block: tirx.Stmt, handovers: Handovers) -> Iterator[Code]:
@@ -46,8 +43,8 @@ def _skewed(loop: tirx.For, handovers: Handovers) -> tirx.Stmt | None:
     dots = {i: op for i, op in enumerate(map(as_operation, body)) if isinstance(op, Dot)}
     if not 2 <= len(dots) == sum(isinstance(op, Dot) for op in tile_ops(loop)):
         return None
-    head_end, end = (_past(body, i, 1, _CLOSING) for i in (min(dots), max(dots)))
-    start, last = _past(body, max(dots), -1, _OPENING) + 1, dots[max(dots)]
+    head_end, end = (_past(body, i, 1, CLOSING) for i in (min(dots), max(dots)))
+    start, last = _past(body, max(dots), -1, OPENING) + 1, dots[max(dots)]
     tail, after = body[start:end], body[end:]
     carried = [s for s in body if isinstance(s, tirx.AllocBuffer) and s.buffer in variables(tail)]
     head, middle = (
@@ -60,9 +57,9 @@ def _skewed(loop: tirx.For, handovers: Handovers) -> tirx.Stmt | None:
         and not operations(body, Extract)
         and {last.result, last.a}.isdisjoint(variables(head + after))
         and changing.isdisjoint(variables(last.accumulate))
-        and all(_channels(part, _OPENING) == _channels(part, _CLOSING) for part in (head, tail))
+        and all(_channels(part, OPENING) == _channels(part, CLOSING) for part in (head, tail))
         # The next first dot needs slots of its own, while this iteration still holds some.
-        and all(handovers.slots[name] > 1 for name in _channels(head, _OPENING))
+        and all(handovers.slots[name] > 1 for name in _channels(head, OPENING))
         # Threads may wait for the last dot before they supply the next first one.
         and all(handovers.ends[name][0] != WarpRole.CONSUMER for name in _channels(head, (Wait,)))
     )
