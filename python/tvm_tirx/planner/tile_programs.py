@@ -120,9 +120,10 @@ class _LegalForm:
         if has_tensor_memory(self.arch) and "m" not in self.uneven:
             yield {"cluster_m": 2, "cta_group": 2}
         loads = [op for op in self.ops if isinstance(op, Load) and op.tensor not in self.mapped]
-        for axis, loop in () if self.uneven else self.axes.items():
+        for axis, loop in self.axes.items() if self.longest == "none" else ():
             shares = any(is_matrix(op) and axis not in self._axes_of(op) for op in loads)
-            if self.dots and shares and estimate(loop.extent, self.sizes, 1) > 1:
+            is_even = axis not in self.uneven and estimate(loop.extent, self.sizes, 1) > 1
+            if self.dots and shares and is_even:
                 yield {f"cluster_{axis}": 2}
 
     def violations(self, plan: Plan) -> Iterator[str]:

@@ -149,9 +149,8 @@ def _for_dots(shape: StreamShape) -> Tiles:
     sums = sum(widths[dot.column] for dot in chained)
     height, width = chain_tile(sums, shape.arch) if sums else (2 * CONSUMER_ROWS, _WIDTH_STEP)
     width = min(width, _WIDTH_STEP)  # The repairs take registers that a wider tile would need.
-    is_long = all(shape.length(x) >= _EVEN_TILES * SM.max_mma_columns for x in results)
-    if is_long and len(stream.dots) == 1 and all(shape.is_within(x, _WIDTH_STEP) for x in depths):
-        width = SM.max_mma_columns  # Each step's shuffles count.
+    if len(stream.dots) == 1 and _suits_wide_tiles(shape, stream.dots[0], height):
+        width = SM.max_mma_columns
     widths |= {x: width if x in results else _DEPTH_STEP for x in stream.columns if x not in whole}
     widths |= {x: stream.step for x in widths if x is stream.divided}
     tiles = Tiles(tuple(filter(None, [shape.row])), height, widths, whole)
@@ -161,6 +160,14 @@ def _for_dots(shape: StreamShape) -> Tiles:
             break
         tiles = replace(tiles, height=lower)
     return tiles
+
+
+def _suits_wide_tiles(shape: StreamShape, dot: Dot, height: int) -> bool:
+    """They spare a shallow dot half of its shuffles, and a deep one half of its loads of A."""
+    (depth,), across = dot.over, shape.length(dot.column) // SM.max_mma_columns
+    if shape.is_within(depth, SM.max_mma_columns):
+        return shape.is_within(depth, _WIDTH_STEP) and across >= _EVEN_TILES
+    return across >= _FEW_ROWS and across * ceil_div(count_of(shape.outer), height) >= shape.sms
 
 
 def _in_lines(depth: int) -> int:

@@ -6,13 +6,13 @@ from functools import partial
 from itertools import product
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from ...backend.cuda.warps import STRIP_ROWS
 from ...ir.assertion import fail_assertion
 from ...ir.build import Code, constant, identity, local, ptx_result, unrolled, when
 from ...ir.operation import Operation, as_operation
-from ...ir.rewrite import operations, substitute, variables
+from ...ir.rewrite import collect, operations, simplify, substitute, variables
 from ...tile_ir.ops import (
     COMBINERS,
     Elementwise,
@@ -55,6 +55,7 @@ _INSTRUCTIONS: dict[type, str] = {
     Reciprocal: "rcp.approx.ftz.f32",
     WideProduct: "mul.wide.u32",
 }
+_EXACT = 1 << 23  # Integers up to this, and their differences, are exact in float32.
 _ROW_LANES = 4  # the neighbouring lanes that hold one row
 
 
@@ -161,7 +162,8 @@ def compute_subtile(
     unpacked = local("unpacked", formula.ty.dtype, subtile.values)
 
     def compute(value: ir.Expr, row: ir.Expr, column: ir.Expr) -> Code:
-        element = substitute(formula, op.at(row, column) | {number: value})
+        element = _with_float_columns(formula, op, column, value)
+        element = substitute(element, op.at(row, column) | {number: value})
         first, result = elements.evaluate(element, subtile, value)
         inside = subtile.layout.holds(row, column)
         if op.tile.scope() == "shared":
@@ -184,6 +186,28 @@ def compute_subtile(
     yield tirx.AllocBuffer(unpacked) if packed or rounded else None, subtile.for_each_value(compute)
     yield unrolled(subtile.values // 2, pack, "pair") if packed or rounded else None
     yield cores.write(op.tile, subtile) if packed else None
+
+
+def _with_float_columns(
+    formula: ir.Expr, op: Elementwise, column: ir.Expr, value: ir.Expr
+) -> ir.Expr:
+    """Convert a small function of the column once, and add a constant for each of the values."""
+
+    def converted(cast: tirx.Cast) -> ir.Expr:
+        is_index = str(cast.value.ty) == "int32" and not collect(cast.value, ir.TensorLoad)
+        if not (is_index and str(cast.ty) == "float32" and isinstance(value, ir.Var)):
+            return cast
+        analyzer = sym.Analyzer()
+        analyzer.bind(op.column, ir.Range(0, shape(op.tile)[1]))
+        index = analyzer.simplify(cast.value)
+        bound = analyzer.const_int_bound(index)
+        if variables(index) != {op.column} or max(-bound.min_value, bound.max_value) > _EXACT:
+            return cast
+        own = substitute(index, {op.column: column.astype(op.column.ty)})
+        first = substitute(own, {value: constant(0)})
+        return tirx.Cast(cast.ty, first) + tirx.Cast(cast.ty, simplify(own - first))
+
+    return tvm_ffi.structural_map(formula, (tirx.Cast, converted))
 
 
 def _is_by_rows(division: tirx.Div, op: Elementwise) -> bool:
