@@ -127,8 +127,8 @@ def relax(function: Function, roundings: int = 0, symbolic_axis: int | None = No
     return Contender(build, roundings=roundings)
 
 
-def torch_compile(function: Function) -> Function:
-    return torch.compile(function, fullgraph=True, dynamic=False)
+def torch_compile(function: Function, backend: str = "inductor") -> Function:
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
 
 
 def tvm_compile(func: tirx.PrimFunc, device: torch.device) -> Function:

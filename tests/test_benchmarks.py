@@ -32,7 +32,8 @@ SMALL = [
     for family in FAMILIES
     for name, kind in kinds_of(family).items()
 ]
-RUNNABLE = [spec for spec in SMALL if spec[:2] != ("float32", "large")]  # which has no small case
+# The first has no small case, and the backend claims nothing of a network on the CPU.
+RUNNABLE = [x for x in SMALL if x[:2] != ("float32", "large") and x.family != "networks"]
 NOT_QUICK_ON_LLVM = "schedules", "models", "builds", "prefill"
 
 

@@ -17,6 +17,7 @@ FAMILIES = (
     "prefill",
     "models",
     "training",
+    "networks",
     "host",
     "builds",
 )

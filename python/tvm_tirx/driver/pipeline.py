@@ -12,6 +12,7 @@ from ..arithmetic.addresses import hide_hazardous_indices
 from ..arithmetic.indices import seal_address_divisions
 from ..backend.cuda import nvrtc
 from ..descriptors.signature import record_descriptors
+from ..errors import ScheduleError
 from ..ir.host_queries import lower_host_queries
 from ..ir.loops import allocate_before_whiles
 from ..launcher.aligned_copies import use_aligned_copies
@@ -24,12 +25,13 @@ from ..launcher.parameters import accept_any_address, accept_empty_tensors, hono
 from ..launcher.place_in_scratch import place_in_scratch
 from ..launcher.restrict import unrestrict_updates
 from ..launcher.set_device import set_device_if_needed
-from ..target import TargetLike, architecture, resolve_target
+from ..target import TargetLike, architecture, is_accelerated, resolve_target
 from ..transform.legalise import legalise
 from ..transform.lower_descriptors import lower_descriptors
 from . import NAME
 from .compiler import Compilation, compile_function
 
+NO_FALLBACK = f"{NAME}.no_fallback"  # A function with this attribute raises instead, on a GPU.
 _ENTRY = "tirx.is_entry_func"
 
 type Program = tirx.PrimFunc | IRModule
@@ -116,6 +118,8 @@ def _lower_module(mod: IRModule) -> IRModule:
             kind[name] = seal(
                 lower_descriptors(borrow_addresses(place_in_scratch(func)), arch=arch)
             )
+        elif NO_FALLBACK in done.source.attrs and is_accelerated(done.source.attrs["target"]):
+            raise ScheduleError(done.fallback_reason)
         else:
             fallback[name] = done.source
     merged = IRModule(attrs=mod.attrs)

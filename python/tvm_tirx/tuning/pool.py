@@ -13,6 +13,7 @@ from tvm import tirx
 from tvm.support.popen_pool import PopenPoolExecutor
 
 from ..driver import NAME, pipeline
+from ..errors import ScheduleError
 from ..target import TargetLike, resolve_target
 
 type Kernel = Callable[..., None]
@@ -73,6 +74,15 @@ def build_library(func: tirx.PrimFunc, target: TargetLike, fallback: bool) -> tv
     """Builds the function, under the name "main", in this process."""
     name = _FALLBACK_PIPELINE if fallback else NAME
     return tirx.build(func.with_attr("global_symbol", "main"), target, pipeline=name)
+
+
+def why_not_built(func: tirx.PrimFunc, target: str) -> str | None:
+    """Build the function into the disk cache, and return any reason that it has no plan."""
+    try:
+        build_library(func, resolve_target(target), fallback=False)
+    except ScheduleError as reason:
+        return str(reason)
+    return None
 
 
 def _export(func: tirx.PrimFunc, target: str, fallback: bool, path: str) -> str:

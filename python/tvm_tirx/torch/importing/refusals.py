@@ -27,7 +27,7 @@ def check_graph(module: GraphModule, custom: Container[str]) -> None:
     graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
     found: dict[str, list[Node]] = {}
     for node in (node for graph in graphs for node in graph.nodes):
-        if reason := _objection(node, custom):
+        if reason := objection(node, custom):
             found.setdefault(reason, []).append(node)
     if found:
         raise NotImplementedError("\n".join(refusal(why, *nodes) for why, nodes in found.items()))
@@ -60,7 +60,8 @@ def is_size(node: Node) -> bool:
     return is_number and (is_symbolic or not isinstance(node.target, OperatorBase))
 
 
-def _objection(node: Node, custom: Container[str]) -> str | None:
+def objection(node: Node, custom: Container[str]) -> str | None:
+    """Why the node cannot be converted, if it cannot."""
     target = called(node)
     if node.op == "call_function" and target.__name__ in custom:
         return None

@@ -96,6 +96,11 @@ class Sizes:
         ]
         return relax.Var(name, relax.TensorType(shape, DTYPES[example.dtype]))
 
+    def declare_symbol(self, symbol: sympy.Symbol) -> ir.Var:
+        """A parameter that gives one symbol its value."""
+        self._values[symbol] = tirx.Var(f"size{len(self._values)}", "int64")
+        return self._values[symbol]
+
     def check_inputs(self, ranges: dict[sympy.Expr, Any], guards: list[sympy.Basic]) -> None:
         """Emits checks that the inputs' sizes are among those that the program was exported for."""
         for name, expr, size in self._axes:

@@ -1,0 +1,124 @@
+"""Whole models of `transformers`, unmodified and with random weights, through `torch.compile`.
+
+The reference is the model in float32. A row may be off by twice as much as eager PyTorch's is.
+"""
+
+from copy import deepcopy
+from functools import partial
+
+import torch
+import transformers
+
+from ..cases import Case, kind, normal
+from ..contenders import Contender, torch_compile
+
+_CONTEXT, _TOKENS = 1024, 30000
+# The width, that of the MLP, the layers, the heads, those of the keys, their size, and the classes.
+_DECODERS = {
+    "0.6B": ("Qwen3", 1024, 3072, 28, 16, 8, 128, 151936),
+    "1B": ("Llama", 2048, 8192, 16, 32, 8, 64, 128256),
+    "8B": ("Llama", 4096, 14336, 32, 32, 8, 128, 128256),
+}
+_FIELDS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "vocab_size"),
+)
+
+
+def _decoder(size, layers):
+    """A public model by its name, or a Llama by its width. With 0 `layers` it has its own."""
+    family, *sizes = _DECODERS.get(size) or ("Llama", size, 3 * size, 4, size // 64, 2, 64, _TOKENS)
+    config = getattr(transformers, f"{family}Config")(
+        **dict(zip(_FIELDS, sizes, strict=True)) | ({"num_hidden_layers": layers} if layers else {})
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def _case(model, run, inputs):
+    """`run(model, compiled)` gives a function of the inputs."""
+
+    def reference(*inputs):
+        narrowed = (x.float() if x.is_floating_point() else x for x in inputs)
+        return run(deepcopy(model).float(), _eager)(*narrowed).double()
+
+    def contender(backend):
+        return Contender(lambda *_: run(model, partial(torch_compile, backend=backend)))
+
+    ours, peers = {"backend": contender("tvm_tirx")}, {"torch.compile": contender("inductor")}
+    return Case(inputs, reference, ours, peers, measures_memory=True, yardstick=run(model, _eager))
+
+
+def _eager(function):
+    return function
+
+
+def _inferring(call):
+    return lambda model, compiled: torch.no_grad()(compiled(lambda x: call(model, x)))
+
+
+def _width(draw):
+    return draw.size(128, 4096, 128)
+
+
+@kind(
+    ("0.6B", 1, 0),
+    ("1B", 1, 0),
+    ("8B", 1, 0),
+    ("1B", 16, 0),
+    draw=lambda x: (_width(x), x.size(1, 32), 0),
+)
+def decode(size, batch, layers):
+    """One step with a static cache, which is full of random keys and values."""
+
+    def run(model, compiled):
+        config, random = model.config, torch.Generator("cpu").manual_seed(0)
+        cache = transformers.StaticCache(config=config, max_cache_len=_CONTEXT)
+        shape = batch, config.num_key_value_heads, _CONTEXT - 1, config.head_dim
+        for layer in range(config.num_hidden_layers):
+            pair = torch.randn(2, *shape, generator=random, device="cpu").bfloat16()
+            cache.update(*pair.to(model.device, model.dtype), layer)
+
+        @torch.no_grad()
+        @compiled
+        def step(tokens, position):
+            for layer in cache.layers:
+                layer.cumulative_length.copy_(position)
+            return model(tokens, past_key_values=cache).logits
+
+        return step
+
+    tokens = torch.randint(_TOKENS, (batch, 1))
+    return _case(_decoder(size, layers), run, [tokens, torch.tensor(_CONTEXT - 1)])
+
+
+@kind(("1B", 2048, 0), draw=lambda x: (_width(x), x.size(16, 4096), 0))
+def prefill(size, length, layers):
+    run = _inferring(lambda model, x: model(x, use_cache=False, logits_to_keep=1).logits)
+    return _case(_decoder(size, layers), run, [torch.randint(_TOKENS, (1, length))])
+
+
+@kind((32, 512, 12), draw=lambda x: (x.size(1, 64), x.size(16, 512), 4))
+def bert(batch, length, layers):
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers))
+    run = _inferring(lambda model, x: model(x).last_hidden_state)
+    return _case(model.bfloat16().eval(), run, [torch.randint(_TOKENS, (batch, length))])
+
+
+@kind((64, 12, "bfloat16"), (16, 12, "float32"), draw=lambda x: (x.size(1, 128), 4, "bfloat16"))
+def vit(batch, layers, dtype):
+    model = transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=layers))
+    run = _inferring(lambda model, x: model(x).last_hidden_state)
+    images = normal(batch, 3, 224, 224, dtype=dtype)
+    return _case(model.to(images.dtype).eval(), run, [images])
+
+
+@kind(("1B", 2, 2048, 0), draw=lambda x: (_width(x), x.size(1, 4), x.size(64, 2048), 0))
+def training(size, batch, length, layers):
+    """The forward and backward passes. The gradient of the first layer's queries is checked."""
+
+    def run(model, compiled):
+        loss = compiled(lambda x: model(x, labels=x, use_cache=False).loss)
+        return lambda x: torch.autograd.grad(loss(x), list(model.parameters()))[1]
+
+    tokens = torch.randint(_TOKENS, (batch, length))
+    return _case(_decoder(size, layers).train(), run, [tokens])

@@ -1,0 +1,89 @@
+"""Says why a product or a row kernel is better left to Inductor, if it is."""
+
+from collections.abc import Container
+from operator import getitem
+
+import torch
+from torch.fx import Node
+
+from ...errors import Unsupported
+from ...target import accelerated_arch
+from ..kernels import HALVES, target_of
+from .nodes import (
+    PRODUCTS,
+    arguments_of,
+    aten,
+    is_call,
+    is_reduction,
+    operands_of,
+    readers_of,
+    size_bytes,
+    sources_of,
+    tensors_of,
+    typical,
+    value_of,
+)
+from .regions import Region
+
+_SPARE_SHARE = 4  # Up to one in so many of a row kernel's bytes may be ones that Inductor spares.
+
+
+def device_objection(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"it is on the {device.type.upper()}"
+    try:
+        accelerated_arch(target_of(device))
+    except Unsupported as reason:
+        return str(reason)
+    return None
+
+
+def product_objection(node: Node) -> str | None:
+    result = value_of(node)
+    if reason := device_objection(result.device):
+        return reason
+    if not all(typical(x.numel()) for part in (node, *operands_of(node)) for x in tensors_of(part)):
+        return "it has no elements"
+    if result.dtype == torch.float32:
+        library = torch.backends.cudnn.conv if is_call(node, aten.convolution) else None
+        is_exact = (library or torch.backends.cuda.matmul).fp32_precision != "tf32"
+        return None if is_exact else "PyTorch may use TF32, which is faster than exact float32"
+    return None if result.dtype in HALVES else f"it is in {result.dtype}"
+
+
+def row_objection(region: Region, claimed: Container[Node]) -> str | None:
+    """`claimed` has the nodes of our other kernels, which this one would be chained with."""
+    if reason := device_objection(tensors_of(region.steps[0])[0].device):
+        return reason
+    sources = {x for step in region.steps for x in sources_of(step)}.difference(region.steps)
+    edges = {x: _is_stored(x, claimed) for x in (*sources, *region.outputs)}
+    spared = sum(size_bytes(x) for x in edges if not edges[x])
+    is_ended = any(edges[x] for x in region.outputs)
+    if not is_ended or spared * _SPARE_SHARE > sum(map(size_bytes, edges)):
+        return "Inductor can fuse it with a neighbour"
+    reductions = [x for x in region.steps if is_reduction(x) and x.target is not getitem]
+    if any(map(_is_along_rows, reductions)):
+        return None
+    if reductions or not any(x in claimed for x in sources):
+        return "Inductor is as fast"
+    return None
+
+
+def _is_stored(node: Node, claimed: Container[Node]) -> bool:
+    """Whether Inductor too would have it in memory."""
+    return any(x in claimed or _is_opaque(x) for x in (node, *readers_of(node)))
+
+
+def _is_opaque(node: Node) -> bool:
+    if node.op != "call_function" or is_call(node, *PRODUCTS):
+        return True
+    target = node.args[0].target if node.target is getitem else node.target
+    is_library = getattr(target, "namespace", "aten") not in ("aten", "prims")
+    return is_library or any(x in str(target) for x in ("attention", "convolution"))
+
+
+def _is_along_rows(reduction: Node) -> bool:
+    """Whether it reduces the axis that is contiguous, and leaves others."""
+    x, axes = value_of(reduction.args[0]), arguments_of(reduction).get("dim") or []
+    is_inner = any(typical(x.stride(axis)) == 1 < typical(x.shape[axis]) for axis in axes if x.ndim)
+    return is_inner and len(axes) < x.ndim

@@ -1,0 +1,72 @@
+"""The operator that runs a region, and the builds of its programs.
+
+A call carries its program, so that a graph from Inductor's cache needs nothing else.
+"""
+
+import base64
+import os
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import as_completed
+from itertools import islice
+from typing import Any
+
+import torch
+import tvm
+from torch import Tensor
+from tqdm.auto import tqdm
+from tvm import tirx
+from tvm.target import Target
+
+from ...driver.pipeline import NO_FALLBACK
+from ...tuning.pool import CompilePool, why_not_built
+from ..kernels import define, launch
+
+_PATIENCE_SECONDS = 3  # before the progress bar shows
+
+
+def as_text(func: tirx.PrimFunc) -> str:
+    named = func.with_attr("global_symbol", "main").with_attr(NO_FALLBACK, True)
+    return base64.b64encode(zlib.compress(tvm.ir.save_json(named).encode())).decode()
+
+
+def _from_text(_: Target, text: str) -> tirx.PrimFunc:
+    return tvm.ir.load_json(zlib.decompress(base64.b64decode(text)).decode())
+
+
+def build_all(programs: Sequence[tuple[str, Target]]) -> list[str | None]:
+    """Build them side by side, into the disk cache. Returns why each failed, if it did."""
+    if not programs:
+        return []
+    with CompilePool(min(len(programs), len(os.sched_getaffinity(0)))) as pool:
+        builds = [pool.submit(why_not_built, _from_text(y, x), str(y)) for x, y in programs]
+        done = as_completed(builds)
+        list(tqdm(done, "tvm_tirx", len(builds), False, unit="region", delay=_PATIENCE_SECONDS))
+        return [build.result() for build in builds]
+
+
+def _new_outputs(
+    _: str, __: Any, inputs: list[Tensor], dtypes: list[str], ranks: list[int], layouts: list[int]
+) -> list[Tensor]:
+    """`layouts` has each output's shape and then its strides."""
+    numbers = iter(layouts)
+    return [
+        inputs[0].new_empty_strided(
+            *([*islice(numbers, n)] for _ in range(2)), dtype=vars(torch)[x]
+        )
+        for x, n in zip(dtypes, ranks, strict=True)
+    ]
+
+
+def _run(program: str, sizes: list[int], inputs: list[Tensor], *forms: Any) -> list[Tensor]:
+    outputs = _new_outputs(program, sizes, inputs, *forms)
+    launch(_from_text, (program,), *sizes, *inputs, *outputs)
+    return outputs
+
+
+REGION = define(
+    "region(str program, SymInt[] sizes, Tensor[] inputs, str[] dtypes, int[] ranks, "
+    "SymInt[] layouts) -> Tensor[]",
+    _run,
+    _new_outputs,
+)

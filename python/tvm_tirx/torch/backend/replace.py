@@ -1,0 +1,104 @@
+"""Replaces the regions that we claim, in a forward or a backward graph, by calls of our kernels."""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+
+from ...compat.inductor import (
+    PythonReferenceAnalysis,
+    remove_noop_ops,
+    stable_topological_sort,
+    sympy_interp,
+)
+from ...errors import Unsupported
+from ..kernels import dtype_of, target_of
+from . import claims
+from .launches import REGION, as_text, build_all
+from .layouts import put_channels_last
+from .nodes import call, evaluated, is_view, value_of
+from .programs import key_of, program_of, symbols_of, tensor_inputs
+from .regions import Region, chained, products_of, rows_of
+from .report import Report
+
+type Sizes = dict[Any, Node]  # the first node that gives each size
+
+
+def claim_regions(graph: Graph, report: Report) -> None:
+    remove_noop_ops(graph)
+    _share_views(graph)
+    put_channels_last(graph)
+    sizes = {value_of(x).node.expr: x for x in reversed(graph.nodes) if _is_size(x)}
+    keys = {region: key_of(region) for region in _offered(graph, report)}
+    texts: dict[Hashable, str] = {}
+    reasons: dict[Hashable, str | None] = {}
+    examples = {key: region for region, key in keys.items()}
+    for key, region in examples.items():
+        try:
+            texts[key] = as_text(program_of(region, sizes))
+        except (Unsupported, NotImplementedError) as reason:
+            reasons[key] = str(reason)
+    devices = {key: value_of(examples[key].outputs[0]).device for key in texts}
+    failures = build_all([(texts[key], target_of(devices[key])) for key in texts])
+    reasons |= zip(texts, failures, strict=True)
+    for region, key in keys.items():
+        report.add("product" if region.products else "rows", region.steps, reasons[key])
+    claimed = {region: texts[key] for region, key in keys.items() if not reasons[key]}
+    moves = [move for region in claimed for move in _insert(region, claimed[region], sizes)]
+    for old, new in moves:
+        old.replace_all_uses_with(new)
+    stable_topological_sort(graph)
+    graph.eliminate_dead_code()
+
+
+def _share_views(graph: Graph) -> None:
+    """Equal views become one, so that two products can share an operand's loads."""
+    firsts: dict[str, Node] = {}
+    for node in filter(is_view, list(graph.nodes)):
+        first = firsts.setdefault(repr((node.target, node.args, node.kwargs)), node)
+        if first is not node and graph.output_node() not in node.users:
+            node.replace_all_uses_with(first)
+            graph.erase_node(node)
+
+
+def _offered(graph: Graph, report: Report) -> list[Region]:
+    def is_claimed(product: Node) -> bool:
+        if reason := claims.product_objection(product):
+            report.add("product", [product], reason)
+        return not reason
+
+    regions = products_of(graph, is_claimed)
+    ours = {x for region in regions for x in region.steps}
+    for region in rows_of(graph, regions):
+        if reason := claims.row_objection(region, ours):
+            report.add("rows", region.steps, reason)
+        else:
+            regions.append(region)
+    return [region for region in chained(regions) if region.outputs]
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(value_of(node), torch.SymInt)
+
+
+def _size_node(graph: Graph, size: int | torch.SymInt, sizes: Sizes) -> Node | int:
+    if isinstance(size, int):
+        return size
+    tracer, expr = GraphAppendingTracer(graph), size.node.expr
+    symbols = {x: Proxy(sizes[x], tracer) for x in expr.free_symbols}
+    found = sympy_interp(PythonReferenceAnalysis, symbols, expr)
+    return evaluated(found.node) if isinstance(found, Proxy) else int(found)
+
+
+def _insert(region: Region, program: str, sizes: Sizes) -> list[tuple[Node, Node]]:
+    """Call the region's program. Returns each of its outputs, with the node to take its place."""
+    graph, results = region.steps[0].graph, [value_of(x) for x in region.outputs]
+    with graph.inserting_before(region.steps[-1]):
+        symbols = [sizes[x] for x in symbols_of(region)]
+        layouts = [_size_node(graph, n, sizes) for x in results for n in (*x.shape, *x.stride())]
+        forms = [dtype_of(x) for x in results], [x.ndim for x in results], layouts
+        node = call(graph, REGION, program, symbols, tensor_inputs(region), *forms)
+        return [(x, call(graph, operator.getitem, node, at)) for at, x in enumerate(region.outputs)]

@@ -1,0 +1,280 @@
+"""`torch.compile(backend="tvm_tirx")`. The tests make it claim on the CPU as on a GPU."""
+
+import subprocess
+import sys
+from copy import deepcopy
+
+import ml_dtypes
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from machines import SIMULATOR
+from relax_models import normal, on_each_device
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+from tvm_tirx.torch.backend import Report, claim_regions, claims, explain, launches, replace
+
+
+@pytest.fixture(scope="module", autouse=True)
+def claiming_the_cpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(claims, "device_objection", lambda _: None)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def afresh():
+    torch.compiler.reset()
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield
+
+
+def claimed(function, *inputs, mode="fake"):
+    """The function's ATen graph with our regions in it, which runs with no code of Inductor's."""
+    module, report = make_fx(function, select_decomp_table(), mode)(*inputs), Report()
+    view_to_reshape(module)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(replace, "build_all", lambda programs: [None] * len(programs))
+        claim_regions(module.graph, report)
+    module.graph.lint()
+    module.recompile()
+    return module, report
+
+
+def steps_of(report):
+    return [" ".join(x for x in y.operators if x != "convert_element_type") for y in report.claimed]
+
+
+def assert_as_close_as_eager(actual, function, *inputs):
+    """`function` is a module, or takes only tensors."""
+    wide = deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
+    exact = wide(*(x.double() if x.is_floating_point() else x for x in inputs))
+    results = map(tree_leaves, (actual, function(*inputs), exact))
+    for ours, theirs, right in zip(*results, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        rounding = torch.finfo(ours.dtype).eps * right.abs().max()
+        assert (ours - right).abs().max() <= 2 * (theirs - right).abs().max() + rounding
+
+
+def tensors(*shapes, device="cpu", dtype=torch.bfloat16):
+    made = (normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes))
+    return [(x * (x.shape[-1] ** -0.5 if at else 1)).to(device) for at, x in enumerate(made)]
+
+
+def rms_norm(x, gain):
+    wide = x.float() if x.element_size() < 4 else x
+    return (wide * torch.rsqrt(wide.square().mean(-1, True) + 1e-5)).to(x.dtype) * gain
+
+
+def gated_block(x, gain, gate, up, down):
+    h = rms_norm(x, gain)
+    return rms_norm(x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down), gain)
+
+
+def block_inputs(batch, length, device="cpu"):
+    return tensors((batch, length, 64), (64,), (96, 64), (96, 64), (64, 96), device=device)
+
+
+def test_epilogues_take_the_gate_and_the_residual_but_no_part_of_a_norm():
+    module, report = claimed(gated_block, *(inputs := block_inputs(3, 20)))
+    norm = "pow mean add rsqrt mul mul"
+    assert sorted(steps_of(report)) == ["mm add", "mm neg exp add div mm mul", norm, norm]
+    assert not report.left
+    assert_as_close_as_eager(module(*inputs), gated_block, *inputs)
+
+
+def test_a_norm_of_few_rows_is_offered_with_the_products_that_read_it():
+    def projections(x, gain, q, k, v):
+        h = rms_norm(x, gain)
+        return [F.linear(h, w) for w in (q, k, v)]
+
+    inputs = tensors((2, 64), (64,), (64, 64), (16, 64), (16, 64))
+    module, report = claimed(projections, *inputs)
+    assert steps_of(report) == ["pow mean add rsqrt mul mul mm mm mm"]
+    assert_as_close_as_eager(module(*inputs), projections, *inputs)
+
+
+def test_attention_that_is_written_out_is_one_region():
+    def attention(q, k, v):
+        return (30 * (q @ k.mT / 30).tanh()).softmax(-1) @ v
+
+    module, report = claimed(attention, *(inputs := tensors(*[(2, 160, 16)] * 3)))
+    assert [x.operators.count("bmm") for x in report.claimed] == [2]
+    assert_as_close_as_eager(module(*inputs), attention, *inputs)
+
+
+def test_convolutions_pass_on_their_channels_last():
+    def block(x, first, second, mean):
+        h = (F.conv2d(x, first, padding=1) - mean[:, None, None]).relu()
+        return (F.conv2d(F.avg_pool2d(h, 2), second) * 2).flatten(1)
+
+    inputs = tensors((2, 8, 6, 6), (16, 8, 3, 3), (8, 16, 1, 1), (16,))
+    module, report = claimed(block, *inputs)
+    assert steps_of(report) == ["convolution sub relu", "convolution mul"]
+    (pool,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.avg_pool2d.default)
+    assert pool.meta["val"].is_contiguous(memory_format=torch.channels_last)
+    assert_as_close_as_eager(module(*inputs), block, *inputs)
+
+
+def test_one_program_serves_every_dynamic_size():
+    module, report = claimed(
+        lambda x, *weights: gated_block(x, *weights), *block_inputs(3, 20), mode="symbolic"
+    )
+    assert len(report.claimed) == 4
+    for sizes in (2, 7), (5, 33):
+        assert_as_close_as_eager(module(*block_inputs(*sizes)), gated_block, *block_inputs(*sizes))
+
+
+def test_an_update_in_place_is_not_moved_past_a_product_that_reads_the_tensor():
+    def function(x, w):
+        y = x @ w
+        x.mul_(2)
+        return y + x
+
+    x, w = tensors((20, 16), (16, 16))
+    module, _ = claimed(function, x.clone(), w)
+    assert_as_close_as_eager(module(x.clone(), w), lambda x, w: function(x.clone(), w), x, w)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "reason"),
+    [
+        (torch.mm, torch.float64, "it is in torch.float64"),
+        (lambda a, b: a[:0] @ b, torch.bfloat16, "it has no elements"),
+        (lambda a, b: (a * b).sum(0), torch.bfloat16, "Inductor is as fast"),
+        (lambda a, b: a.softmax(1).cumsum(1), torch.bfloat16, "can fuse it with a neighbour"),
+        (lambda a, b: (a @ b).to(torch.float8_e5m2), torch.bfloat16, "float8_e5m2 is not supp"),
+    ],
+)
+def test_the_report_says_why_a_region_is_left(function, dtype, reason):
+    _, report = claimed(lambda a, b: function(a, b), *tensors((24, 24), (24, 24), dtype=dtype))
+    assert not report.claimed
+    assert reason in str(report)
+
+
+STEPS = [
+    lambda a, b: a @ b / 4,
+    lambda a, b: F.linear(a, b, b[0]) / 4,
+    lambda a, b: a + b,
+    lambda a, b: a * b.tanh(),
+    lambda a, b: a.T - b[:1],
+    lambda a, b: a.relu() + b.sum(1, True) / 4,
+    lambda a, b: a.softmax(1) * 8,
+    lambda a, b: F.layer_norm(a, (16,), b[1]),
+    lambda a, b: torch.cat([-a[:, 8:], b[:, :8]], 1),
+    lambda a, b: (a.view(4, 4, 16) * b[:4]).flatten(0, 1) if a.is_contiguous() else a,
+    lambda a, b: a.cumsum(0) / 4,
+]
+place = st.integers(1, 4)
+
+
+@settings(max_examples=12)
+@given(st.lists(st.tuples(st.sampled_from(STEPS), place, place), min_size=3, max_size=9), place)
+def test_claiming_keeps_the_results_of_drawn_graphs(steps, other):
+    def function(a, b, c, d):
+        values = [a, b, c, d]
+        for step, first, second in steps:
+            values.append(step(values[-first], values[-second]))
+        return values[-1], values[-other]
+
+    inputs = [normal(16, 16, dtype=torch.float32, seed=seed) for seed in range(4)]
+    module, _ = claimed(function, *inputs)
+    for ours, right in zip(module(*inputs), function(*(x.double() for x in inputs)), strict=True):
+        torch.testing.assert_close(
+            ours.double(), right, rtol=0, atol=1e-4 * right.abs().max().item()
+        )
+
+
+def test_the_regions_of_a_block_are_right_in_the_simulator(monkeypatch):
+    def launch(program, options, *arguments):
+        arrays = [x.view(torch.int16).numpy().view(ml_dtypes.bfloat16) for x in arguments]
+        SIMULATOR.run(program(None, *options), arrays, check=True)
+
+    def function(x, w, residual):
+        return rms_norm(F.gelu(F.linear(x, w)) + residual, w[0])
+
+    module, report = claimed(function, *(inputs := tensors((2, 20, 64), (64, 64), (2, 20, 64))))
+    monkeypatch.setattr(launches, "launch", launch)
+    assert len(report.claimed) == 2
+    assert_as_close_as_eager(module(*inputs), function, *inputs)
+
+
+class Layer(torch.nn.Module):
+    """Its keys are repeated for groups of heads, and its mask is explicit, as in `transformers`."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.q, self.k, self.v, self.out = (torch.nn.Linear(64, n) for n in (64, 32, 32, 64))
+
+    def forward(self, x, mask):
+        q, k, v = (f(x).unflatten(2, (-1, 16)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        k, v = (y[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for y in (k, v))
+        attended = F.scaled_dot_product_attention(q, k, v, mask)
+        return x + self.out(attended.transpose(1, 2).flatten(2)).tanh()
+
+
+class Step(torch.nn.Module):
+    """The result and every gradient."""
+
+    def __init__(self, layer, compiled=lambda x: x):
+        super().__init__()
+        self.layer, self.compiled = layer, compiled
+
+    def forward(self, x, mask, dy):
+        y = self.compiled(self.layer)(x, mask)
+        return y, torch.autograd.grad(y, [p for p in self.parameters() if p.ndim > 1], dy)
+
+
+def layer_inputs(device, batch=2, length=24, dtype=torch.bfloat16):
+    x, dy = (normal(batch, length, 64, dtype=dtype, seed=seed).to(device) for seed in (0, 1))
+    return x, torch.ones(length, length, dtype=torch.bool, device=device).tril(), dy
+
+
+@on_each_device
+def test_training_through_the_backend_by_its_name(device):
+    layer, inputs = Layer().to(device, torch.bfloat16), layer_inputs(device)
+    step = Step(layer, lambda model: torch.compile(model, backend="tvm_tirx", fullgraph=True))
+    step(*inputs)
+    with torch.profiler.profile() as profile:
+        actual = step(*inputs)
+    called = {event.name for event in profile.events()}
+    assert {"tvm_tirx_own::region", "tvm_tirx_own::attention_gradients"} <= called
+    assert not {x for x in called if x.endswith(("mm", "scaled_dot_product_attention"))}
+    assert_as_close_as_eager(actual, Step(layer), *inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_dynamic_sizes_and_autocast_in_each_mode(mode):
+    layer = Layer().cuda()
+    ours = torch.compile(layer, backend="tvm_tirx", mode=mode, dynamic=True)
+    for batch, length in [(2, 24), (3, 130)] * 3:
+        x, mask, _ = layer_inputs("cuda", batch, length, torch.float32)
+        with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+            assert_as_close_as_eager(ours(x, mask), layer, x, mask)
+
+
+@pytest.mark.gpu
+def test_explain_covers_both_passes():
+    report = explain(Layer().cuda().bfloat16(), *layer_inputs("cuda")[:2])
+    assert [x.kind for x in report.claimed].count("attention") == 1
+    assert sum(x.endswith("mm") for y in report.claimed for x in y.operators) == 9
+
+
+@pytest.mark.sampled
+def test_a_model_on_the_cpu_is_left_to_inductor_with_no_import_of_ours():
+    script = """
+import torch
+x = torch.randn(8, 8)
+torch.testing.assert_close(torch.compile(lambda x: x @ x, backend="tvm_tirx")(x), x @ x)
+from tvm_tirx.torch.backend import explain
+print(explain(lambda x: x @ x, x))
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "product float32[8, 8]: mm; it is on the CPU" in printed.stdout, printed.stderr
