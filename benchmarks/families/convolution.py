@@ -1,81 +1,201 @@
-"""Padded 2-D convolutions in bf16, against cuDNN with `benchmark=True`."""
+"""The layers of five networks and their gradients, in bf16, against cuDNN with `benchmark=True`.
+
+`layout` says whether channels come "first" or "last". From loops, every tensor has that layout. The
+result of `ops.convolution` always has its channels last.
+"""
 
 from functools import partial
 
-from torch.nn import functional
+import torch
 from tvm import te, tirx
 
 import tvm_tirx.torch as ops
-from tvm_tirx import workloads
+from tvm_tirx.torch.convolution import CONVOLUTION_TERM
+from tvm_tirx.workloads.convolution import Convolution, Form, output_size
 
-from ..cases import Case, kind, normal
-from ..contenders import kernel, operators, pytorch, relax
-from ..programs import DTYPE, f32, function, placeholders
+from ..cases import Case, kind, normal, weights
+from ..contenders import eager, kernel, pytorch, relax
+from ..programs import DTYPE, function
 
-
-def _draw(draw, most_images=128):
-    images, side = draw.size(1, most_images), draw.size(7, 56)
-    channels, filters = (draw.size(32, 512, 32) for _ in range(2))
-    return images, side, channels, filters, draw.choice([3, 3, 1]), draw.choice([1, 1, 2])
+# Each layer is its channels, filters, side, taps, stride, groups and spatial axes.
 
 
-def _loops(order, images, side, channels, filters, taps, stride):
-    """`order` puts a channel, a row and a column in the order in which they are stored."""
-    pad, size = taps // 2, (side - 1) // stride + 1
-    x, w = placeholders(
-        X=(images, *order(channels, side, side)), W=(filters, *order(channels, taps, taps))
-    )
-    c, r, s = (te.reduce_axis((0, extent), "r") for extent in (channels, taps, taps))
-
-    def element(image, *index):
-        at = dict(zip(order(*"fpq"), index, strict=True))
-        row, column = at["p"] * stride + r - pad, at["q"] * stride + s - pad
-        inside = tirx.all(row >= 0, row < side, column >= 0, column < side)
-        pixel = tirx.if_then_else(inside, x[image, *order(c, row, column)], tirx.const(0, DTYPE))
-        return te.sum(f32(pixel) * f32(w[at["f"], *order(c, r, s)]), list(order(c, r, s)))
-
-    return function([x, w], te.compute((images, *order(filters, size, size)), element, "total"))
+def _resnet():
+    """ResNet-50."""
+    yield 3, 64, 224, 7, 2, 1, 2
+    for width, side, channels in (64, 56, 64), (128, 28, 256), (256, 14, 512), (512, 7, 1024):
+        stride = 1 if width == 64 else 2
+        yield channels, width, side * stride, 1, 1, 1, 2
+        yield width, width, side * stride, 3, stride, 1, 2
+        yield channels, 4 * width, side * stride, 1, stride, 1, 2
+        yield width, 4 * width, side, 1, 1, 1, 2
+        yield 4 * width, width, side, 1, 1, 1, 2
+        yield width, width, side, 3, 1, 1, 2
 
 
-def _channels_last(images, side, channels, filters, taps, stride):
-    def last(convolve):
-        return lambda x, w: convolve(x.movedim(3, 1), w.movedim(3, 1), **geometry).movedim(1, 3)
-
-    geometry = {"stride": stride, "padding": taps // 2}
-    shapes = (images, side, side, channels), (filters, taps, taps, channels)
-    sizes = images, side, channels, filters, taps, stride
-    ours = {
-        "tvm.compile": kernel(_loops, lambda c, y, x: (y, x, c), *sizes),
-        "tiles": kernel(partial(workloads.convolution, *shapes, **geometry)),
-        **operators(last(ops.convolution)),
-    }
-    peer = last(functional.conv2d)
-    return Case([normal(*shape) for shape in shapes], peer, ours, pytorch(peer))
+def _convnext():
+    """ConvNeXt-T, with its MLPs as convolutions."""
+    for width, side in (96, 56), (192, 28), (384, 14), (768, 7):
+        channels, patch = (3, 4) if width == 96 else (width // 2, 2)
+        yield channels, width, side * patch, patch, patch, 1, 2
+        yield width, width, side, 7, 1, width, 2
+        yield width, 4 * width, side, 1, 1, 1, 2
+        yield 4 * width, width, side, 1, 1, 1, 2
 
 
-channels_last = kind(
-    (128, 56, 64, 64, 3, 1), (128, 14, 256, 256, 3, 1), (1, 28, 512, 512, 3, 1), draw=_draw
-)(_channels_last)
+def _mobilenet():
+    """MobileNetV3-Large. A block is its taps, its middle's width, its own, and its stride."""
+    yield 3, 16, 224, 3, 2, 1, 2
+    channels, side = 16, 112
+    for taps, middle, width, stride in (
+        *((3, 16, 16, 1), (3, 64, 24, 2), (3, 72, 24, 1), (5, 72, 40, 2), (5, 120, 40, 1)),
+        *((3, 240, 80, 2), (3, 200, 80, 1), (3, 184, 80, 1), (3, 480, 112, 1), (3, 672, 112, 1)),
+        *((5, 672, 160, 2), (5, 960, 160, 1)),
+    ):
+        yield channels, middle, side, 1, 1, 1, 2
+        yield middle, middle, side, taps, stride, middle, 2
+        channels, side = width, side // stride
+        yield middle, width, side, 1, 1, 1, 2
 
 
-@kind(
-    (32, 224, 64), draw=lambda draw: (draw.size(1, 64), draw.size(64, 256), draw.size(32, 128, 32))
-)
-def stem(images, side, filters):
-    """A network's first layer, on 3 channels, which come last."""
-    return _channels_last(images, side, 3, filters, 7, 2)
+def _unet():
+    """Stable Diffusion's, on latents of 64 x 64."""
+    yield from ((4, 320, 64, 3, 1, 1, 2), (320, 4, 64, 3, 1, 1, 2))
+    for width, side, below in (320, 64, 640), (640, 32, 1280), (1280, 16, 1280), (1280, 8, 1280):
+        yield width, width, side, 3, 1, 1, 2
+        yield width + below, width, side, 3, 1, 1, 2
+        yield width + below, width, side, 1, 1, 1, 2
+        yield from [(width, width, side, 3, 2, 1, 2)] * (side > 8)
 
 
-@kind((16, 28, 128, 128, 3, 1), draw=partial(_draw, most_images=16))
-def channels_first(images, side, channels, filters, taps, stride):
-    def first(convolve):
-        return lambda x, w: convolve(x, w, stride=stride, padding=taps // 2)
+def _volumes():
+    """nnU-Net in three dimensions, on patches of 48."""
+    for channels, width, side in (1, 32, 48), (32, 64, 24), (64, 128, 12), (128, 256, 6):
+        stride = 1 if channels == 1 else 2
+        yield channels, width, side * stride, 3, stride, 1, 3
+        yield width, width, side, 3, 1, 1, 3
+        yield 2 * width, width, side, 3, 1, 1, 3
 
-    sizes, peer = (images, side, channels, filters, taps, stride), first(functional.conv2d)
-    ours = {
-        "tvm.compile": kernel(_loops, lambda *axes: axes, *sizes),
-        **operators(first(ops.convolution)),
-        "Relax": relax(peer),
-    }
-    inputs = [normal(images, channels, side, side), normal(filters, channels, taps, taps)]
-    return Case(inputs, peer, ours, pytorch(peer))
+
+_NETWORKS = _resnet, _convnext, _mobilenet, _unet, _volumes
+
+
+def _drawn(networks, draw, least_channels=1):
+    layers = [x for x in dict.fromkeys(draw.choice(networks)()) if x[0] >= least_channels]
+    return draw.choice(["first", "last"]), draw.choice([1, 64]), *draw.choice(layers)
+
+
+def _maths(layout, images, channels, filters, side, taps, stride, groups, axes):
+    padding = 0 if taps == stride else (taps - 1) // 2
+    size = output_size(side, taps, stride, padding, 1)
+    shapes = (images, channels, side), (filters, channels // groups, taps), (images, filters, size)
+    forms = (Form([a, b, *[n] * axes], layout == "last") for a, b, n in shapes)
+    return Convolution(*forms, [stride] * axes, [padding] * axes, [1] * axes, groups)
+
+
+def _case(maths, sums, given, made, peer, ours, others=()):
+    """`peer` and `ours` take the `given` tensors as PyTorch does, and the loops as they lie."""
+    is_last = made.has_channels_last
+
+    def lying(compute):
+        if not is_last:
+            return compute
+        return lambda *inputs: compute(*(x.movedim(-1, 1) for x in inputs)).movedim(1, -1)
+
+    def loops():
+        shapes = ([tirx.const(n, "int64") for n in x.stored(x.sizes)] for x in given)
+        inputs = [
+            te.placeholder(shape, DTYPE, name) for shape, name in zip(shapes, "AB", strict=True)
+        ]
+        return function(inputs, sums(*inputs))
+
+    inputs = [(weights if x is maths.w else normal)(*x.stored(x.sizes)) for x in given]
+    contenders = {"tvm.compile": kernel(loops), "operators": eager(lying(ours))}
+    contenders |= {name: make(lying(peer)) for name, make in others}
+    return Case(inputs, lying(peer), contenders, pytorch(lying(peer)))
+
+
+def _options(maths, transposed=False):
+    rank = len(maths.stride)
+    return maths.stride, maths.padding, maths.dilation, transposed, [0] * rank, maths.groups
+
+
+def _forward(layout, images, channels, filters, side, taps, stride, groups, axes):
+    maths = _maths(layout, images, channels, filters, side, taps, stride, groups, axes)
+    ours = partial(ops.convolution, stride=stride, padding=maths.padding, groups=groups)
+
+    def peer(x, w):
+        return torch.convolution(x, w, None, *_options(maths))
+
+    others = [("Relax", relax)] * (layout == "first")
+    return _case(maths, maths.results, (maths.x, maths.w), maths.y, peer, ours, others)
+
+
+def _network(network, *layers):
+    fixed = ((*way, *x) for x in layers for way in (("last", 64), ("first", 1)))
+    return kind(*fixed, draw=partial(_drawn, [network]))(_forward)
+
+
+resnet = _network(_resnet, (3, 64, 224, 7, 2, 1, 2), (256, 256, 14, 3, 1, 1, 2))
+convnext = _network(_convnext, (3, 96, 224, 4, 4, 1, 2), (192, 192, 28, 7, 1, 192, 2))
+mobilenet = _network(_mobilenet, (72, 72, 56, 3, 1, 72, 2), (112, 672, 14, 1, 1, 1, 2))
+unet = _network(_unet, (640, 640, 32, 3, 1, 1, 2))
+volumes = _network(_volumes, (64, 64, 24, 3, 1, 1, 3))
+
+
+def _gradient(of, maths):
+    """`of` is 0 for the images, and 1 for the weights."""
+    made, kept = (maths.x, maths.w)[:: -1 if of else 1]
+    layouts = {2: torch.channels_last, 3: torch.channels_last_3d} if made.has_channels_last else {}
+    layout = layouts.get(len(maths.stride), torch.contiguous_format)
+
+    def peer(other, dy):
+        like = torch.empty(made.sizes, dtype=dy.dtype, device=dy.device, memory_format=layout)
+        pair, wanted = (like, other)[:: -1 if of else 1], [not of, bool(of), False]
+        return torch.ops.aten.convolution_backward(dy, *pair, None, *_options(maths), wanted)[of]
+
+    def ours(other, dy):
+        """What the backward pass of `ops.convolution` calls."""
+        geometry = maths.stride, maths.padding, maths.dilation, maths.groups
+        return CONVOLUTION_TERM(other, dy, of, made.sizes, made.has_channels_last, *geometry)
+
+    return _case(maths, maths.weights if of else maths.images, (kept, maths.y), made, peer, ours)
+
+
+_TRAINED = ("last", 64, 128, 128, 56, 3, 2, 1, 2), ("first", 64, 384, 384, 14, 7, 1, 384, 2)
+
+
+@kind(*_TRAINED, draw=partial(_drawn, _NETWORKS, least_channels=5))
+def data_gradient(layout, images, channels, filters, side, taps, stride, groups, axes):
+    """Of any layer but a network's first."""
+    return _gradient(0, _maths(layout, images, channels, filters, side, taps, stride, groups, axes))
+
+
+@kind(*_TRAINED, draw=partial(_drawn, _NETWORKS))
+def weight_gradient(layout, images, channels, filters, side, taps, stride, groups, axes):
+    return _gradient(1, _maths(layout, images, channels, filters, side, taps, stride, groups, axes))
+
+
+def _draw_transposed(draw):
+    width, side, axes = draw.size(32, 512, 32), draw.size(4, 32, 2), draw.choice([2, 2, 3])
+    side //= axes - 1
+    return draw.choice(["first", "last"]), draw.size(1, 32), width, side, draw.choice([2, 4]), axes
+
+
+@kind(("last", 32, 256, 16, 4, 2), ("first", 2, 128, 12, 2, 3), draw=_draw_transposed)
+def transposed(layout, images, channels, side, taps, axes):
+    """A decoder's layer, which doubles each side and halves the channels."""
+    maths = _maths(layout, images, channels // 2, channels, 2 * side, taps, 2, 1, axes)
+
+    def peer(w, y):
+        return torch.convolution(y, w, None, *_options(maths, transposed=True))
+
+    def ours(w, y):
+        return ops.convolution(y, w, stride=2, padding=maths.padding, transposed=True)
+
+    return _case(maths, maths.images, (maths.w, maths.y), maths.x, peer, ours)
+
+
+@kind(("last", 64, 256, 14, 32), ("first", 8, 128, 28, 2))
+def grouped(layout, images, channels, side, groups):
+    return _forward(layout, images, channels, channels, side, 3, 1, groups, 2)

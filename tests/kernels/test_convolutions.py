@@ -128,11 +128,11 @@ def test_a_layer_assembles_with_im2col_loads(batch, side, channels):
     ids=["stride", "padding", "dilation", "rank"],
 )
 @pytest.mark.parametrize("machine", [pytest.param(GRAPH_KERNELS, id="cpu"), ON_GPU])
-def test_threads_sum_what_tma_cannot_load(machine, x, w, form, reason):
+def test_windows_that_tma_cannot_load_are_read_by_threads(machine, x, w, form, reason):
     with pytest.raises(tvm_tirx.ScheduleError, match=reason):
         tvm_tirx.explain(planned(x, w, form, {"stages": 2}), "sm_90a")
     report = tvm_tirx.explain(func := convolution(x, w, **form), "sm_90a")
-    assert report.plan.threads and report.cubin
+    assert "IM2COL" not in sass_of(report)
     check(machine, func, **form)
 
 

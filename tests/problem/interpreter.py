@@ -95,7 +95,7 @@ def unfold(access, env):
         len(ways) + 1, -1
     )
     spots = [
-        corner[place] + tap * way.dilation
+        corner[place] + way.start + tap * way.dilation
         for corner, place, tap, (way, _) in zip(corners, places, taps, ways, strict=True)
     ]
     inside = np.all([(at >= 0) & (at < size) for at, size in zip(spots, sizes, strict=True)], 0)

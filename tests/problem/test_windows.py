@@ -189,6 +189,8 @@ def sliding(term, **shapes):
     "program",
     [
         sliding("A[n + 1, p + r + 1, c + 2] * B[k, r, c]", A=(4, 8, 5)),
+        sliding("A[n, p - r + 2, c] * B[k, r, c]"),
+        sliding("A[n, p + r, c] * B[k, 2 - r, c]"),
         sliding("A[p + r, c] * B[n, k, r, c]", A=(6, 2), B=(2, 4, 3, 2)),
         sliding("A[n, p + r, c] * B[n, k, r, c]", B=(2, 4, 3, 2)),
         sliding("A[n, p + r, c] * B[k, r, c] * 0.5 - A[n, p + r, c] * D[r, c, k]", D=(3, 2, 4)),
@@ -203,7 +205,16 @@ def sliding(term, **shapes):
             {"A": (6, 4), "B": (4, 3, 4), "C": (4, 4)},
         ),
     ],
-    ids=["slice", "one image", "weights by image", "two sums", "filters first", "split loops"],
+    ids=[
+        "slice",
+        "backwards",
+        "flipped",
+        "one image",
+        "weights by image",
+        "two sums",
+        "filters first",
+        "split loops",
+    ],
 )
 def test_other_forms(program):
     body, shapes = program
@@ -220,7 +231,7 @@ LOOK_ALIKES = {
     "read out of bounds": sliding("A[n, p + r - 1, c] * B[k, r, c]"),
     "channels-last": sliding("A[n, c, p + r] * B[k, c, r]", A=(2, 2, 6), B=(4, 2, 3)),
     "grouped": sliding("A[n, p + r, k // 2 * 2 + c] * B[k, r, c]", A=(2, 6, 4)),
-    "runs backwards": sliding("A[n, p - r + 2, c] * B[k, r, c]"),
+    "runs backwards": sliding("A[n, r - p + 3, c] * B[k, r, c]"),
     "weights of a convolution": sliding("A[n, p + r, c] * B[k, c, r]", B=(4, 2, 3)),
     "skips channels": sliding("A[n, p + r, c * 2] * B[k, r, c]", A=(2, 6, 4)),
     "both": sliding("A[n, p + r, c] * B[k + r, c]", B=(6, 2)),

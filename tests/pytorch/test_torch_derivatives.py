@@ -132,7 +132,6 @@ def test_experts_under(transform, device):
 
 FP8 = normal(16, 16).to(torch.float8_e4m3fn)
 OTHERS = {  # each as a function of one tensor, and that tensor
-    "convolution": (lambda x: ops.convolution(x, x), normal(2, 8, 3)),
     "scaled_matmul": (lambda x: ops.scaled_matmul(FP8, FP8, x, x), torch.tensor(0.5)),
 }
 

@@ -159,7 +159,7 @@ def test_a_tensor_is_transposed_once_and_reshaped_for_free(monkeypatch):
 
 
 def test_a_convolution_takes_the_tensor_cores_where_there_are_ours():
-    source = kernels_of_ours(module(residual, IMAGES), BLACKWELL)
+    source = kernels_of_ours(module(residual, IMAGES.repeat(16, 1, 2, 2)), BLACKWELL)
     assert "im2col" in source and "tcgen05" in source
     older = kernels_of_ours(module(residual, IMAGES), AMPERE)
     assert "conv2d" in older and "im2col" not in older

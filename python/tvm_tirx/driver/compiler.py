@@ -1,6 +1,7 @@
 """Takes one function down to explicit TIRx, or finds why it must take the fallback."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -20,6 +21,7 @@ from ..planner.streams.variants import StreamKernel
 from ..planner.variants import Source, Variant, fixed_fields, plan_variants, space_of
 from ..planner.work import Sizes
 from ..problem import Problem, recognise
+from ..problem.graph.layers import may_be_convolution
 from ..target import TargetLike, accelerated_arch, resolve_target
 from ..tile_ir.tensors import MAX_EXTENT
 from ..transform.normalise import is_tile_program, normalise
@@ -129,9 +131,15 @@ def _compile_whole(func: tirx.PrimFunc) -> Compilation:
 
 
 def _unsteered(func: tirx.PrimFunc, arch: str) -> Compilation:
-    """One product if that has a plan, and otherwise the kernels of the function's graph."""
+    """One product if that has a plan, and otherwise the kernels of the function's graph.
+
+    A convolution may run better in another layout, which its graph weighs.
+    """
     try:
-        return _one_kernel(recognise(func), None, arch)
+        if may_be_convolution(problem := recognise(func)):
+            with suppress(Unsupported, NoPlan):
+                return _by_its_graph(func, arch)
+        return _one_kernel(problem, None, arch)
     except (Unsupported, NoPlan) as no_product:
         try:
             return _by_its_graph(func, arch)

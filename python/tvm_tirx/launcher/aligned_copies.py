@@ -30,6 +30,7 @@ def use_aligned_copies(func: tirx.PrimFunc, program: tirx.PrimFunc) -> tirx.Prim
     outputs = {x for step in ops if isinstance(step, Store) for x in behind[step.tensor]}
     # These need what TMA does, with no map of the launcher's to show it.
     views |= {step.tensor for step in ops if isinstance(step, Load) and step.rows is not None}
+    views |= {x.tensor for x in ops if isinstance(x, Store) and x.staged and x.indices}
     allocations = collect(program.body, tirx.AllocBuffer)
     by_vectors = {x.buffer for x in allocations if VECTORS in x.annotations}
     views |= {x.value.source for x in ops if isinstance(x, Elementwise) and x.tile in by_vectors}

@@ -13,17 +13,34 @@ from itertools import combinations, islice
 from math import inf
 from typing import NamedTuple, TypeGuard
 
+from tvm import tirx
+
 from ..errors import Unsupported
+from ..ir import variables
 from ..problem import Problem
+from ..problem.graph.convolutions import with_convolutions
+from ..problem.graph.layers import Layer
 from ..problem.graph.online import online
 from ..problem.graph.operands import is_large_product, is_summed_by_threads, sides_of, with_operands
 from ..problem.graph.products import as_product
-from ..problem.graph.stages import Graph, Output, Stage, count_of, loads_in, stages_in
+from ..problem.graph.stages import (
+    TYPICAL_EXTENT,
+    Graph,
+    Output,
+    Stage,
+    count_of,
+    loads_in,
+    stages_in,
+)
 from ..problem.graph.streams import Stream, as_streams
+from ..problem.problem import HAS_IMAGES, TYPICAL_SIZES
 from ..problem.value import Sum
 from ..tile.dtypes import FLOATS, INTEGERS
 from .machines import machine_of
+from .products import ProductSpace
 from .products.describe import describe
+from .products.product import ProductShape
+from .search import NoPlan, ranked_plans
 from .streams.cost import moved_bytes
 from .streams.divide import kernels_of
 from .work import ceil_div
@@ -35,6 +52,7 @@ _BEAM, _FEW_NODES = 4, 12  # the cuts that are followed at once, in a graph of a
 _MMA_SHARE = 0.85  # of the tensor cores' rate, that a product reaches
 _TILE_US = 0.4  # the least time of a product's tile
 _MOST_SLOWDOWN = 2  # of one kernel that is asked for, beside the best cut
+_SLACK = 1.2  # by which the plan that is weighed may miss the best
 _PARTS = 6  # the dots of a float32 product
 _MOST_SUMS = 2  # of one product's kernel, before its tiles must be narrower
 
@@ -52,7 +70,16 @@ def rewritten(graph: Graph, arch: str) -> Graph:
     def is_product(stage: Stage) -> bool:
         return _product(graph, {stage}, [(stage.element, stage.element)], arch) is not None
 
-    return with_operands(online(graph), is_product)
+    def microseconds(graph: Graph, stage: Stage) -> float:
+        outputs: list[Output] = [(stage.element, stage.element)]
+        if sides_of(stage.value):
+            return (_product(graph, {stage}, outputs, arch) or Way(inf, [])).microseconds
+        streams = _streams(graph, {stage}, outputs)
+        return min((kernels_of(x, arch, graph.table)[0] for x in streams), default=inf)
+
+    graph = with_convolutions(online(graph), microseconds)
+    depthwise = {x for x in graph.stages if Layer.of(x) and not sides_of(x.value)}
+    return with_operands(graph, is_product, depthwise)
 
 
 def cut(graph: Graph, arch: str, has_chains: bool, is_one: bool) -> list[Problem | Stream]:
@@ -181,13 +208,27 @@ def _suits_threads(node: Node, group: Group) -> bool:
     return is_summed_by_threads(node.value) and group.isdisjoint(stages_in(node.value))
 
 
+def _typical_sizes(graph: Graph) -> dict[str, int]:
+    given = graph.func.attrs.get(TYPICAL_SIZES, {})
+    sizes = variables([x.shape for x in graph.func.params if tirx.is_buffer_var(x)])
+    return {x.name: int(given.get(x.name, TYPICAL_EXTENT)) for x in sizes}
+
+
+def _planned_us(shape: ProductShape) -> float:
+    """A convolution's spellings differ in ways that only a plan shows."""
+    return ranked_plans(ProductSpace(shape), {}, 1, _SLACK)[0].microseconds
+
+
 def _product(graph: Graph, members: set[Stage], outputs: list[Output], arch: str) -> Way | None:
     sums = [(x.axes, x.value) for x in members if isinstance(x.value, Sum)]
     if not any(sides_of(total) for _, total in sums):
         return None
     try:
-        shape = describe(problem := as_product(graph, members, outputs), arch, {})
-    except Unsupported:
+        problem = as_product(graph, members, outputs)
+        if HAS_IMAGES in graph.func.attrs:
+            return Way(_planned_us(describe(problem, arch, _typical_sizes(graph))), [problem])
+        shape = describe(problem, arch, {})
+    except (Unsupported, NoPlan):
         return None
     values = [*(stage.value for stage in members), *(x for output in outputs for x in output)]
     inner = members - {target.tensor for target, _ in outputs}

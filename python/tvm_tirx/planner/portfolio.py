@@ -5,7 +5,7 @@ the time lost against the best at each size. The cost model then ranks them on a
 becomes the launcher's table.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -38,6 +38,25 @@ _OUTLINE = (
 )
 _WEIGHED = [1, 3, 6, 10, 14, 20, 28, *(round(2 ** (fifth / 5 + 0.1)) for fifth in range(25, 70))]
 _TABULATED = sorted({(8 << octave) * step for octave in range(8) for step in range(1, 33)})
+_SEARCHED_IMAGES, _MOST_FOR_IMAGES = (1, 2, 4, 8, 16, 32, 64, 128), 4
+_WEIGHED_IMAGES = 1, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256  # One is most usual.
+_TABULATED_IMAGES = *range(1, 32), *range(32, 128, 4), *range(128, 513, 32)
+
+
+class Sample(NamedTuple):
+    """The sizes at which plans are `searched` for, `weighed` and `tabulated`."""
+
+    searched: Sequence[int] = _SEARCHED
+    weighed: Sequence[int] = _WEIGHED
+    tabulated: Sequence[int] = _TABULATED
+    most_kernels: int = MOST_KERNELS
+
+    @classmethod
+    def of_images(cls, size_for: Callable[[int], int]) -> "Sample":
+        """For a size that follows from the number of images in a batch."""
+        counts = _SEARCHED_IMAGES, _WEIGHED_IMAGES, _TABULATED_IMAGES
+        searched, weighed, tabulated = (list(map(size_for, x)) for x in counts)
+        return cls(searched, weighed, tabulated, _MOST_FOR_IMAGES)
 
 
 class Span(NamedTuple):
@@ -56,7 +75,12 @@ class Choice:
     unstreamed: list[Span]
 
 
-def portfolio(space_at: Callable[[int], ProductSpace], fixed: Fields) -> list[Choice]:
+_ANY_SIZE = Sample()
+
+
+def portfolio(
+    space_at: Callable[[int], ProductSpace], fixed: Fields, sample: Sample = _ANY_SIZE
+) -> list[Choice]:
     """The kernels, in the order of the largest sizes that they serve."""
     space_at = cache(space_at)
 
@@ -70,24 +94,25 @@ def portfolio(space_at: Callable[[int], ProductSpace], fixed: Fields) -> list[Ch
         return {form: estimate_us(form, work, machine) * handicap for form in forms}
 
     in_parts = space_at(1).product.scheme.in_parts
-    searched, most = (_SEARCHED[::2], _MOST_IN_PARTS) if in_parts else (_SEARCHED, MOST_KERNELS)
+    searched = sample.searched[:: 1 + in_parts]
+    most = min(sample.most_kernels, _MOST_IN_PARTS) if in_parts else sample.most_kernels
     plans = list(_candidates(map(space_at, searched), fixed))
     if len(plans) == 1:
         return [Choice(plans[0], [Span(-inf, inf)], [])]
-    times = np.array([[min(timings(x, size).values()) for size in _WEIGHED] for x in plans])
+    times = np.array([[min(timings(x, size).values()) for size in sample.weighed] for x in plans])
     # A kernel that can stream takes longer to build, so it must win outright.
     times *= np.array([[1.005 if plan.stream_k else 1] for plan in plans])
     kept = [plans[number] for number in _cover(times / times.min(axis=0), most)]
 
     table: list[tuple[Plan, Plan]] = []
-    for size in _TABULATED:
+    for size in sample.tabulated:
         now = {(x, form): time for x in kept for form, time in timings(x, size).items()}
         best = min(now, key=now.__getitem__)
         stays = table and now[table[-1]] < now[best] * _WORTH_A_CHANGE
         table.append(table[-1] if stays else best)
     # Beyond the table, only the launcher's own count of the last wave can tell whether to stream.
     table[-1] = table[-1][0], table[-1][0]
-    choices = [_choice(plan, table, space_at, fixed) for plan in dict(table)]
+    choices = [_choice(plan, table, space_at, fixed, sample) for plan in dict(table)]
     return sorted(choices, key=lambda choice: choice.spans[-1])
 
 
@@ -137,19 +162,20 @@ def _choice(
     table: list[tuple[Plan, Plan]],
     space_at: Callable[[int], ProductSpace],
     fixed: Fields,
+    sample: Sample,
 ) -> Choice:
     """The kernel's tiles go in the order that suits its largest size, which does for the rest."""
     own = [kernel == plan for kernel, _ in table]
-    spans, streamed = _spans(own), _spans([form == plan == kernel for kernel, form in table])
-    unstreamed = _spans([form != plan == kernel for kernel, form in table])
-    space = space_at(int(min(spans[-1].last, _SEARCHED[-1])))
+    spans, streamed = _spans(own, sample), _spans([x == plan == y for x, y in table], sample)
+    unstreamed = _spans([form != plan == kernel for kernel, form in table], sample)
+    space = space_at(int(min(spans[-1].last, sample.searched[-1])))
     final = best_plan(space, {**_outline(plan if streamed else _unstreamed(plan)), **fixed})
     return Choice(final, spans, unstreamed if streamed else [])
 
 
-def _spans(holds: list[bool]) -> list[Span]:
+def _spans(holds: list[bool], sample: Sample) -> list[Span]:
     """The runs of the table's rows for which something holds."""
-    ends = [-inf, *_TABULATED[:-1], inf]
+    ends = [-inf, *sample.tabulated[:-1], inf]
     runs = (list(run) for held, run in groupby(range(len(holds)), holds.__getitem__) if held)
     return [Span(ends[run[0]], ends[run[-1] + 1]) for run in runs]
 

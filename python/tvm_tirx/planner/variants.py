@@ -14,15 +14,17 @@ from ..ir.host_queries import MaxCluster
 from ..ir.rewrite import map_operations
 from ..plan import PLAN_ATTRIBUTE, Plan, requested_fields
 from ..problem import Problem
+from ..problem.problem import HAS_IMAGES
 from ..tile_ir.ops import Dot, OwnSteps, ScaledDot, tile_ops
 from ..tile_ir.program import Program
 from ..tile_ir.tensors import all_of
+from ..tiling.pixels import in_tile_order
 from ..tiling.products import product_program
 from ..tiling.row_kernels import row_kernel_program
 from ..transform.legalise import legalise
 from ..transform.legalise.avoid_tma import avoid_tma, tma_needs
 from .blocked import BlockedSpace, is_blocked, with_aligned_sizes
-from .portfolio import Choice, Span, portfolio
+from .portfolio import Choice, Sample, Span, portfolio
 from .products import ProductSpace
 from .products.describe import describe
 from .products.product import ProductShape
@@ -30,7 +32,7 @@ from .row_kernels import RowSpace
 from .search import Candidate, NoPlan, best_plan, ranked_plans
 from .streams.variants import StreamKernel, Tiled
 from .tile_programs import TileSpace
-from .work import Fields, PlanSpace, Sizes
+from .work import Fields, PlanSpace, Sizes, estimate
 
 type Source = Problem | StreamKernel | tirx.PrimFunc  # the last a user's tile program, normalised
 
@@ -161,6 +163,7 @@ def _blocked_variants(
 
 
 def _product_variants(problem: Problem, product: ProductShape, fixed: Fields) -> list[Variant]:
+    problem = in_tile_order(problem)
     sizes = {"m": problem.m.extent, "n": problem.n.extent}
     if len(problem.contractions) == 1 == product.taps:
         sizes["k"] = problem.contractions[0].k.extent
@@ -168,7 +171,7 @@ def _product_variants(problem: Problem, product: ProductShape, fixed: Fields) ->
     # The launcher chooses by the first symbolic size. Any others are taken to be typical.
     name, size = next((x for x in sizes.items() if variables(x[1])), ("", None))
     if name:
-        choices = portfolio(partial(_space_at, product, name), fixed)
+        choices = portfolio(partial(_space_at, product, name), fixed, _sample(problem.func, size))
     else:
         choices = [Choice(best_plan(ProductSpace(product), fixed), [], [])]
 
@@ -196,6 +199,14 @@ def _product_variants(problem: Problem, product: ProductShape, fixed: Fields) ->
         unsplit = best_plan(ProductSpace(product), last_fixed | {"split_k": 1})
         variants.append(variant(_ALWAYS, unsplit, True))
     return [*(_if_it_has_room(variant, fixed) for variant in variants[:-1]), variants[-1]]
+
+
+def _sample(func: tirx.PrimFunc, size: ir.Expr) -> Sample:
+    (symbol, *others), tensors = variables(size), filter(tirx.is_buffer_var, func.params)
+    counts_images = any(len(x.shape) > 2 and symbol in variables(x.shape[0]) for x in tensors)
+    if others or not (HAS_IMAGES in func.attrs and counts_images):
+        return Sample()
+    return Sample.of_images(lambda images: estimate(size, {symbol.name: images}, 1))
 
 
 def _space_at(product: ProductShape, name: str, size: Any) -> ProductSpace:

@@ -11,7 +11,7 @@ from .space import affine, contiguous_pair, fusion
 from .sparsity import Positions, undo_gather
 from .tensor import overlaps
 from .value import Element, Sum, Value
-from .windows import WindowMatrix
+from .windows import TapMatrix, WindowMatrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,8 +88,8 @@ def _with_one_loop(product: Product) -> Product:
     _check_no_windows(strided)
     if len(product.over) > 1 and _has_windows(product):
         raise Unsupported(
-            "the weights of a convolution lie neither as [filters, taps..., channels] nor as "
-            "[taps..., channels, filters], with the taps in the order of the image"
+            "the weights of a convolution do not have their taps in the order of the image, and "
+            "outside their channels or their filters"
         )
     if len(product.over) > 1:
         raise Unsupported(f"the summed axes of {a.tensor} and {b.tensor} do not merge into one")
@@ -102,7 +102,7 @@ def _has_windows(product: Product) -> bool:
 
 def _check_no_windows(operands: Sequence[Element]) -> None:
     for operand in operands:
-        if overlaps(affine(operand)[1]):
+        if overlaps(affine(operand)[1]) and not isinstance(operand.tensor, TapMatrix):
             raise Unsupported(
                 f"{operand.tensor} is read in overlapping windows, but not as an image is in a "
                 "convolution"

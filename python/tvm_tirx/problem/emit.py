@@ -21,7 +21,7 @@ from .scales import BlockScale, Decoder, block_scales, decoder_of
 from .space import Strides, affine
 from .tensor import SymbolicTensor
 from .value import Apply, Element, Integer, Reduction, Scalar, Sum, Value
-from .windows import WindowMatrix
+from .windows import TapMatrix, WindowMatrix
 
 
 def emit(func: tirx.PrimFunc, roles: Roles) -> problem.Problem:
@@ -140,13 +140,16 @@ class _Emitter:
         if key not in self.accesses:
             emitted = {axis: self.index(stride) for axis, stride in strides.items()}
             windows = self._windows(tensor) if isinstance(tensor, WindowMatrix) else None
-            self.accesses[key] = problem.Access(tensor.buffer, self.index(offset), emitted, windows)
+            taps = self.index(tensor.tap_stride) if isinstance(tensor, TapMatrix) else None
+            start = self.index(offset)
+            self.accesses[key] = problem.Access(tensor.buffer, start, emitted, windows, taps)
         return self.accesses[key]
 
     def _windows(self, matrix: WindowMatrix) -> problem.Windows:
-        shape = tuple(map(self.index, matrix.image_shape))
-        strides = tuple(map(self.index, matrix.image_strides))
-        return problem.Windows(shape, strides, self.index(matrix.image_offset), matrix.slides)
+        lists = matrix.image_shape, matrix.image_strides, matrix.places
+        shape, strides, places = (tuple(map(self.index, x)) for x in lists)
+        offset = self.index(matrix.image_offset)
+        return problem.Windows(shape, strides, offset, matrix.slides, places, matrix.is_summed)
 
     def _scale(self, scale: BlockScale) -> problem.Scale:
         index = self._summed_axis(scale.index, "s").var

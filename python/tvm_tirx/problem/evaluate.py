@@ -11,6 +11,7 @@ from ..ir import collect, op_name
 from ..ir.scalars import is_hashing, is_large_multiple
 from .index import Index, Symbol
 from .memory import Memory
+from .problem import TYPICAL_SIZES
 from .sparsity import as_bit_pair
 from .tensor import Indices, SymbolicTensor, compact_strides
 from .value import (
@@ -174,10 +175,11 @@ def _symbols(func: tirx.PrimFunc) -> dict[Var, Value]:
     sizes = collect([buffer.shape for buffer in buffers], Var)
     placements = collect([[buffer.strides, buffer.elem_offset] for buffer in buffers], Var)
     symbols: dict[Var, Value] = {}
+    typical = func.attrs.get(TYPICAL_SIZES, {})
     for var in filter(ir.is_prim_var, dict.fromkeys([*sizes, *placements, *func.params])):
         dtype = str(var.ty.dtype)
         is_index = dtype in INDEX_DTYPES
-        symbol = Index.of(Symbol(var, var in set(sizes)))
+        symbol = Index.of(Symbol(var, var in set(sizes), int(typical.get(var.name, 0))))
         symbols[var] = Integer(dtype, symbol) if is_index else Scalar(dtype, var)
     return symbols
 

@@ -51,6 +51,7 @@ class Symbol(Atom):
 
     var: Var
     is_size: bool
+    typical: int = 0  # if the function says so
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,11 @@ from tvm.tirx import Add, Buffer, PrimFunc, Sub
 
 from ..ir import variables
 
+# Set on a function that has a convolution. A symbolic size of its products then counts images.
+HAS_IMAGES = "tvm_tirx.has_images"
+# A dict from the names of symbolic sizes to the values for which a function's graph is cut.
+TYPICAL_SIZES = "tvm_tirx.typical_sizes"
+
 
 @dataclass(frozen=True, eq=False)
 class ProblemAxis:
@@ -26,7 +31,10 @@ class ProblemAxis:
 @dataclass(frozen=True)
 class Slide:
     """How a convolution's window moves along one axis of an image.
-    Its first tap goes from `lower`, `step` at a time, while it is below the size plus `upper`.
+
+    Its corner goes from `lower`, `step` at a time, while it is below the size plus `upper`. Each
+    corner has a place for each of the `phases`, of which a transposed convolution has several. A
+    tap lies `(start + phase + tap * dilation) / phases` beyond the corner, if that is whole.
     """
 
     lower: int
@@ -34,19 +42,34 @@ class Slide:
     step: int
     taps: int
     dilation: int
+    phases: int = 1
+    start: int = 0
+
+    def offsets(self, phase: int) -> dict[int, int]:
+        """From the corner, for each tap that the phase has."""
+        reach = {tap: self.start + phase + tap * self.dilation for tap in range(self.taps)}
+        return {tap: at // self.phases for tap, at in reach.items() if at % self.phases == 0}
 
 
 @dataclass(frozen=True, eq=False)
 class Windows:
     """A convolution's input: a strided array of images x spatial axes x channels, zero-padded.
-    A pixel is a place of the window in an image. Pixels are numbered row-major, and K runs
-    row-major over the window's taps and the channels.
+
+    A pixel is one of the window's `places` in an image. Pixels are numbered row-major, and K runs
+    row-major over the window's taps and the channels. If it `is_summed`, as for the gradient of the
+    weights, K runs over pixels, and the operand's rows over taps and channels.
     """
 
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
     offset: Expr
     slides: tuple[Slide, ...]
+    places: tuple[Expr, ...]
+    is_summed: bool
+
+    @property
+    def phases(self) -> int:
+        return math.prod(slide.phases for slide in self.slides)
 
     @property
     def taps(self) -> int:
@@ -56,7 +79,8 @@ class Windows:
         def listed(field: str) -> str:
             return " x ".join(str(getattr(slide, field)) for slide in self.slides)
 
-        ways = ", ".join(f"{field} {listed(field)}" for field in ("step", "dilation"))
+        fields = "step", "dilation", *["phases"] * (self.phases > 1)
+        ways = ", ".join(f"{field} {listed(field)}" for field in fields)
         return f"windows of {listed('taps')} from {listed('lower')}, {ways}"
 
 
@@ -66,13 +90,15 @@ class Access:
 
     The offset counts from `buffer.data`, so it includes the buffer's own `elem_offset`.
     An axis that is absent from `strides` does not move the access: the tensor is broadcast on it.
-    With `windows`, that sum is the number of a pixel instead, and K has no stride.
+    With `windows`, that sum is the number of a pixel instead, and the axis of taps and channels
+    has no stride. With a `tap_stride`, K has the stride of a channel, and each tap starts anew.
     """
 
     buffer: Buffer
     offset: Expr
     strides: Mapping[ProblemAxis, Expr]
     windows: Windows | None = None
+    tap_stride: Expr | None = None
 
     def __str__(self) -> str:
         steps = [f"{axis.var.name} * {_factor(stride)}" for axis, stride in self.strides.items()]
@@ -156,13 +182,18 @@ class Contraction:
         return self.a.windows or self.b.windows
 
     @property
+    def tapped(self) -> Windows | None:
+        """Those windows, if K runs over their taps."""
+        return self.windows if self.windows and not self.windows.is_summed else None
+
+    @property
     def taps(self) -> int:
-        return self.windows.taps if self.windows else 1
+        return self.tapped.taps if self.tapped else 1
 
     @property
     def channels(self) -> Expr:
         """The steps of K for each tap of a convolution, and otherwise all of K."""
-        return self.windows.shape[-1] if self.windows else self.k.extent
+        return self.tapped.shape[-1] if self.tapped else self.k.extent
 
     def __str__(self) -> str:
         lines = [f"{self.result.name}: {self.result.ty} = sum over {self.k} of {self.a} * {self.b}"]

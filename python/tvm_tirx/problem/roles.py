@@ -36,8 +36,8 @@ def assign_roles(space: Space) -> Roles:
         raise Unsupported("each sum is of two vectors of its own, so there is no matrix product")
     for dot in dots.values():
         _check_positions(dot, m, n)
-        _check_pixels(dot.a, m)
-        _check_pixels(dot.b, n)
+        _check_pixels(dot.a, m, dot.k)
+        _check_pixels(dot.b, n, dot.k)
     return Roles(space, m, n, dots)
 
 
@@ -83,9 +83,17 @@ def _check_positions(dot: DotProduct, m: Loop, n: Loop) -> None:
         raise Unsupported(f"the positions in {tensor} vary with the rows of the dense operand")
 
 
-def _check_pixels(operand: Element, rows: Loop) -> None:
+def _check_pixels(operand: Element, rows: Loop, k: Loop) -> None:
     matrix, stride = operand.tensor, affine(operand)[1].get(rows)
-    if isinstance(matrix, WindowMatrix) and stride not in (None, matrix.shape[1]):
+    if not isinstance(matrix, WindowMatrix):
+        return
+    if matrix.is_summed:
+        in_order = affine(operand)[1].get(k) == matrix.shape[1]
+        if operand.indices[1].without_remainders() != Index.of(rows) or not in_order:
+            raise Unsupported(
+                f"the output does not have the taps and then the channels of {matrix}"
+            )
+    elif stride not in (None, matrix.shape[1]):
         raise Unsupported(f"the output's pixels do not lie in the order of those of {matrix}")
 
 

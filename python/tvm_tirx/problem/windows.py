@@ -1,16 +1,17 @@
 """Prove that an operand is read through a sliding window, with zero beyond its edges.
 
 Such a load becomes a plain one from a matrix that has a row for each place of the window, and a
-column for each tap and channel. So a convolution goes on as any other product does.
+column for each tap and channel. So a convolution goes on as any other product does. It sums the
+matrix's columns, and the gradient of its weights sums the rows.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from ..errors import Unsupported
 from .divisions import ceildiv, simplified
-from .guards import excesses_beyond, without_guards
-from .index import ONE, ZERO, Division, Index, Interned
+from .index import ONE, ZERO, Division, Index, Interned, Loop
+from .padding import PaddedAxis, are_all_padding, bare_sum, padded_axes
 from .problem import Slide
 from .product import Loops
 from .space import Strides, strides_of
@@ -26,6 +27,15 @@ class WindowMatrix(SymbolicTensor, metaclass=Interned):
     image_shape: Indices
     image_strides: Indices
     image_offset: Index
+    places: Indices
+    is_summed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class TapMatrix(SymbolicTensor, metaclass=Interned):
+    """Weights with one more axis, for taps and channels. Its stride is that of a channel."""
+
+    tap_stride: Index
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,8 @@ class _AxisIndex:
     tap: _FusedLoops = _FusedLoops()
     size: Index = ONE
     stride: Index = ZERO
+    phases: int = 1
+    is_guarded: bool = False
 
 
 def with_windows(root: Value) -> Value:
@@ -53,7 +65,7 @@ def with_windows(root: Value) -> Value:
 
 
 def _windowed(total: Sum) -> Sum:
-    bare, factors, guards = without_guards(total)
+    bare, factors, guards = bare_sum(total)
     graph, loads = bare.term.nodes(), bare.term.find(Element)
     if any(isinstance(node, Sum | Unknown) for node in graph) or any(x.bit_pairs for x in loads):
         return total
@@ -61,32 +73,50 @@ def _windowed(total: Sum) -> Sum:
     sliding = [load for load in operands if _slides(load, bare.over, guards, operands)]
     if not sliding:
         return total if guards else bare
-    load, *others = sliding
+    load, *others = [x for x in sliding if _overlaps(x, bare.over)] or sliding
     if others:
         raise Unsupported(f"both {load.tensor} and {others[0].tensor} are read in windows")
-    _check_form(load, bare.over, factors, guards)
-    if any(edge.reaches_zero() for edge in set(_edges(load)) - guards):
+    weights = [x for x in operands if x is not load]
+    if backwards := _backwards(weights, bare.over):
+        return _windowed(total.substitute(backwards))
+    axes = padded_axes(load, guards)
+    is_summed = bool(load.indices[-1].loops) and load.indices[-1].loops.isdisjoint(bare.over)
+    columns = load.loops.difference(*(x.loops for x in weights)) if is_summed else set(bare.over)
+    _check_form(load, columns, factors, are_all_padding(axes[:-1], guards))
+    if not all(axis.is_safe for axis in axes):
         return total  # for the check of bounds to refuse
-    matrix = _from_matrix(load, bare.over, guards)
-    return Sum(bare.dtype, bare.over, bare.term.replaced({load: matrix}))
+    walks = [_walk(load, number, axes, columns) for number in range(len(axes))]
+    changes = {load: _from_matrix(load, walks, is_summed)}
+    changes |= {} if is_summed else {x: _by_taps(x, walks) for x in weights}
+    return Sum(bare.dtype, bare.over, bare.term.replaced(changes))
 
 
 def _slides(load: Element, over: Loops, guards: set[Index], operands: Sequence[Element]) -> bool:
     """Whether a load should be read as a convolution's windows, not as a strided matrix."""
-    forms = strides_of(load.indices)
-    sliding = [form for form in forms if set(form) - set(over) and set(form) & set(over)]
-    if any(map(overlaps, sliding)):
+    axes, forms = padded_axes(load, guards), strides_of(load.indices)
+    if _overlaps(load, over) or any(axis.phases > 1 for axis in axes):
         return True
-    if len(forms) < len(load.indices) or not set(forms[-1]) <= set(over):
+    if len(forms) < len(load.indices):
         return False
-    if not guards.isdisjoint(_edges(load)[:-2]):
+    is_padded = any(axis.guards for axis in axes[:-1])
+    stands_out = all(_is_one_run(x, over) for x in operands if x is not load)
+    if not set(forms[-1]) <= set(over):
+        skips = any(form.get(loop, ONE) != 1 for form in forms for loop in over)
+        is_gradient = len(forms) > 2 and len(operands) == 2 and set(forms[-1]).isdisjoint(over)
+        return is_gradient and stands_out and (is_padded or (skips and not _is_one_run(load, over)))
+    if is_padded:
         return True
     if not _is_one_run(load, over):
-        return bool(sliding) or all(_is_one_run(x, over) for x in operands if x is not load)
+        return stands_out or any(set(x) - set(over) and set(x) & set(over) for x in forms)
     # With one tap and a stride, each row of an image would be a short matrix of its own.
     shared = frozenset.intersection(*(operand.loops for operand in operands)).difference(over)
     places = [[step for loop, step in form.items() if loop not in over] for form in forms]
     return sum(bool(steps) and 1 not in steps for steps in places) > 1 and not shared
+
+
+def _overlaps(load: Element, over: Loops) -> bool:
+    forms = strides_of(load.indices)
+    return any(set(x) - set(over) and set(x) & set(over) and overlaps(x) for x in forms)
 
 
 def _is_one_run(load: Element, over: Loops) -> bool:
@@ -94,33 +124,32 @@ def _is_one_run(load: Element, over: Loops) -> bool:
     return form is not None and _count({loop: form[1].get(loop, ZERO) for loop in over}) is not None
 
 
-def _check_form(load: Element, over: Loops, factors: list[Value], guards: set[Index]) -> None:
-    if len(load.indices) < 2 or not load.indices[-1].loops <= set(over):
+def _backwards(weights: Sequence[Element], over: Loops) -> dict[Loop, Index]:
+    """The summed loops along which the weights are flipped, each as its own reverse."""
+    walks = strides_of(x.address for x in weights)
+    flipped = (x for x in over if walks and all((w.get(x, ZERO).constant or 0) < 0 for w in walks))
+    return {loop: loop.extent - 1 - loop for loop in flipped}
+
+
+def _check_form(load: Element, columns: Set[Loop], factors: list[Value], is_padded: bool) -> None:
+    if len(load.indices) < 2 or not load.indices[-1].loops <= columns:
         raise _refusal(
             load,
-            "its last axis is not the summed channels, as it is in a channels-last convolution "
+            "its last axis is not the channels, as it is in a channels-last convolution "
             "that is neither grouped nor depthwise",
         )
     if load not in factors:
         raise _refusal(load, "it is padded with something other than zero, or computed with")
-    if not guards <= set(_edges(load)[:-2]):
+    if not is_padded:
         raise _refusal(load, "it is summed under a condition other than being inside the image")
 
 
-def _edges(load: Element) -> list[Index]:
-    """The excesses of the load being in bounds, two for each axis."""
-    axes = zip(load.indices, load.tensor.shape, strict=True)
-    return [excess for index, size in axes for excess in excesses_beyond(index, size)]
-
-
-def _from_matrix(load: Element, over: Loops, guards: set[Index]) -> Element:
-    tensor = load.tensor
-    *walks, channels = (_walk(load, axis, over) for axis in range(len(load.indices)))
+def _from_matrix(load: Element, walks: list[_AxisIndex], is_summed: bool) -> Element:
+    tensor, (*outer, channels), first = load.tensor, walks, walks[0]
     if channels.tap.step != 1:
         raise _refusal(load, "it skips channels")
-    first, is_guarded = walks[0], not guards.isdisjoint(_edges(load)[:2])
-    has_images = first.tap.extent == 1 and first.place.step == 1 and not is_guarded
-    images, *spatial = walks if has_images and len(walks) > 1 else [_AxisIndex(), *walks]
+    has_images = first.tap.extent == 1 and first.place.step == 1 and not first.is_guarded
+    images, *spatial = outer if has_images and len(outer) > 1 else [_AxisIndex(), *outer]
     every = (images, *spatial, channels)
     pixel, pixels = _number(walk.place for walk in every)
     k, depth = _number(walk.tap for walk in every)
@@ -130,19 +159,44 @@ def _from_matrix(load: Element, over: Loops, guards: set[Index]) -> Element:
         (images.place.extent, *(walk.size for walk in spatial), channels.tap.extent),
         tuple(walk.stride for walk in every),
         tensor.offset + images.start * images.stride + channels.start * channels.stride,
+        tuple(walk.place.extent for walk in spatial),
+        is_summed,
     )
+    if is_summed and any(slide.phases > 1 or slide.dilation < 0 for slide in matrix.slides):
+        raise _refusal(load, "its pixels are summed, and it is spread or runs backwards")
     return Element(load.dtype, matrix, (pixel, k), None)
 
 
-def _walk(load: Element, axis: int, over: Loops) -> _AxisIndex:
-    if form := load.indices[axis].affine():
+def _by_taps(weights: Element, walks: list[_AxisIndex]) -> Element:
+    """Weights whose taps do not continue their channels, as if they did. Others stay."""
+    tap, channel = _number(x.tap for x in walks[:-1])[0], walks[-1].tap.number
+    tensor, form = weights.tensor, weights.address.affine()
+    if not (form and tap.loops and channel.loops and tensor.contains(weights.indices)):
+        return weights
+    steps = [
+        form[1].get(min(x.loops, key=lambda y: x.terms.get((y,)) != 1)) for x in (tap, channel)
+    ]
+    (tap_stride, step), (k, depth) = (x or ZERO for x in steps), _number(x.tap for x in walks)
+    first = weights.substitute(dict.fromkeys(k.loops, ZERO))
+    moved = weights.address - first.address
+    if moved == k * step or moved != tap * tap_stride + channel * step or tap_stride == 1:
+        return weights
+    layout = (*tensor.shape, depth), (*tensor.strides, step), tensor.offset
+    matrix = TapMatrix(tensor.buffer, tensor.dtype, *layout, tensor.is_parameter, tap_stride)
+    return Element(weights.dtype, matrix, (*first.indices, k), None)
+
+
+def _walk(load: Element, number: int, axes: list[PaddedAxis], columns: Set[Loop]) -> _AxisIndex:
+    axis, tensor = axes[number], load.tensor
+    if form := axis.position.affine():
         start, strides = form
-        place = _count({loop: step for loop, step in strides.items() if loop not in over})
-        tap = _count({loop: step for loop, step in strides.items() if loop in over})
-        others = (index for other, index in enumerate(load.indices) if other != axis)
+        place = _count({loop: step for loop, step in strides.items() if loop not in columns})
+        tap = _count({loop: step for loop, step in strides.items() if loop in columns})
+        others = (index for other, index in enumerate(load.indices) if other != number)
         if place and tap and all(index.loops.isdisjoint(strides) for index in others):
-            return _AxisIndex(start, place, tap, load.tensor.shape[axis], load.tensor.strides[axis])
-    raise _refusal(load, f"its index {axis} is not `place * stride + tap * dilation - padding`")
+            lie = tensor.shape[number], tensor.strides[number]
+            return _AxisIndex(start, place, tap, *lie, axis.phases, bool(axis.guards))
+    raise _refusal(load, f"its index {number} is not `place * stride + tap * dilation - padding`")
 
 
 def _count(strides: Strides) -> _FusedLoops | None:
@@ -166,13 +220,16 @@ def _number(digits: Iterable[_FusedLoops]) -> tuple[Index, Index]:
 def _slide(load: Element, walk: _AxisIndex) -> Slide:
     fixed = (walk.start, walk.place.step, walk.tap.extent, walk.tap.step)
     numbers = [index.constant for index in fixed if index.constant is not None]
-    if len(numbers) < len(fixed) or min(numbers[1:]) < 1:
+    if len(numbers) < len(fixed) or min(numbers[1:3]) < 1:
         raise _refusal(load, "its padding, stride, taps or dilation is symbolic, or runs backwards")
-    lower, step, taps, dilation = numbers
-    upper = _upper_corner(walk.size - lower, walk.place.extent, step)
+    (start, step, taps, dilation), phases = numbers, walk.phases
+    if phases > 1 and step > 1:
+        raise _refusal(load, "it is spread, and has a stride too")
+    lower = -(-(start + min((taps - 1) * dilation, 0)) // phases)
+    upper = _upper_corner(walk.size - lower, ceildiv(walk.place.extent, phases), step)
     if upper is None:
         raise _refusal(load, "the output's size does not follow from the image's")
-    return Slide(lower, upper, step, taps, dilation)
+    return Slide(lower, upper, step, taps, dilation, phases, start - lower * phases)
 
 
 def _upper_corner(length: Index, places: Index, step: int) -> int | None:

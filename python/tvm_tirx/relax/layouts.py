@@ -16,8 +16,9 @@ from tvm import IRModule, ir, relax, s_tir, tirx
 from ..fallback.syntax import perfect_nest, wrap
 from ..ir import collect, map_accesses, seq, statements, substitute
 from .graphs import bindings, graphs, is_call, rewritten, transposed
+from .ops.definition import is_one
 
-CONVOLUTIONS = [f"nn.conv{rank}d" for rank in (1, 2, 3)]
+CONVOLUTIONS = [f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose")]
 
 
 def without_round_trips(mod: IRModule) -> IRModule:
@@ -64,7 +65,7 @@ def with_channels_last(mod: IRModule) -> IRModule:
 
 def _between_transposes(_: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
     attrs, axes = call.attrs, "DHW"[-len(call.attrs.strides) :]
-    data, kernel = f"N{axes}C", f"O{axes}I"
+    data, kernel = f"N{axes}C", _kernel_layout(call, axes)
     if (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == (data, kernel, data):
         return call
 
@@ -73,16 +74,28 @@ def _between_transposes(_: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
             raise ValueError(f"{call.op.name} takes an order of the axes {wanted}, not {given}")
         return x if given == wanted else relax.op.permute_dims(x, [*map(given.index, wanted)])
 
-    out = getattr(relax.op.nn, f"conv{len(axes)}d")(
+    names = "strides", "padding", "output_padding", "dilation"
+    out = getattr(relax.op.nn, call.op.name.rpartition(".")[2])(
         arranged(call.args[0], attrs.data_layout, data),
         arranged(call.args[1], attrs.kernel_layout, kernel),
-        *map(list, (attrs.strides, attrs.padding, attrs.dilation)),
+        *(list(getattr(attrs, name)) for name in names if hasattr(attrs, name)),
         attrs.groups,
         data,
         kernel,
         out_dtype=attrs.out_dtype,
     )
     return arranged(out, data, attrs.out_layout)
+
+
+def _kernel_layout(call: relax.Call, axes: str) -> str:
+    """The one that needs no copy. Threads take neighbouring filters of a depthwise layer."""
+    if call.op.name.endswith("_transpose"):
+        return f"I{axes}O"
+    sizes = getattr(call.args[1].ty.shape, "values", None)
+    is_depthwise = (
+        sizes and call.attrs.groups > 1 and is_one(sizes[call.attrs.kernel_layout.index("I")])
+    )
+    return f"{axes}IO" if is_depthwise else f"O{axes}I"
 
 
 def _after_transpose(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:

@@ -44,8 +44,8 @@ def indices_of(copy: Copy, row: ir.Expr, column: ir.Expr) -> list[ir.Expr]:
     """The element of the tensor, perhaps beyond its edges, that goes with one of the tile."""
     if isinstance(copy, Load) and copy.box.lower_corner:
         image, *corner = pixel_place(copy, copy.origin[0] + row)
-        moved = (at + offset for at, offset in zip(corner, copy.offsets or (), strict=True))
-        return [image, *moved, copy.origin[1] + column]
+        *offsets, channel = tap_place(copy, column)
+        return [image, *(at + offset for at, offset in zip(corner, offsets, strict=True)), channel]
     if isinstance(copy, Store) and copy.indices:
         return [at_element(index, row, column) for index in copy.indices]
     if copy.rows is not None:
@@ -66,6 +66,14 @@ def pixel_place(load: Load, pixel: ir.Expr) -> list[ir.Expr]:
         image,
         *(lower + at * step for at, (_, lower, _, step) in zip(places, axes, strict=True)),
     ]
+
+
+def tap_place(load: Load, column: ir.Expr) -> list[ir.Expr]:
+    """The offsets and the channel of an im2col tile's column. Past the last tap, taps repeat."""
+    if not load.taps:
+        return [*(load.offsets or ()), load.origin[1] + column]
+    _, *taps, channel = digits(load.origin[1] + column, [1, *load.taps, load.tensor.shape[-1]])
+    return [*(tap * step for tap, step in zip(taps, load.offsets or (), strict=True)), channel]
 
 
 def digits(number: ir.Expr, radices: Sequence[ir.Expr | int]) -> list[ir.Expr]:

@@ -92,6 +92,8 @@ class Load(Operation):
         shared_along: The cluster's CTAs along this axis all need the tile.
         rows: For a gather, the row of a matrix that is the tile's `Row()`. It replaces `origin[0]`.
         offsets: For im2col, the place within the filter, along each spatial axis.
+        taps: For im2col, the filter's size along each spatial axis, if the tile's columns run over
+            its taps and then the channels. `offsets` then has the step of a tap.
         cache: How much L2 fetches at once, in bytes: 0, 64, 128 or 256.
         copy, read, turned: A plan's `CopyKind`. With no `copy`, `legalise` chooses.
         clipped: The tile's rows beyond the tensor's last may hold anything, which spares TMA their
@@ -114,6 +116,7 @@ class Load(Operation):
     turned: bool = False
     clipped: bool = False
     prefetch: int = 0
+    taps: tuple[int, ...] = ()
 
 
 class Store(Operation):
@@ -126,7 +129,8 @@ class Store(Operation):
         reduce: Combine with the old value, atomically: `add`, `min`, `max`, `and`, `or` or `xor`.
         every: Of each run of that many columns, only the first is stored. It needs a `mask`.
         matrices: Whether stmatrix may stage the tile.
-        staged: Threads pass it through shared memory, so that they store whole runs of a row.
+        staged: Threads pass it through shared memory, so that they store whole runs of a row. With
+            `indices`, those runs must be aligned vectors that the mask takes or leaves whole.
         indices: Of `Row()` and `Column()`, that element's int32 index along each of the tensor's
             axes. They replace `origin` and `box`, and need a `mask`. Of two elements that go to one
             place with no `reduce`, either may stay.

@@ -11,9 +11,10 @@ from tvm_ffi import StructuralKey, structural_map
 from ..arithmetic.number_formats import HALVES
 from ..ir import Code, collect, constant, substitute, variables
 from ..problem import Contraction, Output, Problem
-from ..tile_ir.ops import Reduce, Store, elementwise
+from ..tile_ir.ops import Column, Reduce, Row, Store, elementwise
 from .activations import are_narrow_floats, with_quick_sigmoids
 from .grid import Tiling
+from .pixels import Reordered, stores_vectors
 from .views import MatrixView, Views
 
 type Results = Mapping[Contraction, tirx.Buffer]
@@ -35,6 +36,8 @@ def epilogue(tiling: Tiling, views: Views, results: Results, by_tma: bool) -> It
 
 
 def _by_threads(tiling: Tiling, store: Store) -> Store:
+    if store.indices:
+        return store
     staged = bool(tiling.plan.store_stages) and store.every == 1 and not store.reduce
     return replace(store, mask=tirx.const(True, "bool"), staged=staged)
 
@@ -91,6 +94,8 @@ class _EpilogueWriter:
     def store(self, output: Output, view: MatrixView) -> Store:
         tiling, blocks = self.tiling, self.problem.blocks
         value, starts = unrounded(output.value), tiling.starts
+        if isinstance(self.problem, Reordered):
+            return self._scatter(self.problem, self.tile_of(view.name, value), view)
         if blocks:
             starts[blocks.axis] = tiling.first_column // blocks.size
         origin = tuple(starts[axis] for axis in view.axes)
@@ -98,6 +103,16 @@ class _EpilogueWriter:
         if blocks and output.by_block:
             return replace(store, every=blocks.size, mask=tirx.const(True, "bool"))
         return replace(store, reduce="add") if output.adds else store
+
+    def _scatter(self, problem: Reordered, tile: tirx.Buffer, view: MatrixView) -> Store:
+        tiling, at = self.tiling, self.tiling.starts
+        at[tiling.rows] += Row().call()
+        at[tiling.columns] += Column().call()
+        places, mask = problem.locate(at)
+        indices = tuple(places[axis] for axis in view.axes)
+        staged = bool(tiling.plan.store_stages) and stores_vectors(problem, view.tensor, view.axes)
+        origin = (constant(0),) * len(indices)
+        return Store(tile, view.tensor, origin, mask=mask, indices=indices, staged=staged)
 
     def _element(self, value: ir.Expr, i: ir.Var, j: ir.Var) -> ir.Expr:
         """`value` at one element of the output tile."""

@@ -14,17 +14,19 @@ For `C[i, j] = relu(sum(A[i, k] * B[j, k]))` in tiles of 128 x 256 x 64, it writ
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from math import gcd
 
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..backend.cuda.hardware import SWIZZLE_BYTES
 from ..backend.cuda.warps import has_tensor_memory
 from ..ir import Code, constant, divide, proves, serial
 from ..plan import Plan
 from ..problem import Contraction, Problem, Scale
+from ..tile_ir.addressing import panel_bytes
 from ..tile_ir.copies import is_matrix
 from ..tile_ir.mma import E4M3, MmaScheme
 from ..tile_ir.ops import Dot, ScaledDot, SumSplits, elementwise, new_tile, zeros
@@ -32,6 +34,7 @@ from ..tile_ir.tensors import tile_count
 from .data_checks import check_positions, check_scales
 from .epilogue import epilogue
 from .grid import Tiling, Window
+from .pixels import Tap, Taps, in_tile_order
 from .schemes import scheme_of
 from .side_inputs import positions_tile, scale_tile
 from .views import MatrixView, Views
@@ -40,6 +43,7 @@ from .weights import decoded_weight
 
 def product_program(problem: Problem, plan: Plan, arch: str, by_tma: bool = True) -> tirx.PrimFunc:
     """Without `by_tma`, the stores ask to be made by threads, which serves any strides."""
+    problem = in_tile_order(problem)
     tiling = Tiling(problem, plan, *(problem.m, problem.n)[:: -1 if plan.swap else 1])
     views, scheme = Views(problem), scheme_of(problem, arch)
     totals = {c: tiling.new_tile("sum", c.result.ty.dtype) for c in problem.contractions}
@@ -80,11 +84,15 @@ class _KLoop:
     def first(self) -> Contraction:
         return next(iter(self.totals))
 
+    @cached_property
+    def taps(self) -> Taps:
+        return Taps(self.first, self.tiling.problem, self.tiling.batch)
+
     def code(self) -> Code:
         """The steps that are this work item's."""
-        steps = tile_count(self.first.channels, self.tiling.plan.tile_k) * self.first.taps
+        steps = tile_count(self.first.channels, self.tiling.plan.tile_k) * self.taps.count
         binds, first, count = self.tiling.share_of(steps)
-        return binds, serial(count, lambda k: self.step(first + k), "k")
+        return self.taps.binds, binds, serial(count, lambda k: self.step(first + k), "k")
 
     def data_checks(self) -> Iterator[Code]:
         tiling, contraction = self.tiling, self.first
@@ -99,7 +107,7 @@ class _KLoop:
     def step(self, step: ir.Expr) -> Iterator[Code]:
         """All loads, and then the dots: one for each contraction and each partial sum."""
         plan, dots = self.tiling.plan, []
-        block, tap = divide(step, self.first.taps)
+        block, turn = divide(step, tirx.max(self.taps.count, 1))
         depth = plan.tile_k // self.scheme.parts(plan.tile_k)
         tiles: dict[tuple[MatrixView, int], tuple[tirx.Buffer, bool]] = {}
         for first, (contraction, total) in product(
@@ -107,6 +115,7 @@ class _KLoop:
         ):
             windows = self._windows(block * plan.tile_k + first, depth)
             views = self.views.operands[contraction][:: -1 if plan.swap else 1]
+            tap = self.taps.at(contraction, turn)
             for view, window, side in zip(views, windows, "ab", strict=True):
                 if (view, first) not in tiles:
                     code, tiles[view, first] = self._operand(contraction, view, window, tap, side)
@@ -134,7 +143,7 @@ class _KLoop:
         return (contraction.a_scale, contraction.b_scale)[:: -1 if self.tiling.plan.swap else 1]
 
     def _operand(
-        self, contraction: Contraction, view: MatrixView, window: Window, tap: ir.Expr, side: str
+        self, contraction: Contraction, view: MatrixView, window: Window, tap: Tap, side: str
     ) -> tuple[Code, tuple[tirx.Buffer, bool]]:
         """Code that loads an operand's tile, the tile, and whether K runs down it."""
         packing = 1
@@ -149,6 +158,12 @@ class _KLoop:
         tile = new_tile(f"{view.name}_tile", rows, columns, view.tensor.dtype)
         load = view.load(tile, self.tiling.starts, tap, window.first_k // packing)
         load, plan = self.tiling.hinted(load, side), self.tiling.plan
+        if load.taps:  # No box may span two taps.
+            widths = int(view.tensor.shape[-1]), columns // (plan.cta_group if side == "b" else 1)
+            span = gcd(gcd(*widths) * tile.dtype.bits // 8, panel_bytes(load))
+            load = replace(
+                load, box=replace(load.box, swizzle_bytes=span * (span in SWIZZLE_BYTES))
+            )
         if is_matrix(load):
             clipped = plan.clip and view.axes[-2] is window.rows
             load = replace(load, clipped=clipped, prefetch=vars(plan)[f"prefetch_{side}"])

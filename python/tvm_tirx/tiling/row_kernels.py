@@ -24,6 +24,7 @@ from ..problem.problem import EpilogueStep
 from ..tile_ir.ops import COMBINERS, Reduce, elementwise, new_tile, tile_like
 from .epilogue import unrounded
 from .grid import Tiling
+from .pixels import Tap
 from .views import MatrixView, view_of
 
 type Element = Callable[[ir.Expr, ir.Expr], ir.Expr]
@@ -107,7 +108,7 @@ class _RowWriter:
         self.views.append(view := folded.view(read.access))
         tile = new_tile(f"{view.name}_tile", *folded.size(view, plan), view.tensor.dtype)
         starts = self.tiling.starts | {folded.pieces: constant(0)}
-        load = view.load(tile, starts, constant(0), constant(0))
+        load = view.load(tile, starts, Tap(constant(0)), constant(0))
         order = 1 if view.axes[-1] is folded.columns else -1
         self.staged[read] = lambda i, j: tile[(i if side == "a" else i % folded.fold, j)[::order]]
         return tirx.AllocBuffer(tile), self.tiling.hinted(load, side)

@@ -10,9 +10,9 @@ from ..backend.cuda.hardware import TMA
 from ..errors import Unsupported
 from ..ir import constant
 from ..problem import Access, Contraction, Problem, ProblemAxis
-from ..tile_ir.copies import digits
 from ..tile_ir.ops import Box, Load
 from ..tile_ir.tensors import strides
+from .pixels import Tap, source_of
 
 _ALIGNED_STRIDE = 128  # in elements of any format
 
@@ -43,23 +43,26 @@ class MatrixView:
         self,
         tile: tirx.Buffer,
         starts: Mapping[ProblemAxis, ir.Expr],
-        tap: ir.Expr,
+        tap: Tap,
         first_k: ir.Expr,
     ) -> Load:
         """`starts` has all axes but the summed ones."""
         if not (self.pixels and self.pixels.windows):
-            origin = (tap if axis is self.tap else starts.get(axis, first_k) for axis in self.axes)
+            origin = (tap.number if x is self.tap else starts.get(x, first_k) for x in self.axes)
             return Load(tile, self.tensor, tuple(origin))
-        steps = (starts[axis] * constant(step) for axis, step in self.pixels.strides.items())
-        pixel, slides = sum(steps, constant(self.pixels.offset)), self.pixels.windows.slides
-        places = digits(tap, [slide.taps for slide in slides])
+        walk, windows = self.pixels.strides.items(), self.pixels.windows
+        steps = (starts.get(axis, first_k) * constant(step) for axis, step in walk)
+        pixel, slides = sum(steps, constant(self.pixels.offset)), windows.slides
         box = Box(
             element_strides=(1, *(slide.step for slide in slides), 1),
             lower_corner=tuple(slide.lower for slide in slides),
             upper_corner=tuple(slide.upper for slide in slides),
         )
-        offsets = tuple(at * slide.dilation for at, slide in zip(places, slides, strict=True))
-        return Load(tile, self.tensor, (pixel, first_k), box=box, offsets=offsets)
+        load = Load(tile, self.tensor, (pixel, starts.get(self.axes[-1], first_k)), box=box)
+        if not windows.is_summed or windows.taps == 1:
+            return replace(load, offsets=tap.offsets or (constant(0),) * len(slides))
+        gaps, taps = zip(*((constant(x.dilation), x.taps) for x in slides), strict=True)
+        return replace(load, offsets=gaps, taps=taps)
 
 
 class Views:
@@ -77,9 +80,10 @@ class Views:
 
         self.operands = {c: (operand(c, "a", m), operand(c, "b", n)) for c in problem.contractions}
         self.inputs = list(distinct.values())
-        blocks = problem.blocks.axis if problem.blocks else n
+        source = source_of(problem)
+        blocks = problem.blocks.axis if problem.blocks else source.n
         self.outputs = [
-            view_of(output.target, batch, m, blocks if output.by_block else n)
+            view_of(output.target, source.batch, source.m, blocks if output.by_block else source.n)
             for output in problem.outputs
         ]
         self.all = self.inputs + self.outputs
@@ -93,7 +97,9 @@ def _operand_view(
         return view_of(access, batch, rows, c.sparsity.kept)
     if c.prologue and c.prologue.side == side:
         return view_of(access, batch, rows, c.prologue.stored)
-    if not c.windows:
+    if access.windows and access.windows.is_summed:
+        return _images(access, c.k, rows)
+    if not c.tapped:
         return view_of(access, batch, rows, c.k)
     channels = ProblemAxis(tirx.Var("channel", "int64"), c.channels)
     if access.windows:
@@ -124,7 +130,7 @@ def view_of(
     return MatrixView(_declared(buffer, [axis.extent for axis in axes], steps, access.offset), axes)
 
 
-def _images(access: Access, rows: ProblemAxis, channels: ProblemAxis) -> MatrixView:
+def _images(access: Access, pixels: ProblemAxis, channels: ProblemAxis) -> MatrixView:
     windows = access.windows
     assert windows is not None
     if (spatial := len(windows.slides)) > TMA.max_rank - 2:
@@ -136,7 +142,7 @@ def _images(access: Access, rows: ProblemAxis, channels: ProblemAxis) -> MatrixV
         for size, step in zip(windows.shape[:-1], windows.strides, strict=False)
     ]
     images = _declared(access.buffer, windows.shape, [*steps, windows.strides[-1]], windows.offset)
-    return MatrixView(images, (rows, channels), pixels=access)
+    return MatrixView(images, (pixels, channels), pixels=access)
 
 
 def _weights(
@@ -149,7 +155,8 @@ def _weights(
 ) -> MatrixView:
     """A matrix for each tap, so that a tile ends in zeros where the channels do."""
     tap, step = ProblemAxis(tirx.Var("tap", "int64"), constant(taps, "int64")), access.strides[k]
-    steps = {**access.strides, tap: step * channels.extent, channels: step}
+    tap_stride = step * channels.extent if access.tap_stride is None else access.tap_stride
+    steps = {**access.strides, tap: tap_stride, channels: step}
     view = view_of(replace(access, strides=steps), (*batch, tap), rows, channels)
     return replace(view, tap=tap)
 

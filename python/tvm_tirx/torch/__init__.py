@@ -3,12 +3,13 @@
 import torch
 
 from .attention import attention, paged_attention, varlen_attention
+from .convolution import convolution
 from .cross_entropy import linear_cross_entropy
 from .grouped import gated_grouped_matmul, grouped_matmul, scaled_grouped_matmul
 from .importing import to_relax
 from .linear import gated_linear, linear
 from .mlp import gated_mlp, mlp
-from .operators import convolution, scaled_matmul
+from .operators import scaled_matmul
 from .wrapping import wrap
 
 if torch.distributed.is_available():

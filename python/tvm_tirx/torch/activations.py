@@ -28,16 +28,16 @@ def from_kept(activation: str | None, gradient: Tensor, kept: Sequence[Tensor]) 
 
 def from_products(activation: str | None, gradient: Tensor, z: Tensor, up: Tensor) -> list[Tensor]:
     """The same for a gated layer, in a form that can be differentiated."""
-    return [slope(activation, gradient * up, z), gradient * _activated(activation, z)]
+    return [slope(activation, gradient * up, z), gradient * activated(activation, z)]
 
 
 def gated_tangent(
     activation: str | None, z: Tensor, up: Tensor, dz: Tensor, d_up: Tensor
 ) -> Tensor:
-    return slope(activation, dz, z) * up + _activated(activation, z) * d_up
+    return slope(activation, dz, z) * up + activated(activation, z) * d_up
 
 
-def _activated(activation: str | None, z: Tensor) -> Tensor:
+def activated(activation: str | None, z: Tensor) -> Tensor:
     if activation == "gelu_tanh":
         return torch.nn.functional.gelu(z, approximate="tanh")
     return getattr(torch.nn.functional, activation)(z) if activation else z

@@ -156,11 +156,6 @@ def grouped_weight_gradient(_: Target, *options: Any) -> tirx.PrimFunc:
     return workloads.grouped_weight_gradient(*options)
 
 
-def convolution(_: Target, *options: Any) -> tirx.PrimFunc:
-    *geometry, activation = options
-    return workloads.convolution(*geometry, lambda y: ACTIVATIONS[activation](tile, y))  # type: ignore[call-arg]
-
-
 def for_tiles(target: Target) -> Target | str:
     return target if is_accelerated(target) else "sm_90a"
 

@@ -28,7 +28,7 @@ class ProductSpace:
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         for swap in options(fixed, "swap", [False, True]):
             product = self.product.turned(swap)
-            if product.decoded_side == "b" and "swap" not in fixed:
+            if "b" in (product.decoded_side, product.scattered_side) and "swap" not in fixed:
                 continue
             clips = product.may_clip and not has_tensor_memory(self.arch)
             needed: dict[str, int] = {"swap": swap}

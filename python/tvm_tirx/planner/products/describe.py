@@ -18,10 +18,11 @@ from ...tile_ir.ops import new_tile
 from ...tile_ir.repack import REPACK, repacked
 from ...tile_ir.tensors import LINE_BYTES
 from ...tiling import side_inputs
+from ...tiling.pixels import Reordered, Tap, in_tile_order, source_of, stores_vectors
 from ...tiling.products import by_depth
 from ...tiling.schemes import scheme_of
 from ...tiling.views import MatrixView, Views
-from ..work import Sizes, estimate
+from ..work import Sizes, ceil_div, estimate
 from .product import Matrix, ProductShape
 
 _TYPICAL_EXTENT, _TYPICAL_BATCH = 4096, 8  # stand in for sizes known only at launch
@@ -30,7 +31,7 @@ _LEAST_MACS_IN_PARTS = 32**3  # of one matrix; a smaller one leaves most of any 
 
 
 def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
-    check_sizes(problem)
+    check_sizes(problem := in_tile_order(problem))
     views, scheme, first = Views(problem), scheme_of(problem, arch), problem.contractions[0]
     operands, loads = _operands(problem, views, scheme, arch), list[ir.Expr]()
     for view, matrix in operands.items():
@@ -49,9 +50,10 @@ def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
         raise Unsupported(f"a maximum covers {block} columns, and not one of {BLOCK_SIZES}")
     # Threads store an output that has one element a block.
     whole = [v for v, out in zip(views.outputs, problem.outputs, strict=True) if not out.by_block]
-    stores_by_tma = all(may_stage(view.tensor) for view in whole)
+    scattered, in_vectors = _scattering(problem, whole)
+    stores_by_tma = all(may_stage(view.tensor) for view in whole) and not scattered
     stores = [tensors.tma_conditions(v.tensor, True).values() for v in whole if stores_by_tma]
-    depth, taps = max((_depth(c, sizes), c.taps) for c in problem.contractions)
+    depth, taps = max((_depth(c, sizes), _taps(c)) for c in problem.contractions)
     epilogue = [x.value for x in problem.steps] + [x.value for x in problem.outputs]
     unknown = ({x.name for x in variables(y.extent)} - sizes.keys() for y in (problem.m, problem.n))
     symbolic = [side for side, names in zip("ab", unknown, strict=True) if names]
@@ -62,7 +64,7 @@ def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
         a=tuple(matrix for view, matrix in operands.items() if problem.m in view.axes),
         b=tuple(matrix for view, matrix in operands.items() if problem.n in view.axes),
         results=len(problem.contractions),
-        outputs=tuple(_matrix(v.tensor, v.axes[-1] is problem.m) for v in whole),
+        outputs=tuple(_matrix(v.tensor, v.axes[-1] is source_of(problem).m) for v in whole),
         scheme=scheme,
         loads_aligned=simplify(tensors.all_of(loads)),
         stores_aligned=simplify(tensors.all_of([holds for group in stores for holds in group])),
@@ -76,10 +78,20 @@ def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
         taps=taps,
         loops=len(by_depth(problem)),
         symbolic_side=symbolic[0] if len(symbolic) == 1 else "",
+        scattered_side=scattered,
+        scatters_elements=not in_vectors,
+        has_phases=bool(first.windows and first.windows.phases > 1),
     )
     if PLAN_ATTRIBUTE not in problem.func.attrs:
         _check_gain(product)
     return product
+
+
+def _scattering(problem: Problem, outputs: list[MatrixView]) -> tuple[str, bool]:
+    """Any side whose rows each have a place of their own, and whether stores take vectors."""
+    if not isinstance(problem, Reordered):
+        return "", True
+    return problem.side, all(stores_vectors(problem, x.tensor, x.axes) for x in outputs)
 
 
 def _check_gain(product: ProductShape) -> None:
@@ -153,15 +165,30 @@ def _check_windows(view: MatrixView, problem: Problem, arch: str) -> None:
         raise Unsupported(f"{view.name} is narrower than a byte, and is read in windows")
     tile = new_tile(view.name, mma_rows(arch), LINE_BYTES, view.tensor.dtype)
     starts = dict.fromkeys((*problem.batch, problem.m, problem.n), constant(0))
-    load = view.load(tile, starts, constant(view.pixels.windows.taps - 1), constant(0))
+    windows = view.pixels.windows
+    reach = (
+        (x.start + x.phases - 1 + (x.taps - 1) * max(x.dilation, 0)) // x.phases
+        for x in windows.slides
+    )
+    furthest = tuple(map(constant, reach))
+    load = replace(view.load(tile, starts, Tap(constant(0)), constant(0)), offsets=furthest)
+    channels = view.tensor.shape[-1]
+    in_boxes = isinstance(channels, tirx.IntImm) and channels.value * tile.dtype.bits % 128 == 0
+    if load.taps and not in_boxes:
+        raise Unsupported(f"the channels of {view.name} are not a static multiple of 16 bytes")
     # Any strides can be repacked, so they are not the question.
     if refusal := tma_refusal(replace(load, tensor=repacked(view.tensor)), arch, sym.Analyzer()):
         raise Unsupported(f"TMA cannot load the windows of {view.name}: {refusal}")
 
 
 def _depth(contraction: Contraction, sizes: Sizes) -> int:
-    taps = contraction.taps
+    taps = _taps(contraction)
     return taps * estimate(contraction.channels, sizes, _TYPICAL_EXTENT // taps)
+
+
+def _taps(contraction: Contraction) -> int:
+    """Those of an average phase."""
+    return ceil_div(contraction.taps, contraction.tapped.phases if contraction.tapped else 1)
 
 
 def _reuse(view: MatrixView) -> float:

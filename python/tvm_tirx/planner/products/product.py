@@ -58,6 +58,9 @@ class ProductShape:
         taps: K has this many runs of channels, and no tile spans two.
         loops: How many different depths the products have.
         symbolic_side: The operand whose number of rows varies, if only one's does.
+        scattered_side: The operand whose rows each have a place of their own in the outputs.
+        scatters_elements: So has each element.
+        has_phases: The batches are the phases of a transposed convolution, whose depths differ.
     """
 
     arch: str
@@ -83,6 +86,9 @@ class ProductShape:
     loops: int = 1
     loads_by_tma: bool = True
     symbolic_side: str = ""
+    scattered_side: str = ""
+    scatters_elements: bool = False
+    has_phases: bool = False
 
     def turned(self, swap: bool) -> Self:
         return self._swapped if swap else self
@@ -92,7 +98,7 @@ class ProductShape:
         other = {"a": "b", "b": "a", "": ""}
         outputs = tuple(replace(c, transposed=not c.transposed) for c in self.outputs)
         turned = replace(self, m=self.n, n=self.m, a=self.b, b=self.a, outputs=outputs)
-        sides = "sparse_side", "decoded_side", "symbolic_side"
+        sides = "sparse_side", "decoded_side", "symbolic_side", "scattered_side"
         changes: dict[str, Any] = {name: other[getattr(self, name)] for name in sides}
         return replace(turned, **changes)
 
@@ -130,7 +136,7 @@ class ProductShape:
     @property
     def stages_stores(self) -> bool:
         """Whether the outputs can pass through shared memory."""
-        return all(output.dtype in STAGED_DTYPES for output in self.outputs)
+        return all(x.dtype in STAGED_DTYPES for x in self.outputs) and not self.scatters_elements
 
     @cached_property
     def prefetched_axis(self) -> str:

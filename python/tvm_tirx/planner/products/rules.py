@@ -63,6 +63,8 @@ def _format(plan: Plan, product: ProductShape) -> Iterator[str]:
         yield f"the sparse operand must be the MMA's A, which needs swap={not plan.swap}"
     if product.decoded_side == "b":
         yield f"the computed operand must be the MMA's A, which needs swap={not plan.swap}"
+    if product.scattered_side == "b":
+        yield f"scattered pixels must be the MMA's rows, which needs swap={not plan.swap}"
     if (depth := product.scheme.promotion_depth) % plan.tile_k and plan.tile_k % depth:
         yield f"tile_k={plan.tile_k} must divide, or be a multiple of, a partial sum's {depth}"
     if product.scheme.scale_dtype and plan.tile_n % SCALE_ROWS:
@@ -76,7 +78,7 @@ def _format(plan: Plan, product: ProductShape) -> Iterator[str]:
     if plan.clip and plan.cluster_m > 1 < plan.cluster_n:
         # A CTA beyond both edges would wait for no data, and free its slots a lap early.
         yield "clip must be off in a cluster that spans both m and n"
-    if plan.stream_k and product.loops > 1:
+    if plan.stream_k and (product.loops > 1 or product.has_phases):
         yield "stream_k needs products of one depth"
     if plan.tile_k % product.depth_unit:
         yield f"tile_k={plan.tile_k} must be a multiple of {product.depth_unit} in this format"

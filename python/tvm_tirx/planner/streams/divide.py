@@ -17,6 +17,7 @@ from ...problem.index import Loop
 from ..work import ceil_div
 from .cost import estimate_stream_us
 from .reshape import reshaped
+from .runs import in_runs
 from .shape import StreamShape
 from .tiles import tiles_of
 
@@ -26,6 +27,9 @@ _MOST_PARTS = 2048
 
 def kernels_of(stream: Stream, arch: str, table: Stages | None) -> tuple[float, list[Stream]]:
     """The time of the quickest way to run the stream, and its kernels. With no table, just one."""
+    if runs := list(in_runs(stream, arch)):
+        time, stream = min(runs, key=lambda way: way[0])
+        return time, [stream]
     stream = reshaped(StreamShape(stream, arch))
     ways = [(estimate_stream_us(StreamShape(stream, arch)), [stream])]
     with suppress(Unsupported):

@@ -20,7 +20,7 @@ from .shape import StreamShape, step_along
 # In elements: the least and the usual tile, a step along a long row, and a row that is read once.
 _LEAST, _USUAL, _STEP, _MOST_READ_ONCE = 256, 2048, 4096, 8192
 _PRODUCT = 8192  # Each value that a thread loads for a product should serve several of its sums.
-_USUAL_THREADS, _PART_THREADS = 256, 128
+_USUAL_THREADS, _PART_THREADS, _RUN_THREADS = 256, 128, 128
 _SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
 _EVEN_TILES = 16  # of which a partial last one wastes little
 _FEW_TOTALS = 2
@@ -29,12 +29,17 @@ _MMA_DEPTH, _DEPTH_STEP, _WIDTH_STEP = 16, 64, 128
 
 
 def tiles_of(shape: StreamShape) -> Tiles:
+    if (stream := shape.stream).is_in_runs:
+        widths = {column: shape.length(column) for column in stream.columns}
+        return Tiles(stream.outer, _RUN_THREADS, widths, frozenset(widths))
     return _spread(shape, _for_dots(shape) if shape.stream.dots else _for_threads(shape))
 
 
 def threads_of(shape: StreamShape, tiles: Tiles) -> int:
     """Those of a work item, if its tiles were made for so many, and otherwise 0."""
     stream = shape.stream
+    if stream.is_in_runs:
+        return tiles.height
     if stream.part and not stream.dots:  # All the parts must be resident at once.
         return _PART_THREADS
     if stream.bound - tiles.whole and not (stream.dots or shape.is_turned):

@@ -4,7 +4,7 @@ Those are a contraction's computed operands, its results once they are rounded, 
 results of a reduction over axes that lie apart. Whether each is stored is for the cut to decide.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import reduce
 from typing import NamedTuple
 
@@ -78,11 +78,13 @@ def is_summed_by_threads(total: Value) -> bool:
     return total.dtype != "float32" and not (total.dtype == "int32" and is_narrow)
 
 
-def with_operands(graph: Graph, is_product: Callable[[Stage], bool]) -> Graph:
-    """`is_product` tells whether the tensor cores take a stage as it is."""
+def with_operands(graph: Graph, is_product: Callable[[Stage], bool], settled: Set[Stage]) -> Graph:
+    """`is_product` tells whether the tensor cores take a stage as it is. The `settled` stay."""
 
     def rule(stage: Stage) -> Value | None:
         total, name = stage.value, stage.buffer.name
+        if stage in settled:
+            return None
         order = [*stage.axes, *getattr(total, "over", ())]
         value = _with_compared(graph, _with_results(graph, total, order), order)
         if isinstance(value, Reduction) and not sides_of(value):
@@ -118,7 +120,7 @@ def _spellings(graph: Graph, total: Value, order: Sequence[Loop]) -> Iterator[Va
     assert isinstance(total, Sum)
 
     def stored(value: Value) -> Value:
-        return graph.table.read("operand", value, order) if _fits(value) else value
+        return graph.table.read("operand", value, order) if fits(value) else value
 
     def product(factors: Sequence[Value]) -> Value:
         return reduce(lambda x, y: x.apply(tirx.Mul, y), (x.cast(total.dtype) for x in factors))
@@ -160,11 +162,11 @@ def _with_operands_along(graph: Graph, total: Value, order: Sequence[Loop], colu
 
     turned = [*(x for x in order if x is not column), column]
     factors = (x for x in factors_of(total.children[0]) if column in x.loops and len(x.loops) > 1)
-    moved = (x for x in factors if not is_along(x) and _fits(x))
+    moved = (x for x in factors if not is_along(x) and fits(x))
     return total.replaced({x: graph.table.read("operand", x, turned) for x in moved})
 
 
-def _fits(operand: Value) -> bool:
+def fits(operand: Value) -> bool:
     """Whether a tensor of it repeats no element, as windows do, or else is small."""
     walks = strides_of(index for load in operand.find(Element) for index in load.indices)
     size = extent_of(operand.loops).constant

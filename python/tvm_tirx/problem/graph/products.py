@@ -7,14 +7,17 @@ from tvm import tirx
 from ...errors import Unsupported
 from ..index import Index, Loop
 from ..memory import Write
-from ..problem import Problem
+from ..problem import HAS_IMAGES, Problem
 from ..recognise import product_of
 from ..value import Element, Gather, Maximum, Reduction, Value
 from .online import DECAY
 from .stages import Graph, Output, Peak, Scan, Stage, loads_in
+from .streams import even_cut
 
 
 def as_product(graph: Graph, members: Set[Stage], outputs: Sequence[Output]) -> Problem:
+    if HAS_IMAGES in graph.func.attrs:
+        outputs = [_by_groups(output, members) for output in outputs]
     writes = [_write(target, _expanded(value, members)) for target, value in outputs]
     func = signature(graph, (x for write in writes for x in (write.target, write.value)))
     return product_of(func, writes, graph.guarded)
@@ -25,6 +28,18 @@ def signature(graph: Graph, values: Iterable[Value]) -> tirx.PrimFunc:
     used = (load.tensor.buffer for value in values for load in loads_in(value))
     params = dict.fromkeys([*graph.func.params, *used])
     return tirx.PrimFunc(list(params), tirx.Evaluate(0), attrs=graph.func.attrs)
+
+
+def _by_groups(output: Output, members: Set[Stage]) -> Output:
+    """With a loop split where the load of a sum divides it, so that its windows are affine."""
+    target, value = output
+    sums = (
+        x
+        for x in _expanded(value, {y for y in members if y.is_map}).find(Element)
+        if x.tensor in members
+    )
+    cut = next(filter(None, (even_cut(x, target.loops, 1) for x in sums)), {})
+    return target.substitute(cut), value.substitute(cut)
 
 
 def _write(target: Element, value: Value) -> Write:

@@ -115,7 +115,7 @@ def typical(extent: Index) -> int:
     def of(atom: object) -> int:
         if isinstance(atom, Division):
             return typical(atom.dividend) // typical(atom.divisor)
-        return TYPICAL_EXTENT
+        return getattr(atom, "typical", 0) or TYPICAL_EXTENT
 
     return max(sum(scale * prod(map(of, atoms)) for atoms, scale in extent.terms.items()), 1)
 

@@ -67,6 +67,7 @@ class Stream:
         part: Set where the work items also divide a column. It is then one of the outer loops.
         divided: That column. Its reductions and scans, and the outputs along it, are one part's.
         step: The width of its tiles, of which each part has as many.
+        is_in_runs: Each thread takes a row, whose outputs are a run of neighbours that share loads.
     """
 
     outer: tuple[Loop, ...]
@@ -76,6 +77,7 @@ class Stream:
     part: Loop | None = None
     divided: Loop | None = None
     step: int = 0
+    is_in_runs: bool = False
 
     @property
     def span(self) -> Index:
@@ -170,7 +172,7 @@ class _Former:
         target, value = target.substitute(own), value.substitute(own)
         while True:
             cuts = (
-                _cut(load, target.loops, 1 if self._member(load) else _LEAST_COLUMNS)
+                even_cut(load, target.loops, 1 if self._member(load) else _LEAST_COLUMNS)
                 for load in value.find(Element)
             )
             if not (cut := next(filter(None, cuts), None)):
@@ -343,7 +345,7 @@ def _pairings(target: Element, outer: Sequence[Loop]) -> Iterator[tuple[Loop, ..
     return islice(fitting, MAX_ALIGNMENTS)
 
 
-def _cut(load: Element, loops: Set[Loop], least: int) -> dict[Loop, Index] | None:
+def even_cut(load: Element, loops: Set[Loop], least: int) -> dict[Loop, Index] | None:
     """A loop that the load divides evenly, as two."""
     indices = load.indices if least == 1 else [load.address.without_remainders()]
     for atom in (x for index in indices for x in index.atoms if isinstance(x, Division)):
@@ -357,7 +359,7 @@ def _cut(load: Element, loops: Set[Loop], least: int) -> dict[Loop, Index] | Non
 def _by_shared_operands(stream: Stream) -> Stream:
     """With the loops split of which a run shares a dot's `b`, as heads may share their keys."""
     for dot in stream.dots:
-        if cut := _cut(dot.b, set(stream.outer), 1):
+        if cut := even_cut(dot.b, set(stream.outer), 1):
             pair = sorted(next(iter(cut.values())).loops, key=lambda loop: loop.rank)
             return _by_shared_operands(stream.substituted(cut, pair))
     return stream

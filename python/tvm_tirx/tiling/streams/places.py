@@ -168,7 +168,7 @@ class Grid:
         """Through a view that has an axis for each loop, unless the tensor's own are as good."""
         # A tile's overhang must not reach the elements that another work item stores.
         is_stored = any(target.tensor is load.tensor for target in self.stream.targets)
-        if not is_stored and self._is_scattered(load):
+        if not (is_stored or self.stream.is_in_runs) and self._is_scattered(load):
             size = prod(load.tensor.shape, start=ONE)
             return self._view(load.tensor.buffer, ZERO, [size], [ONE])[place.index(load.address)]
         is_plain = all(len(x.loops) < 2 and x.affine() and len(x.atoms) < 2 for x in load.indices)

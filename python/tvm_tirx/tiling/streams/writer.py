@@ -32,6 +32,7 @@ from ...tile_ir.program import OWN_ELEMENTS, Program
 from ...tile_ir.tensors import all_of, tile_count
 from .masks import loads_as_matrix, needed_columns, with_tails_masked
 from .places import Grid, Place, Scope, Tiles
+from .runs import sum_runs
 from .values import Held, Values
 
 _NAMES = {combine: name for name, combine in ops.COMBINERS.items()}
@@ -75,6 +76,8 @@ class _Writer:
         self.values = Values(grid, self._total)
 
     def write(self) -> None:
+        if self.stream.is_in_runs:
+            sum_runs(self.values, self.root)
         self._load_ahead([value for _, value in self.stream.outputs], self.root)
         for one in passes_of(self.stream, self.tiles.whole.__contains__):
             self.root.held |= zip(one.totals, self._pass(one.totals, self.root), strict=True)

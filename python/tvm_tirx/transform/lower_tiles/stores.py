@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from tvm import ir, tirx
+from tvm.script import tirx as T
 
 from ...backend.cuda import hardware
 from ...backend.cuda.hardware import TMA
@@ -93,7 +94,10 @@ def store_staged(op: Store, elements: ElementReader, subtile: Subtile) -> Code:
         stage = _stage_byte_pairs
     top = subtile.layout.first_row(subtile.strip)
     if op.staged:  # No other unit reads the slot, so the warp keeps it.
-        along_rows = store_along_rows(op, elements.memory, subtile, staged, start)
+        along_rows: Code = store_along_rows(op, elements.memory, subtile, staged, start)
+        if op.indices:
+            vectors = _store_vectors(op, elements.memory, subtile, address)
+            along_rows = T.cuda.warp_sync(), vectors, T.cuda.warp_sync()
         code = stage(op, registers, subtile, address), along_rows
         return when(op.enabled, when(subtile.layout.holds(top, 0), code))
     publish = Publish(STAGING, overwrites=op.mask is None and elements.memory.is_read(op.tensor))

@@ -18,7 +18,7 @@ from ...ir.operation import Operation
 from ...ir.rewrite import operations, proves
 from ...tile_ir import addressing
 from ...tile_ir.addressing import TensorMap
-from ...tile_ir.copies import Copy, at_element, block_of, indices_of, pixel_place
+from ...tile_ir.copies import Copy, at_element, block_of, indices_of, pixel_place, tap_place
 from ...tile_ir.ops import AdoptMap, Load, Store, mistake
 from ...tile_ir.tensors import MAX_EXTENT, has_elements
 from ..channels import Barrier, Slot, channel_of, held_offset
@@ -28,7 +28,7 @@ from ..layouts import SharedLayout
 from ..lower_descriptors import ScatterRows
 from ..multicast import multicast_group
 
-type Issue = Callable[..., Code]  # of a box's shared address, its map and its coordinates
+type Issue = Callable[..., Code]  # of a box's shared address, its map, its coordinates and offsets
 
 
 class KernelMap(Operation):
@@ -46,11 +46,15 @@ def coordinates(copy: Copy, row: ir.Expr, column: ir.Expr) -> list[ir.Expr]:
 
 
 def _first_column(copy: Copy) -> ir.Expr:
-    """The copy's first column, or one far out of bounds if the tensor is empty.
+    return _unless_empty(copy, constant(copy.origin[-1]))
+
+
+def _unless_empty(copy: Copy, column: ir.Expr) -> ir.Expr:
+    """The column, or one far out of bounds if the tensor is empty.
 
     An empty tensor has the map of a small one that is not, so its copies must all miss.
     """
-    exists, column = has_elements(copy.tensor), constant(copy.origin[-1])
+    exists = has_elements(copy.tensor)
     return column if proves(exists) else tirx.Select(exists, column, constant(MAX_EXTENT))
 
 
@@ -78,8 +82,7 @@ def load_by_tma(kernel: Kernel, load: Load) -> Iterator[Code]:
     name = f"cp.async.bulk.tensor.{len(load.tensor.shape)}d.shared::cluster.global"
     name += ".im2col" if load.box.lower_corner else ".tile::gather4" if in_fours else ""
     name += ".mbarrier::complete_tx::bytes"
-    operands = [barrier := Barrier(channel, Slot(channel, filling=True).call()).call()]
-    operands += [constant(offset, "uint16") for offset in reversed(load.offsets or ())]
+    barrier, operands = Barrier(channel, Slot(channel, filling=True).call()).call(), []
     if multicast.size > 1:
         name += ".multicast::cluster"
         operands.append(constant(multicast.mask(kernel.rank), "uint16"))
@@ -88,7 +91,10 @@ def load_by_tma(kernel: Kernel, load: Load) -> Iterator[Code]:
     hint, setup, policy = cache_hint(load.eviction)
 
     def issue(address: ir.Expr, *place: ir.Expr) -> Code:
-        return ptx(name + hint, address, *place, *operands, *policy)
+        count = len(place) - len(load.offsets or ())
+        return ptx(
+            name + hint, address, *place[:count], barrier, *place[count:], *operands, *policy
+        )
 
     yield boxes.find_map()
     if load.rows is None:
@@ -224,7 +230,12 @@ class _Boxes:
         def box(panel: ir.Expr) -> Code:
             column = panel * layout.panel_columns
             address = kernel.shared_address(start + layout.offset(self.first_row + row, column))
-            return issue(address, tensor_map, _first_column(copy) + column, *outer)
+            first, offsets = _first_column(copy) + column, []
+            if isinstance(copy, Load) and copy.offsets:
+                *offsets, channel = tap_place(copy, column)
+                first = _unless_empty(copy, constant(channel))
+            offsets = [constant(offset, "uint16") for offset in reversed(offsets)]
+            return issue(address, tensor_map, first, *outer, *offsets)
 
         return unrolled(layout.columns // layout.panel_columns, box, "panel")
 

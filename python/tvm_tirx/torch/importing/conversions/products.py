@@ -53,14 +53,18 @@ def _linear(builder: Any, out: Result, x: ir.Expr, weight: ir.Expr, bias: Any) -
 
 @converts(aten.convolution.default)
 def _convolution(builder: Any, out: Result, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
-    """Convert a plain convolution. The decomposition has rewritten transposed ones."""
-    *window, _, _, groups = options
+    *window, transposed, extra, groups = options
+    window.append(extra)
     rank, wide = x.ty.ndim - 2, opmath(out.dtype)
     if not all(isinstance(n, int) for n in (groups, *(n for option in window for n in option))):
         raise Unsupported("its stride, padding, dilation and groups must be fixed numbers.")
-    stride, padding, dilation = (list(option) * (rank // len(option)) for option in window)
+    stride, padding, dilation, extra = (list(option) * (rank // len(option)) for option in window)
     if any(map(is_zero, x.ty.shape)):
         total = zeros(builder, Result(out.shape, wide))
+    elif transposed:  # Relax's own output padding must be below the stride.
+        padding += [before - more for before, more in zip(padding, extra, strict=True)]
+        convolve = getattr(R.nn, f"conv{rank}d_transpose")
+        total = convolve(x, weight, stride, padding, [0] * rank, dilation, groups, out_dtype=wide)
     else:
         convolve = getattr(R.nn, f"conv{rank}d")
         total = convolve(x, weight, stride, padding, dilation, groups, out_dtype=wide)

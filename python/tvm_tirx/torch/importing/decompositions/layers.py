@@ -33,27 +33,6 @@ def _group_norm(
     return y.to(x.dtype), mean.squeeze(2).to(x.dtype), scale.squeeze(2).to(x.dtype)
 
 
-@decomposes(aten.convolution.default)
-def _convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
-    """Rewrite a transposed convolution as a plain one, of flipped weights on spread pixels."""
-    *window, transposed, extra, groups = options
-    if not transposed:
-        return NotImplemented
-    rank = x.ndim - 2
-    stride, padding, dilation, extra = (list(n) * (rank // len(n)) for n in (*window, extra))
-    edges: list[int] = []
-    for axis in range(rank):
-        gaps = [0, 0] * (rank - 1 - axis) + [0, stride[axis] - 1]
-        x = F.pad(x.unsqueeze(axis + 3), gaps).flatten(axis + 2, axis + 3)
-        reach = dilation[axis] * (weight.shape[axis + 2] - 1) - padding[axis]
-        edges = [reach, reach + extra[axis] - (stride[axis] - 1), *edges]
-    weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-    weight = weight.flip(list(range(2, rank + 2)))
-    ones, none = [1] * rank, [0] * rank
-    padded = F.pad(x, edges)
-    return aten.convolution(padded, weight, bias, ones, none, dilation, False, none, groups)
-
-
 @decomposes(aten.scaled_dot_product_attention.default)
 def _attention(
     q: Tensor,

@@ -31,7 +31,7 @@ from ....ir.rewrite import map_operations, operations
 from ....tile_ir.copies import is_inside
 from ....tile_ir.ops import as_tile_op
 from ....tile_ir.tensors import LINE_BYTES, all_of
-from ...tensor_runs import TensorRun, runs_of
+from ...tensor_runs import VECTOR_BYTES, TensorRun, runs_of
 from ...work_sources import Pinned
 from .elements import Team
 
@@ -96,13 +96,19 @@ def _known_runs(block: Sequence[tirx.Stmt]) -> Iterator[TensorRun]:
     for stmt in block:
         runs: Iterator[TensorRun] = iter(())
         if op := as_tile_op(stmt):
-            runs = (run for run in runs_of(op) if run.starts and not run.store)
+            runs = (run for run in runs_of(op) if _is_worth_asking(run))
         elif isinstance(stmt, tirx.For):
             runs = (_at(x, stmt.loop_var, constant(0)) for x in _known_runs(statements(stmt.body)))
         for run in runs:
             is_known = not _reads(run.element.indices) and bound.isdisjoint(variables(run.element))
             if is_known and not _may_divide_by_zero(run.element):
                 yield run
+
+
+def _is_worth_asking(run: TensorRun) -> bool:
+    """To ask for each of many short rows takes as long as to load them."""
+    is_short = run.extents[run.along or 0] * run.element_bytes <= VECTOR_BYTES
+    return bool(run.starts) and not run.store and not (is_short and len(run.axes) > 1)
 
 
 def _may_divide_by_zero(element: ir.Expr) -> bool:

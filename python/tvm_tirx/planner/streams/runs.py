@@ -1,0 +1,196 @@
+"""Gives each thread a run of neighbouring outputs of a weighted window, which share their loads.
+
+    Y[q] = sum over s of X[q + s] * W[s]   ->   Y[q]     = X[q] * W[0]     + X[q + 1] * W[1]
+                                                Y[q + 1] = X[q + 1] * W[0] + X[q + 2] * W[1]
+
+The same serves the gradient of `W`, whose run is all of `s`, and whose sum takes `q` in blocks.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import product
+from math import gcd
+
+from tvm import tirx
+
+from ...problem.graph.operands import factors_of
+from ...problem.graph.stages import Scan, Stage, count_of, extent_of
+from ...problem.graph.streams import MOST_POSITIONS, Stream
+from ...problem.index import ONE, ZERO, Index, Loop
+from ...problem.padding import PaddedAxis, are_all_padding, bare_sum, padded_axes
+from ...problem.value import Element, Reduction, Sum, Value
+from ...transform.tensor_runs import VECTOR_BYTES
+from ..machines import machine_of
+from ..work import ceil_div
+from .cost import moved_bytes
+from .shape import step_along
+
+_LONGEST_RUN, _MOST_UNROLLED, _MOST_SUMS = 8, 14, 32  # of one thread
+_MOST_UNFOLDED = 64
+_VECTORS = 4, 2, 1
+_LOAD_INSTRUCTIONS, _START_INSTRUCTIONS = 5, 80
+_WAIT, _INSTRUCTION = 0.25, 0.002  # microseconds of one thread: for a step's loads, and for each
+_LOADS = 20e3  # that an SM's threads make in a microsecond
+_SM_THREADS = 640
+
+
+def in_runs(stream: Stream, arch: str) -> Iterator[tuple[float, Stream]]:
+    """The quickest such stream and its time, if the stream has one sum of that kind."""
+    yield from _unfolding(stream, arch)
+    if not (window := _Window.of(stream)):
+        return
+    (column,), extent = stream.columns, count_of([window.place])
+    is_wide = all(step_along(x, column) in (0, 1) for x in (*window.loads, *stream.targets))
+    is_wide &= all(
+        column not in x.position.loops or len(x.position.loops) == 1 for x in window.axes
+    )
+    vectors = {gcd(n, column.extent.constant or 1) for n in _VECTORS} if is_wide else {1}
+    lengths = [n for n in range(1, _LONGEST_RUN + 1) if n % window.axis.phases == 0 and n <= extent]
+    if not window.may_overhang:
+        lengths = [n for n in lengths if window.place.extent % n == 0]
+    ways = [way for way in product(lengths, sorted(vectors)) if way[0] * way[1] <= _MOST_SUMS]
+    if ways:
+        time, way = min((window.microseconds(*way, arch), way) for way in ways)
+        yield time, window.in_runs(*way)
+
+
+def _unfolding(stream: Stream, arch: str) -> Iterator[tuple[float, Stream]]:
+    """A thread copies a whole window, so that the digits of each of its columns are constants."""
+    if not stream.is_elementwise or any(isinstance(x, Reduction | Scan) for x in stream.nodes):
+        return
+    (column,), (target, *others), machine = stream.columns, stream.targets, machine_of(arch)
+    length, vector = column.extent.constant or 0, 8 * VECTOR_BYTES // target.bits
+    is_copy = not others and isinstance(target.tensor, Stage) and stream.outer
+    is_short = (
+        0 < length <= _MOST_UNFOLDED and (extent_of(stream.outer).constant or 0) <= MOST_POSITIONS
+    )
+    has_digits = any(column in x.loops and not x.affine() for y in stream.loads for x in y.indices)
+    if is_copy and is_short and has_digits and length % vector == 0:
+        within = Loop(column.name, Index.of(vector))
+        places = ({column: Index.of(within) + first} for first in range(0, length, vector))
+        outputs = tuple(
+            (x.substitute(at), y.substitute(at)) for at in places for x, y in stream.outputs
+        )
+        loads = count_of([*stream.outer, column]) / machine.sms / _LOADS
+        memory = moved_bytes([*stream.loads, target]) / machine.dram_bytes
+        time = machine.launch + machine.sharing(loads, 2 * _WAIT, memory)
+        yield time, replace(stream, columns=(within,), outputs=outputs, is_in_runs=True)
+
+
+@dataclass(frozen=True, eq=False)
+class _Window:
+    """The `total` reads the `image` along an `axis` at `place` and `tap`, which it sums over."""
+
+    stream: Stream
+    total: Sum
+    image: Element
+    weights: Element
+    axes: list[PaddedAxis]
+    axis: PaddedAxis
+    place: Loop
+    tap: Loop
+
+    @classmethod
+    def of(cls, stream: Stream) -> "_Window | None":
+        totals = [x for x in stream.nodes if isinstance(x, Reduction | Scan)]
+        if len(totals) != 1 or type(total := totals[0]) is not Sum or not stream.is_elementwise:
+            return None
+        if (extent_of([*stream.outer, *stream.columns]).constant or 0) > MOST_POSITIONS:
+            return None
+        bare, _, guards = bare_sum(total)
+        pair = [x for x in factors_of(bare.term) if isinstance(x, Element)]
+        if len(pair) != 2 or len(factors_of(bare.term)) != 2 or bare.term.dtype != total.dtype:
+            return None
+        for image, weights in pair, pair[::-1]:
+            axes = padded_axes(image, guards)
+            if not (are_all_padding(axes, guards) and all(x.position.affine() for x in axes)):
+                continue
+            for axis in reversed(axes):
+                places = axis.position.loops & set(stream.outer) - weights.loops
+                taps = axis.position.loops & set(total.over)
+                if len(places) == 1 and taps and all(x.extent.constant for x in taps):
+                    tap = max(taps, key=total.over.index)
+                    return cls(stream, total, image, weights, axes, axis, next(iter(places)), tap)
+        return None
+
+    @property
+    def loads(self) -> list[Element]:
+        return [self.image, self.weights]
+
+    @property
+    def may_overhang(self) -> bool:
+        """Whether the end of a run that passes the last place lies outside every output."""
+        whole = Index.of(self.place), self.place.extent
+        return all(
+            whole in zip(x.indices, x.tensor.shape, strict=True) for x in self.stream.targets
+        )
+
+    @property
+    def unrolled(self) -> int:
+        """The taps of one step."""
+        taps = count_of([self.tap])
+        return max(n for n in range(1, _MOST_UNROLLED + 1) if taps % n == 0)
+
+    def microseconds(self, length: int, vector: int, arch: str) -> float:
+        machine, stream, taps = machine_of(arch), self.stream, self.unrolled
+        runs = count_of([*stream.outer, *stream.columns]) // count_of([self.place]) // vector
+        threads = runs * ceil_div(count_of([self.place]), length)
+        form, phases = self.axis.position.affine(), self.axis.phases
+        assert form
+        by_place, by_tap = (form[1][x].constant or 1 for x in (self.place, self.tap))
+        reached = {i * by_place + j * by_tap for i, j in product(range(length), range(taps))}
+        loads, steps = len(reached) / phases + taps, count_of(self.total.over) // taps
+        step = vector * (length * taps / phases + loads) + loads * _LOAD_INSTRUCTIONS
+        instructions = steps * step + length * (vector + _LOAD_INSTRUCTIONS) + _START_INSTRUCTIONS
+        life = (steps + 1) * _WAIT + instructions * _INSTRUCTION
+        each = threads / machine.sms
+        busy = machine.together(each * instructions / machine.fmas, each * steps * loads / _LOADS)
+        memory = moved_bytes([*stream.loads, *stream.targets]) / machine.dram_bytes
+        return machine.launch + machine.sharing(busy, life * max(each / _SM_THREADS, 1), memory)
+
+    def in_runs(self, length: int, vector: int) -> Stream:
+        stream, taps, (column,) = self.stream, self.unrolled, self.stream.columns
+        run = Loop(self.place.name, (self.place.extent + length - 1) // length)
+        block, within = Loop("block", column.extent // vector), Loop(column.name, Index.of(vector))
+        step = Loop(self.tap.name, self.tap.extent // taps)
+        over = tuple(step if x is self.tap else x for x in self.total.over)
+        over = tuple(x for x in over if x.extent != 1) or (step,)
+        across = {column: _digit(block) * vector + _digit(within)}
+        outputs = []
+        for number in range(length):
+            at = across | {self.place: _digit(run) * length + number}
+            places = (at | {self.tap: _digit(step) * taps + n} for n in range(taps))
+            terms = list(filter(None, map(self._term, places)))
+            total: Value = Value.constant(0, self.total.dtype)
+            if terms:
+                total = Sum(total.dtype, over, reduce(lambda x, y: x.apply(tirx.Add, y), terms))
+            for target, value in stream.outputs:
+                outputs.append(
+                    (target.substitute(at), value.replaced({self.total: total}).substitute(at))
+                )
+        outer = [*(run if x is self.place else x for x in stream.outer), block]
+        return replace(
+            stream,
+            outer=tuple(x for x in outer if x.extent != 1) or (block,),
+            columns=(within,) * (vector > 1),
+            outputs=tuple(outputs),
+            is_in_runs=True,
+        )
+
+    def _term(self, at: dict[Loop, Index]) -> Value | None:
+        """A load gives zero beyond its tensor, so that is where it goes for what it must skip."""
+        image, indices = self.image.substitute(at), []
+        for axis, index, size in zip(self.axes, image.indices, image.tensor.shape, strict=True):
+            rest = axis.position.substitute(at) % axis.phases
+            if rest.constant:
+                return None
+            least = axis.position.substitute(at).bound(upper=False)
+            assert least is not None  # since the position is affine
+            indices.append(index + rest * (size - least // axis.phases))
+        pair = Element(image.dtype, image.tensor, tuple(indices), None), self.weights.substitute(at)
+        return pair[0].cast(self.total.dtype).apply(tirx.Mul, pair[1].cast(self.total.dtype))
+
+
+def _digit(loop: Loop) -> Index:
+    return ZERO if loop.extent == ONE else Index.of(loop)
