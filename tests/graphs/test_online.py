@@ -1,5 +1,7 @@
 """A sum of exponentials that runs beside its maximum keeps the source's results."""
 
+import re
+
 import numpy as np
 import pytest
 from dense import (
@@ -18,7 +20,12 @@ from dense import (
     program,
     reduced,
 )
+from machines import on_each_machine
 from tvm import te, tirx
+
+import tvm_tirx
+from tvm_tirx.planner import cuts, tile_programs
+from tvm_tirx.planner.streams import divide, tiles
 
 LONG = 20011
 
@@ -156,6 +163,23 @@ def test_the_log_sum_exp_of_a_product(machine, columns):
     x, w, bias = drawn(func, 3, M=70)
     x[0, 0], x[1, 0], x[2], bias[:64] = NAN, INF, x[2] * 2.0**60, -INF
     assert check(machine, func, [x, w, bias], 1e-5, M=70)[0] == "rows with 1 dots"
+
+
+@on_each_machine
+def test_a_deep_product_takes_wide_tiles_that_a_cluster_shares(machine, monkeypatch):
+    def define(x, w):
+        top, total, _ = statistics(linear(x, w))
+        return te.compute(top.shape, lambda i: top[i] + te.log(total[i]))
+
+    large = tvm_tirx.explain(program(define, (12000, 792), (25000, 792), dtype=BF16), "sm_90a")
+    assert re.search(r"tile_n=256, .* cluster_n=2", str(large))
+    monkeypatch.setattr(cuts._Cutter, "best_groups", lambda self: [frozenset(self.nodes)])
+    monkeypatch.setattr(tiles, "_suits_wide_tiles", lambda *_: True)
+    monkeypatch.setattr(tile_programs._LegalForm, "_clusters", lambda *_: [{"cluster_n": 2}])
+    monkeypatch.setattr(divide, "_MOST_PARTS", 2)  # They take three steps and two.
+    func = program(define, (300, 264), (1032, 264), dtype=BF16)
+    assert "grid [2, 3], clusters of 2" in str(tvm_tirx.explain(func, machine.arch))
+    check(machine, func, 2, 1e-5)
 
 
 @for_graphs

@@ -21,6 +21,7 @@ from ..tile_ir.ops import Dot, Elementwise, Load, Reduce, Store, TileOp, shape, 
 from ..tile_ir.program import Program, mapped_tensors
 from ..tile_ir.registers import CONSUMER_ROWS, live_registers, sum_registers
 from ..tile_ir.scalars import dependents, runs_in_step
+from ..tile_ir.tensors import LINE_BYTES, row_alignment
 from ..tile_ir.turns import turns_of
 from ..transform.legalise import legalise, paired_depths
 from .resources import slot_bytes
@@ -197,8 +198,9 @@ class _LegalForm:
 
     def _load(self, op: Load | Elementwise, times: float) -> Transfer:
         bits, by_threads = op.tile.dtype.bits, isinstance(op, Elementwise)
+        alignment = LINE_BYTES if isinstance(op, Elementwise) else row_alignment(op.tensor)
         return Transfer(
-            *shape(op.tile), bits, self._axes_of(op), times=times, by_threads=by_threads
+            *shape(op.tile), bits, self._axes_of(op), alignment, times, by_threads=by_threads
         )
 
     def _read_bytes(self, dot: Dot, plan: Plan) -> float:

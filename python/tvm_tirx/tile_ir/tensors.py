@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from math import lcm
+from math import gcd, lcm
 
 import tvm_ffi
 from tvm import ir, sym, tirx
@@ -24,6 +24,12 @@ def strides(tensor: tirx.Buffer) -> list[ir.Expr]:
     for extent in reversed(tensor.shape[1:]):
         steps.insert(0, steps[0] * constant(extent, "int64"))
     return steps[: len(tensor.shape)]
+
+
+def row_alignment(tensor: tirx.Buffer) -> int:
+    """That of its rows' starts in bytes, up to a line of L2. A symbolic pitch counts as aligned."""
+    pitches = (x.value for x in strides(tensor)[-2:-1] if isinstance(x, tirx.IntImm))
+    return gcd(LINE_BYTES, *(pitch * tensor.dtype.bits // 8 for pitch in pitches))
 
 
 def element_offset(tensor: tirx.Buffer, indices: Sequence[ir.Expr | int]) -> ir.Expr:

@@ -1,7 +1,7 @@
 """Describe a problem as a `ProductShape`, or say why the tensor cores or TMA cannot take it."""
 
 from dataclasses import replace
-from math import gcd, prod
+from math import prod
 
 from tvm import ir, sym, tirx
 
@@ -209,9 +209,8 @@ def _copies_side_inputs(problem: Problem, scheme: MmaScheme, arch: str) -> bool:
 
 
 def _matrix(tensor: tirx.Buffer, transposed: bool) -> Matrix:
-    pitch, bits = tensors.strides(tensor)[-2], tensor.dtype.bits
-    pitch_bytes = pitch.value * bits // 8 if isinstance(pitch, tirx.IntImm) else 0
-    return Matrix(str(tensor.dtype), max(bits, 8), transposed, gcd(pitch_bytes, LINE_BYTES))
+    bits = max(tensor.dtype.bits, 8)
+    return Matrix(str(tensor.dtype), bits, transposed, tensors.row_alignment(tensor))
 
 
 def may_stage(output: tirx.Buffer) -> bool:
