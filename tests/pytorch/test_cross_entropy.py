@@ -90,7 +90,7 @@ def test_each_dtype_and_reduction(dtype, reduction, device):
 @on_each_device
 @each_reduction
 def test_sums_over_whole_chunks_and_a_short_one(reduction, device):
-    assert chunk_tokens(4200, 37, 24) == 2048
+    assert chunk_tokens(4200, 37, 24) == 2560
     check(*inputs(device, tokens=4200), reduction=reduction)
 
 
@@ -310,7 +310,7 @@ def test_a_bad_argument_is_refused(change, message):
 
 
 def test_a_chunk_is_a_small_part_of_a_long_batch():
-    assert chunk_tokens(32768, 50257, 768) == 6144
+    assert chunk_tokens(32768, 50257, 768) == 6656
     assert chunk_tokens(16384, 128256, 2048) == 2048
     assert chunk_tokens(16384, 128256, 4096) == 4096
     assert chunk_tokens(1 << 20, 32000, 768) == 8192

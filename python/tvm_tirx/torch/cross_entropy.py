@@ -22,7 +22,7 @@ from .loss_programs import Chunk, Criterion
 
 _REDUCTIONS = "mean", "sum", "none"
 # Chunks are multiples of the step, which fill whole tiles and have kernels built for their size.
-_STEP_TOKENS, _MOST_TOKENS = 1024, 8192
+_STEP_TOKENS, _MOST_TOKENS = 512, 8192
 # For each weight, a chunk moves 8 bytes of float32 sums, and a token takes 3 multiply-adds. Hopper
 # does about 100 of those in the time of a byte, so here the sums take an eighth of the products'.
 _LEAST_TOKENS = 2048
@@ -81,7 +81,7 @@ def chunk_tokens(tokens: int, classes: int, features: int) -> int:
     of_x = tokens * features // classes
     spare = (tokens + features + of_x) // _MEMORY_SHARE - 2 * features - of_x
     most = max(_least_tokens(features), min(spare, _MOST_TOKENS) // _STEP_TOKENS * _STEP_TOKENS)
-    chunks = max(-(-tokens // most), 1)
+    chunks = max((tokens + most // 2 - 1) // most, 1)  # A short one would cost as much in sums.
     return max(-(-tokens // (chunks * _STEP_TOKENS)), 1) * _STEP_TOKENS
 
 
@@ -144,7 +144,7 @@ def _new_outputs(*arguments: Any) -> tuple[Tensor, ...]:
     given, needs = _Arguments(*arguments[:-2]), arguments[-1]
     losses, (x, weight, *_), wide = _new_losses(given), given, given.wide_dtype
     narrow = x.dtype if x.dtype == torch.bfloat16 else wide
-    is_one_chunk = losses.numel() <= _least_tokens(x.shape[-1])
+    is_one_chunk = losses.numel() <= _least_tokens(x.shape[-1]) * 3 // 2
     shapes = x.shape, weight.shape, weight.shape[:1]
     forms = zip(shapes, (narrow, narrow if is_one_chunk else wide, wide), needs, strict=True)
     return losses, *(x.new_empty(shape if need else 0, dtype=t) for shape, t, need in forms)
