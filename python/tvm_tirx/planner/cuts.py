@@ -63,6 +63,10 @@ class Way(NamedTuple):
     microseconds: float
     kernels: list[Problem] | list[Stream]
 
+    @property
+    def is_in_runs(self) -> bool:
+        return any(isinstance(x, Stream) and x.is_in_runs for x in self.kernels)
+
 
 def rewritten(graph: Graph, arch: str) -> Graph:
     """The graph with every rewrite that it can be cut after."""
@@ -72,14 +76,18 @@ def rewritten(graph: Graph, arch: str) -> Graph:
 
     def microseconds(graph: Graph, stage: Stage) -> float:
         outputs: list[Output] = [(stage.element, stage.element)]
-        if sides_of(stage.value):
+        if sides_of(stage.value) and not _is_depthwise(stage):
             return (_product(graph, {stage}, outputs, arch) or Way(inf, [])).microseconds
         streams = _streams(graph, {stage}, outputs)
-        return min((kernels_of(x, arch, graph.table)[0] for x in streams), default=inf)
+        ways = [Way(*kernels_of(x, arch, graph.table)) for x in streams if not x.dots]
+        return _quickest([Way(inf, []), *ways]).microseconds
 
     graph = with_convolutions(online(graph), microseconds)
-    depthwise = {x for x in graph.stages if Layer.of(x) and not sides_of(x.value)}
-    return with_operands(graph, is_product, depthwise)
+    return with_operands(graph, is_product, set(filter(_is_depthwise, graph.stages)))
+
+
+def _is_depthwise(stage: Stage) -> bool:
+    return bool((layer := Layer.of(stage)) and layer.is_depthwise)
 
 
 def cut(graph: Graph, arch: str, has_chains: bool, is_one: bool) -> list[Problem | Stream]:
@@ -179,7 +187,14 @@ class _Cutter:
             if len(stream.dots) in counts:
                 with suppress(Unsupported):
                     ways.append(Way(*kernels_of(stream, self.arch, table)))
-        return min(ways, key=lambda way: way.microseconds)
+        alone = (self.way(frozenset([x])) for x in members if len(group) > 1 and _is_depthwise(x))
+        return _quickest(ways, needs_runs=any(way.is_in_runs for way in alone))
+
+
+def _quickest(ways: list[Way], needs_runs: bool = False) -> Way:
+    """The first is no stream. Where threads can take runs, no other stream does as well."""
+    runs = [way for way in ways if way.is_in_runs]
+    return min([ways[0], *runs] if runs or needs_runs else ways, key=lambda way: way.microseconds)
 
 
 def _union(groups: Iterable[Group]) -> Group:

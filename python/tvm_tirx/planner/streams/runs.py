@@ -30,7 +30,7 @@ _LONGEST_RUN, _MOST_UNROLLED, _MOST_SUMS = 8, 14, 32  # of one thread
 _MOST_UNFOLDED = 64
 _VECTORS = 4, 2, 1
 _LOAD_INSTRUCTIONS, _START_INSTRUCTIONS = 5, 80
-_WAIT, _INSTRUCTION = 0.25, 0.002  # microseconds of one thread: for a step's loads, and for each
+_WAIT, _INSTRUCTION = 0.5, 0.002  # microseconds of one thread: for a step's loads, and for each
 _LOADS = 20e3  # that an SM's threads make in a microsecond
 _SM_THREADS = 640
 

@@ -8,7 +8,7 @@ A spelling may add these stages, each of which the cut may then store:
     part       the gradient of the weights, for one image or a few of its rows
 """
 
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
@@ -17,6 +17,7 @@ from math import inf
 from tvm import tirx
 
 from ...backend.cuda.hardware import TMA
+from ...ir.powers import next_power_of_2
 from ..guards import below_zero, excesses_beyond
 from ..index import ZERO, Index, Loop
 from ..problem import HAS_IMAGES
@@ -30,7 +31,7 @@ from .stages import Graph, Stage, Stages, count_of, digits_of, extent_of, stages
 type Weigh = Callable[[Stage], float]  # the microseconds of its own kernel
 
 _FEW_CHANNELS = 32  # leave most of a step of K empty
-_PART_TERMS = 256  # that one thread sums
+_PART_TERMS = 32, 64, 128, 256  # that one thread sums
 
 
 def with_convolutions(graph: Graph, weigh: Callable[[Graph, Stage], float]) -> Graph:
@@ -50,10 +51,8 @@ def with_convolutions(graph: Graph, weigh: Callable[[Graph, Stage], float]) -> G
 def _quickest(stage: Stage, layer: Layer, table: Stages, weigh: Weigh) -> Value | None:
     """A value that equals the stage's, or None if no kernel of ours takes any."""
     speller = _Speller(layer, table, stage.buffer.name)
-    if layer.is_depthwise:
-        return speller.for_threads().substitute(layer.places)
     known, best, least = set(stages_behind([stage.value])), None, inf
-    for ways in speller.for_tensor_cores():
+    for ways in speller.for_threads() if layer.is_depthwise else speller.for_tensor_cores():
         for way in ways:  # Each stores more than the one before.
             time = 0.0
             for new in (x for x in stages_behind([way]) if x not in known):
@@ -71,7 +70,7 @@ class _Speller:
     table: Stages
     name: str
 
-    def for_tensor_cores(self) -> Iterator[Iterator[Value]]:
+    def for_tensor_cores(self) -> Iterator[Iterable[Value]]:
         layer, windows = self.layer, self.layer.windows
         is_spread = any(layer.padded[number].phases > 1 for number in windows)
         has_few = count_of(layer.channels) < _FEW_CHANNELS and not is_spread
@@ -79,11 +78,11 @@ class _Speller:
         splits = [False, True][: 1 + (layer.is_gradient and len(layer.rows) > 1)]
         for in_parts in splits:
             if not windows:
-                yield iter([self._summed(layer.total, layer.columns, in_parts)])
+                yield [self._summed(layer.total, layer.columns, in_parts)]
             for folded in folds:
                 yield self._with_kept(windows[: len(windows) - folded], in_parts)
 
-    def for_threads(self) -> Value:
+    def for_threads(self) -> Iterator[Iterable[Value]]:
         """Neighbouring threads take neighbouring channels, of the weights or of both operands."""
         layer, channel = self.layer, self.layer.groups[-1]
         order = [*(x for x in layer.in_order(layer.other.loops) if x is not channel), channel]
@@ -91,13 +90,16 @@ class _Speller:
         if (layer.is_gradient or layer.axes[-1] is channel) and _step(other, channel) != 1:
             other = self.table.read("operand", other, order)
         if not layer.is_gradient:
-            return self.table.read(
-                self.name, layer.total.replaced({layer.other: other}), layer.axes
-            )
+            total = layer.total.replaced({layer.other: other})
+            yield [self.table.read(self.name, total, layer.axes)]
+            return
         image = _guarded(layer.image, layer.guards)
         if _step(layer.image, channel) != 1:
             image = self._image(layer.image, layer.windows, [], layer.groups)
-        term, (outer, inner) = self._term(image, other), _parts(layer.rows)
+        yield from ([self._in_parts(self._term(image, other), terms)] for terms in _PART_TERMS)
+
+    def _in_parts(self, term: Value, most_terms: int) -> Value:
+        layer, (outer, inner) = self.layer, _parts(self.layer.rows, most_terms)
         part = Sum(layer.total.dtype, tuple(inner.values()), term.substitute(outer))
         whole = sorted(part.loops - set(layer.axes), key=lambda x: x.rank)
         order = [*whole, *layer.columns, *layer.filters, *layer.groups]
@@ -111,6 +113,8 @@ class _Speller:
         taps = [x for x in layer.columns if x in layer.loops_of(kept)]
         merged = _like(layer, [x for x in layer.columns if x not in taps])
         count, unit = extent_of(merged), max(8 * TMA.alignment_bytes // layer.image.bits, 1)
+        if taps and (size := count.constant or 0) % unit and size < _FEW_CHANNELS:
+            unit = max(unit, next_power_of_2(size))  # TMA is slow to fill each row with zeros.
         channel = Loop("channel", count + -(count.constant or 0) % unit)
         number, within = _number(merged), {Index.of(channel) - count}
         digits = dict(zip(merged, digits_of(channel, merged), strict=False))
@@ -216,16 +220,16 @@ def _number(loops: Sequence[Loop]) -> Index:
     return number
 
 
-def _parts(loops: Sequence[Loop]) -> tuple[dict[Loop, Index], dict[Loop, Loop]]:
+def _parts(loops: Sequence[Loop], most: int) -> tuple[dict[Loop, Index], dict[Loop, Loop]]:
     """Values for the loops that split off a part's, and those by the loop that each comes from."""
     values, inner, terms = dict[Loop, Index](), dict[Loop, Loop](), 1
     for loop in reversed(loops):
         extent = loop.extent.constant
         if extent is None:
             return values, inner or {loop: loop}
-        size = max(n for n in range(1, _PART_TERMS // terms + 1) if extent % n == 0)
+        size = max(n for n in range(1, most // terms + 1) if extent % n == 0)
         if size == extent or (size == 1 and not inner):
-            inner, terms = {loop: loop} | inner, min(terms * extent, _PART_TERMS)
+            inner, terms = {loop: loop} | inner, min(terms * extent, most)
             continue
         if size > 1:
             block, within = Loop("block", Index.of(extent // size)), Loop(loop.name, Index.of(size))

@@ -20,6 +20,7 @@ from .operands import factors_of
 from .stages import Stage, count_of, extent_of
 
 _LEAST_FILTERS = 8  # of a group with one channel, for the tensor cores
+_IMAGES_HINT = 4  # in favour of the side that has the first axis, which usually counts images
 _LEAST_RANK = 4  # of the operands of a convolution with one tap
 
 
@@ -101,7 +102,9 @@ class Layer:
         for places, taps in (own, summed), (summed, own):
             if extent_of(taps) == prod((steps[x] for x in places), start=ONE):
                 return places is summed
-        return count_of(summed) > count_of(own)
+        first = self.padded[0].position.loops if 0 not in self.windows else frozenset()
+        hints = (_IMAGES_HINT if first & set(x) else 1 for x in (self.total.over, self.own))
+        return count_of(summed) * next(hints) > count_of(own) * next(hints)
 
     @cached_property
     def rows(self) -> list[Loop]:
