@@ -130,6 +130,13 @@ def test_a_layer_on_blackwell(name):
     assert_lean(tvm_tirx.explain(func, SIMULATOR.arch))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_narrow_tiles_of_summed_windows_assemble(dtype):
+    func = Layer("w", "last", 72, 8, (96,), 3, dtype=dtype).program(1)
+    plan = {"tile_n": 8, "swap": False, "copy_b": "repack"}
+    assert_lean(tvm_tirx.explain(func.with_attr("tvm_tirx.plan", plan), "sm_90a"))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(24))
 def test_random_layers(seed):

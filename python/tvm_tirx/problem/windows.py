@@ -8,6 +8,7 @@ matrix's columns, and the gradient of its weights sums the rows.
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
+from ..backend.cuda.hardware import TMA
 from ..errors import Unsupported
 from .divisions import ceildiv, simplified
 from .index import ONE, ZERO, Division, Index, Interned, Loop
@@ -58,6 +59,11 @@ class _AxisIndex:
     stride: Index = ZERO
     phases: int = 1
     is_guarded: bool = False
+
+
+def channel_unit(bits: int) -> int:
+    """The fewest channels of one box. A float32 may be loaded as parts of 16 bits."""
+    return 8 * TMA.alignment_bytes // min(bits, 16)
 
 
 def with_windows(root: Value) -> Value:

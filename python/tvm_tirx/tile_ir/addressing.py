@@ -96,11 +96,16 @@ class TensorMap(Operation):
 def panel_bytes(copy: Copy) -> int:
     """The swizzle that the box asks for, or else the widest that divides the tile's rows.
 
-    Without a swizzle, the MMA takes panels of 16 bytes.
+    Without a swizzle, the MMA takes panels of 16 bytes. No panel spans two taps of a window.
     """
+    tap = int(copy.tensor.shape[-1]) * shared_bits(copy) // 8 if has_taps(copy) else 0
     if copy.box.swizzle_bytes >= 0:
-        return copy.box.swizzle_bytes or _VECTOR_BITS // 8
-    return gcd(_extents(copy)[1] * shared_bits(copy) // 8, hardware.SWIZZLE_BYTES[-1])
+        return gcd(copy.box.swizzle_bytes or _VECTOR_BITS // 8, tap)
+    return gcd(_extents(copy)[1] * shared_bits(copy) // 8, hardware.SWIZZLE_BYTES[-1], tap)
+
+
+def has_taps(copy: Copy) -> bool:
+    return isinstance(copy, Load) and bool(copy.taps)
 
 
 def row_parts(load: Load, parts: int) -> bool:

@@ -21,12 +21,10 @@ from math import gcd
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..backend.cuda.hardware import SWIZZLE_BYTES
 from ..backend.cuda.warps import has_tensor_memory
 from ..ir import Code, constant, divide, proves, serial
 from ..plan import Plan
 from ..problem import Contraction, Problem, Scale
-from ..tile_ir.addressing import panel_bytes
 from ..tile_ir.copies import is_matrix
 from ..tile_ir.mma import E4M3, MmaScheme
 from ..tile_ir.ops import Dot, ScaledDot, SumSplits, elementwise, new_tile, zeros
@@ -158,12 +156,6 @@ class _KLoop:
         tile = new_tile(f"{view.name}_tile", rows, columns, view.tensor.dtype)
         load = view.load(tile, self.tiling.starts, tap, window.first_k // packing)
         load, plan = self.tiling.hinted(load, side), self.tiling.plan
-        if load.taps:  # No box may span two taps.
-            widths = int(view.tensor.shape[-1]), columns // (plan.cta_group if side == "b" else 1)
-            span = gcd(gcd(*widths) * tile.dtype.bits // 8, panel_bytes(load))
-            load = replace(
-                load, box=replace(load.box, swizzle_bytes=span * (span in SWIZZLE_BYTES))
-            )
         if is_matrix(load):
             clipped = plan.clip and view.axes[-2] is window.rows
             load = replace(load, clipped=clipped, prefetch=vars(plan)[f"prefetch_{side}"])

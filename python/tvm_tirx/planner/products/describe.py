@@ -10,6 +10,7 @@ from ...errors import Unsupported
 from ...ir import collect, constant, proves, simplify, variables
 from ...plan import PLAN_ATTRIBUTE
 from ...problem import Contraction, Problem
+from ...problem.windows import channel_unit
 from ...tile_ir import tensors
 from ...tile_ir.addressing import tma_refusal
 from ...tile_ir.float32 import FEWEST_TERMS
@@ -172,10 +173,9 @@ def _check_windows(view: MatrixView, problem: Problem, arch: str) -> None:
     )
     furthest = tuple(map(constant, reach))
     load = replace(view.load(tile, starts, Tap(constant(0)), constant(0)), offsets=furthest)
-    channels = view.tensor.shape[-1]
-    in_boxes = isinstance(channels, tirx.IntImm) and channels.value * tile.dtype.bits % 128 == 0
-    if load.taps and not in_boxes:
-        raise Unsupported(f"the channels of {view.name} are not a static multiple of 16 bytes")
+    unit = channel_unit(tile.dtype.bits)
+    if load.taps and getattr(view.tensor.shape[-1], "value", 1) % unit:
+        raise Unsupported(f"the channels of {view.name} are not a static multiple of {unit}")
     # Any strides can be repacked, so they are not the question.
     if refusal := tma_refusal(replace(load, tensor=repacked(view.tensor)), arch, sym.Analyzer()):
         raise Unsupported(f"TMA cannot load the windows of {view.name}: {refusal}")

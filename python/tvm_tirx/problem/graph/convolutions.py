@@ -16,7 +16,6 @@ from math import inf
 
 from tvm import tirx
 
-from ...backend.cuda.hardware import TMA
 from ...ir.powers import next_power_of_2
 from ..guards import below_zero, excesses_beyond
 from ..index import ZERO, Index, Loop
@@ -24,6 +23,7 @@ from ..problem import HAS_IMAGES
 from ..space import strides_of
 from ..tensor import magnitude
 from ..value import Element, Sum, Value, conjunction
+from ..windows import channel_unit
 from .layers import Layer
 from .operands import fits
 from .stages import Graph, Stage, Stages, count_of, digits_of, extent_of, stages_behind
@@ -112,7 +112,7 @@ class _Speller:
         layer, read = self.layer, self.table.read
         taps = [x for x in layer.columns if x in layer.loops_of(kept)]
         merged = _like(layer, [x for x in layer.columns if x not in taps])
-        count, unit = extent_of(merged), max(8 * TMA.alignment_bytes // layer.image.bits, 1)
+        count, unit = extent_of(merged), channel_unit(layer.image.bits)
         if taps and (size := count.constant or 0) % unit and size < _FEW_CHANNELS:
             unit = max(unit, next_power_of_2(size))  # TMA is slow to fill each row with zeros.
         channel = Loop("channel", count + -(count.constant or 0) % unit)

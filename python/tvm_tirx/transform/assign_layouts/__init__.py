@@ -19,7 +19,7 @@ from tvm import tirx
 from ...backend.cuda import hardware
 from ...errors import DescriptorError
 from ...ir import map_blocks, seq, substitute
-from ...tile_ir.addressing import panel_bytes
+from ...tile_ir.addressing import has_taps, panel_bytes
 from ...tile_ir.mma import shared_bits
 from ...tile_ir.ops import Dot, Load, Store, is_tile, mistake, shape, tile_like
 from ..kernel import Kernel
@@ -94,7 +94,7 @@ def _for_dot(dot: Dot, copies: dict[tirx.Buffer, Load | Store]) -> dict[tirx.Buf
         (dot.b, dot.a, not dot.transpose_b),
     ):
         bits = shared_bits(str(tile.dtype), str(other.dtype), scaled=bool(dot.scale_dtype))
-        asked = tile in copies and copies[tile].box.swizzle_bytes >= 0
+        asked = tile in copies and (copies[tile].box.swizzle_bytes >= 0 or has_taps(copies[tile]))
         span = panel_bytes(copies[tile]) if asked else shape(tile)[1] * bits // 8
         try:
             atom = hardware.choose_atom(str(tile.dtype), span, mn_major)
