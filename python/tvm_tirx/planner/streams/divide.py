@@ -27,9 +27,8 @@ _MOST_PARTS = 2048
 
 def kernels_of(stream: Stream, arch: str, table: Stages | None) -> tuple[float, list[Stream]]:
     """The time of the quickest way to run the stream, and its kernels. With no table, just one."""
-    if runs := list(in_runs(stream, arch)):
-        time, stream = min(runs, key=lambda way: way[0])
-        return time, [stream]
+    if runs := in_runs(stream, arch):
+        return runs[0], [runs[1]]
     stream = reshaped(StreamShape(stream, arch))
     ways = [(estimate_stream_us(StreamShape(stream, arch)), [stream])]
     with suppress(Unsupported):

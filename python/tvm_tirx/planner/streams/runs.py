@@ -6,7 +6,6 @@
 The same serves the gradient of `W`, whose run is all of `s`, and whose sum takes `q` in blocks.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
@@ -26,7 +25,7 @@ from ..work import ceil_div
 from .cost import moved_bytes
 from .shape import step_along
 
-_LONGEST_RUN, _MOST_UNROLLED, _MOST_SUMS = 8, 14, 32  # of one thread
+_LONGEST_RUN, _MOST_UNROLLED, _SUM_BITS = 8, 14, 1024  # of one thread
 _MOST_UNFOLDED = 64
 _VECTORS = 4, 2, 1
 _LOAD_INSTRUCTIONS, _START_INSTRUCTIONS = 5, 80
@@ -35,47 +34,36 @@ _LOADS = 20e3  # that an SM's threads make in a microsecond
 _SM_THREADS = 640
 
 
-def in_runs(stream: Stream, arch: str) -> Iterator[tuple[float, Stream]]:
-    """The quickest such stream and its time, if the stream has one sum of that kind."""
-    yield from _unfolding(stream, arch)
-    if not (window := _Window.of(stream)):
-        return
-    (column,), extent = stream.columns, count_of([window.place])
-    is_wide = all(step_along(x, column) in (0, 1) for x in (*window.loads, *stream.targets))
-    is_wide &= all(
-        column not in x.position.loops or len(x.position.loops) == 1 for x in window.axes
-    )
-    vectors = {gcd(n, column.extent.constant or 1) for n in _VECTORS} if is_wide else {1}
-    lengths = [n for n in range(1, _LONGEST_RUN + 1) if n % window.axis.phases == 0 and n <= extent]
-    if not window.may_overhang:
-        lengths = [n for n in lengths if window.place.extent % n == 0]
-    ways = [way for way in product(lengths, sorted(vectors)) if way[0] * way[1] <= _MOST_SUMS]
-    if ways:
-        time, way = min((window.microseconds(*way, arch), way) for way in ways)
-        yield time, window.in_runs(*way)
+def in_runs(stream: Stream, arch: str) -> tuple[float, Stream] | None:
+    """The quickest such stream and its time, if the stream weighs a window or copies one."""
+    points = extent_of([*stream.outer, *stream.columns]).constant or 0
+    if not stream.is_elementwise or points > MOST_POSITIONS:
+        return None
+    totals = [x for x in stream.nodes if isinstance(x, Reduction | Scan)]
+    if not totals:
+        return _unfolding(stream, arch)
+    window = _Window.of(stream, totals[0]) if len(totals) == 1 else None
+    if not (window and (ways := window.ways())):
+        return None
+    time, way = min((window.microseconds(*way, arch), way) for way in ways)
+    return time, window.in_runs(*way)
 
 
-def _unfolding(stream: Stream, arch: str) -> Iterator[tuple[float, Stream]]:
+def _unfolding(stream: Stream, arch: str) -> tuple[float, Stream] | None:
     """A thread copies a whole window, so that the digits of each of its columns are constants."""
-    if not stream.is_elementwise or any(isinstance(x, Reduction | Scan) for x in stream.nodes):
-        return
     (column,), (target, *others), machine = stream.columns, stream.targets, machine_of(arch)
     length, vector = column.extent.constant or 0, 8 * VECTOR_BYTES // target.bits
     is_copy = not others and isinstance(target.tensor, Stage) and stream.outer
-    is_short = (
-        0 < length <= _MOST_UNFOLDED and (extent_of(stream.outer).constant or 0) <= MOST_POSITIONS
-    )
     has_digits = any(column in x.loops and not x.affine() for y in stream.loads for x in y.indices)
-    if is_copy and is_short and has_digits and length % vector == 0:
-        within = Loop(column.name, Index.of(vector))
-        places = ({column: Index.of(within) + first} for first in range(0, length, vector))
-        outputs = tuple(
-            (x.substitute(at), y.substitute(at)) for at in places for x, y in stream.outputs
-        )
-        loads = count_of([*stream.outer, column]) / machine.sms / _LOADS
-        memory = moved_bytes([*stream.loads, target]) / machine.dram_bytes
-        time = machine.launch + machine.sharing(loads, 2 * _WAIT, memory)
-        yield time, replace(stream, columns=(within,), outputs=outputs, is_in_runs=True)
+    if not (is_copy and has_digits and 0 < length <= _MOST_UNFOLDED and length % vector == 0):
+        return None
+    within, ((_, value),) = Loop(column.name, Index.of(vector)), stream.outputs
+    places = ({column: Index.of(within) + first} for first in range(0, length, vector))
+    outputs = tuple((target.substitute(at), value.substitute(at)) for at in places)
+    loads = count_of([*stream.outer, column]) / machine.sms / _LOADS
+    memory = moved_bytes([*stream.loads, target]) / machine.dram_bytes
+    time = machine.launch + machine.sharing(loads, 2 * _WAIT, memory)
+    return time, replace(stream, columns=(within,), outputs=outputs, is_in_runs=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,11 +80,8 @@ class _Window:
     tap: Loop
 
     @classmethod
-    def of(cls, stream: Stream) -> "_Window | None":
-        totals = [x for x in stream.nodes if isinstance(x, Reduction | Scan)]
-        if len(totals) != 1 or type(total := totals[0]) is not Sum or not stream.is_elementwise:
-            return None
-        if (extent_of([*stream.outer, *stream.columns]).constant or 0) > MOST_POSITIONS:
+    def of(cls, stream: Stream, total: Value) -> "_Window | None":
+        if not isinstance(total, Sum):
             return None
         bare, _, guards = bare_sum(total)
         pair = [x for x in factors_of(bare.term) if isinstance(x, Element)]
@@ -114,9 +99,18 @@ class _Window:
                     return cls(stream, total, image, weights, axes, axis, next(iter(places)), tap)
         return None
 
-    @property
-    def loads(self) -> list[Element]:
-        return [self.image, self.weights]
+    def ways(self) -> list[tuple[int, int]]:
+        """The lengths of a run, each with the elements of a vector."""
+        (column,), extent = self.stream.columns, count_of([self.place])
+        accesses = self.image, self.weights, *self.stream.targets
+        is_wide = all(step_along(x, column) in (0, 1) for x in accesses)
+        is_wide &= all(
+            x.position.loops == {column} for x in self.axes if column in x.position.loops
+        )
+        vectors = sorted({gcd(n, column.extent.constant or 1) if is_wide else 1 for n in _VECTORS})
+        lengths = range(self.axis.phases, min(_LONGEST_RUN, extent) + 1, self.axis.phases)
+        whole = (n for n in lengths if self.may_overhang or self.place.extent % n == 0)
+        return [(n, m) for n, m in product(whole, vectors) if n * m * self.total.bits <= _SUM_BITS]
 
     @property
     def may_overhang(self) -> bool:
