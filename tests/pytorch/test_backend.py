@@ -111,9 +111,9 @@ def test_attention_that_is_written_out_is_one_region():
 def test_convolutions_pass_on_their_channels_last():
     def block(x, first, second, mean):
         h = (F.conv2d(x, first, padding=1) - mean[:, None, None]).relu()
-        return (F.conv2d(F.avg_pool2d(h, 2), second) * 2).flatten(1)
+        return (F.conv_transpose2d(F.avg_pool2d(h, 2), second, stride=2) * 2).flatten(1)
 
-    inputs = tensors((2, 8, 6, 6), (16, 8, 3, 3), (8, 16, 1, 1), (16,))
+    inputs = tensors((2, 8, 6, 6), (16, 8, 3, 3), (16, 8, 3, 3), (16,))
     module, report = claimed(block, *inputs)
     assert steps_of(report) == ["convolution sub relu", "convolution mul"]
     (pool,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.avg_pool2d.default)

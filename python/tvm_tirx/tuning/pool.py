@@ -13,7 +13,6 @@ from tvm import tirx
 from tvm.support.popen_pool import PopenPoolExecutor
 
 from ..driver import NAME, pipeline
-from ..errors import ScheduleError
 from ..target import TargetLike, resolve_target
 
 type Kernel = Callable[..., None]
@@ -77,10 +76,10 @@ def build_library(func: tirx.PrimFunc, target: TargetLike, fallback: bool) -> tv
 
 
 def why_not_built(func: tirx.PrimFunc, target: str) -> str | None:
-    """Build the function into the disk cache, and return any reason that it has no plan."""
+    """Build the function into the disk cache, or else return why that failed."""
     try:
         build_library(func, resolve_target(target), fallback=False)
-    except ScheduleError as reason:
+    except Exception as reason:
         return str(reason)
     return None
 

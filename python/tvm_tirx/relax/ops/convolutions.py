@@ -1,4 +1,4 @@
-"""Transposed convolutions, which `layouts.py` has given their channels last."""
+"""Transposed convolutions, with their channels second, or last as `layouts.py` puts them."""
 
 from tvm import te
 
@@ -7,11 +7,19 @@ from .definition import Legaliser, OpCall, Shape, defined_by
 
 
 def _transposed(op: OpCall, x: te.Tensor, weight: te.Tensor) -> te.Tensor:
-    def form(shape: Shape) -> Form:
-        first, *spatial, channels = shape
-        return Form([first, channels, *spatial], has_channels_last=True)
+    attrs, axes = op.attrs, "DHW"[2 - x.ndim :]
 
-    attrs, forms = op.attrs, (form(op.shape), form(weight.shape), form(x.shape))
+    def form(shape: Shape, layout: str, outer: str, channels: str) -> Form:
+        order = outer + channels + axes
+        if layout not in (order, outer + axes + channels):
+            raise ValueError(f"a transposed convolution cannot take the layout {layout}")
+        return Form([shape[layout.index(axis)] for axis in order], layout != order)
+
+    forms = (
+        form(op.shape, attrs.out_layout, "N", "C"),
+        form(weight.shape, attrs.kernel_layout, "I", "O"),
+        form(x.shape, attrs.data_layout, "N", "C"),
+    )
     stride, padding, dilation = (
         [*map(int, x)] for x in (attrs.strides, attrs.padding, attrs.dilation)
     )

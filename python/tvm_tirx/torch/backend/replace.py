@@ -14,7 +14,6 @@ from ...compat.inductor import (
     stable_topological_sort,
     sympy_interp,
 )
-from ...errors import Unsupported
 from ..kernels import dtype_of, target_of
 from . import claims
 from .launches import REGION, as_text, build_all
@@ -39,7 +38,7 @@ def claim_regions(graph: Graph, report: Report) -> None:
     for key, region in examples.items():
         try:
             texts[key] = as_text(program_of(region, sizes))
-        except (Unsupported, NotImplementedError) as reason:
+        except Exception as reason:  # Whatever it is, Inductor can still compile the region.
             reasons[key] = str(reason)
     devices = {key: value_of(examples[key].outputs[0]).device for key in texts}
     failures = build_all([(texts[key], target_of(devices[key])) for key in texts])
