@@ -107,6 +107,8 @@ LAYERS = {
     "flipped": (Layer("x", "last", 32, 40, (5, 6), 3, dilation=2), "windows"),
     "phases": (Layer("x", "last", 32, 40, (7, 10), 3, 2), "phases"),
     "empty phases": (Layer("x", "last", 64, 128, (8, 5, 7), 1, 2), "phases"),
+    "phases, first": (Layer("x", "first", 32, 40, (7, 10), 3, 2), "stream stream phases"),
+    "few channels": (Layer("y", "first", 16, 64, (16, 24), 1), "product"),
     "depthwise phases": (Layer("x", "last", 16, 16, (12, 11), 5, 2, 16), "stream runs"),
     "weights": (Layer("w", "last", 96, 64, (5, 6), 3, 2), "windows"),
     "weights by image": (Layer("w", "first", 16, 16, (40, 48), 1), "product stream"),
@@ -128,6 +130,12 @@ def test_a_layer_on_blackwell(name):
     layer, _ = LAYERS[name]
     layer.check(SIMULATOR, func := layer.program(2 if name in ("phases", "weights") else None))
     assert_lean(tvm_tirx.explain(func, SIMULATOR.arch))
+
+
+@pytest.mark.parametrize("sizes", [(131, 512), (56, 56)])
+def test_a_long_depthwise_sum_is_shared_among_threads(sizes):
+    func = Layer("w", "last", 32, 32, sizes, 3, groups=32).program(4)
+    assert kernels(func).startswith("runs stream")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

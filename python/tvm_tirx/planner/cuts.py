@@ -34,7 +34,7 @@ from ..problem.graph.stages import (
 )
 from ..problem.graph.streams import Stream, as_streams
 from ..problem.problem import HAS_IMAGES, TYPICAL_SIZES
-from ..problem.value import Sum
+from ..problem.value import Element, Sum
 from ..tile.dtypes import FLOATS, INTEGERS
 from .machines import machine_of
 from .products import ProductSpace
@@ -53,6 +53,8 @@ _MMA_SHARE = 0.85  # of the tensor cores' rate, that a product reaches
 _TILE_US = 0.4  # the least time of a product's tile
 _MOST_SLOWDOWN = 2  # of one kernel that is asked for, beside the best cut
 _SLACK = 1.2  # by which the plan that is weighed may miss the best
+_GATHERING_STEPS = 80
+_MOST_THREAD_MACS = 1 << 23  # of a convolution that the tensor cores can take
 _PARTS = 6  # the dots of a float32 product
 _MOST_SUMS = 2  # of one product's kernel, before its tiles must be narrower
 
@@ -80,10 +82,20 @@ def rewritten(graph: Graph, arch: str) -> Graph:
             return (_product(graph, {stage}, outputs, arch) or Way(inf, [])).microseconds
         streams = _streams(graph, {stage}, outputs)
         ways = [Way(*kernels_of(x, arch, graph.table)) for x in streams if not x.dots]
-        return _quickest([Way(inf, []), *ways]).microseconds
+        way = _quickest([Way(inf, []), *ways])
+        return way.microseconds + (0 if way.is_in_runs else _gathering_us(stage, arch))
 
     graph = with_convolutions(online(graph), microseconds)
     return with_operands(graph, is_product, set(filter(_is_depthwise, graph.stages)))
+
+
+def _gathering_us(stage: Stage, arch: str) -> float:
+    """What it adds to a copy of windows that each element's place takes divisions."""
+    indices = (index for load in stage.value.find(Element) for index in load.indices)
+    if not (stage.is_map and any(stage.axes[-1] in x.loops and not x.affine() for x in indices)):
+        return 0
+    machine = machine_of(arch)
+    return count_of(stage.axes) * _GATHERING_STEPS / machine.fmas / machine.sms
 
 
 def _is_depthwise(stage: Stage) -> bool:
@@ -168,6 +180,13 @@ class _Cutter:
             yield from [sharing] * (len(sharing) > 2)
         yield from [tuple(groups)] * (len(groups) > 1)
 
+    def _must_be_product(self, stage: Stage) -> bool:
+        """Whether it is a convolution that the tensor cores take, and too large for threads."""
+        if HAS_IMAGES not in self.graph.func.attrs or not isinstance(stage.value, Sum):
+            return False
+        is_large = count_of(stage.value.term.loops) > _MOST_THREAD_MACS
+        return is_large and Problem in map(type, self.way(frozenset([stage])).kernels)
+
     def _best_way(self, group: Group) -> Way:
         members = {node for node in group if isinstance(node, Stage)}
         outputs = [
@@ -183,6 +202,8 @@ class _Cutter:
         counts = {0} if all(_suits_threads(x, group) for x in group) else set()
         if self.has_chains and not ways[0].kernels:
             counts |= {max((len(x.dots) for x in streams), default=0)} - {0}
+        if len(group) > 1 and any(map(self._must_be_product, members)):
+            counts = set()
         for stream in streams:
             if len(stream.dots) in counts:
                 with suppress(Unsupported):

@@ -10,6 +10,7 @@ from ...errors import Unsupported
 from ...ir import collect, constant, proves, simplify, variables
 from ...plan import PLAN_ATTRIBUTE
 from ...problem import Contraction, Problem
+from ...problem.problem import HAS_IMAGES
 from ...problem.windows import channel_unit
 from ...tile_ir import tensors
 from ...tile_ir.addressing import tma_refusal
@@ -79,6 +80,7 @@ def describe(problem: Problem, arch: str, sizes: Sizes) -> ProductShape:
         taps=taps,
         loops=len(by_depth(problem)),
         symbolic_side=symbolic[0] if len(symbolic) == 1 else "",
+        has_images=HAS_IMAGES in problem.func.attrs and PLAN_ATTRIBUTE not in problem.func.attrs,
         scattered_side=scattered,
         scatters_elements=not in_vectors,
         has_phases=bool(first.windows and first.windows.phases > 1),

@@ -124,4 +124,6 @@ def _depths(product: ProductShape, are_few: bool, fixed: Fields) -> list[int]:
         return depths
     if product.packs_a(fixed.get("read_a", "none")):  # Its tiles take registers.
         return [span, span // 2, span // 4]
+    if product.has_images and product.takes_copy_kinds and product.k <= span // 2:
+        return [min(x for x in shallow if x >= product.channels)]  # TMA is slow to fill in zeros.
     return depths + shallow if product.taps > 1 else depths

@@ -61,6 +61,7 @@ class ProductShape:
         scattered_side: The operand whose rows each have a place of their own in the outputs.
         scatters_elements: So has each element.
         has_phases: The batches are the phases of a transposed convolution, whose depths differ.
+        has_images: It is a convolution, though perhaps with one tap.
     """
 
     arch: str
@@ -89,6 +90,7 @@ class ProductShape:
     scattered_side: str = ""
     scatters_elements: bool = False
     has_phases: bool = False
+    has_images: bool = False
 
     def turned(self, swap: bool) -> Self:
         return self._swapped if swap else self

@@ -25,10 +25,13 @@ from .product import Matrix, ProductShape
 
 # Instructions for one value: quantised (most for an exact division), decoded, or scaled by column.
 _QUANTISING_STEPS, _DECODING_STEPS, _COLUMN_SCALING_STEPS = 16, 4, 12
+_SCATTERING_STEPS = 150  # to store an element whose neighbours are of other phases
 _STEP_REGISTERS = 16  # for each load of the epilogue; a call or a direct store takes twice that
 _SCALING_STEPS = 16_000  # of a step with block scales, which no other consumer hides
 _SCALE_REGISTERS, _SCALES_IN_FLIGHT = 8, 5
 _COPYING_FETCHES = 1.5  # The least that threads take to copy a tile, however small.
+# Values that threads copy from the short rows of images: in all SMs at once, and after that.
+_FEW_PIXELS, _PIXELS_A_FETCH = 1 << 19, 900
 _PIECE_REGISTERS = 4  # that stream-K keeps through the loop
 _SPLITTING_STEPS = 11  # for a float32, and twice that if its parts go to shared memory
 _COMPENSATING_STEPS = 5
@@ -64,6 +67,10 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
     loads = [load(matrix, "m", m, plan.copy_a) for matrix in a]
     loads += [load(matrix, "n", n, plan.copy_b) for matrix in b]
     by_tma = [copy in ("tma", REPACK) for copy in (plan.copy_a, plan.copy_b)]
+    scattering = _SCATTERING_STEPS * (product.scatters_elements and product.has_phases)
+    for x in loads if product.has_images else ():
+        values = product.batch * (product.m if x.axes == "m" else product.n) * product.k
+        fetches += (x.by_threads and values > _FEW_PIXELS) * x.rows * x.columns / _PIXELS_A_FETCH
     copier = product.copies_side_inputs or not all(by_tma)
     helpers = copier + (any(by_tma) or on_blackwell)
     work = Work(
@@ -84,7 +91,7 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         fetches=fetches + _COPYING_FETCHES * sum(load.by_threads for load in loads),
         before_dot=m * k * len(product.a) * _DECODING_STEPS if packed else 0,
         after_dot=m * n * results * scaling + in_step if promoted else 0,
-        epilogue=m * n * _QUANTISING_STEPS if product.block else 0,
+        epilogue=m * n * (_QUANTISING_STEPS if product.block else scattering),
         stage_bytes=a_bytes + b_bytes + scales,
         other_bytes=inbox,
         ring_columns=blocks * n * results * parts,

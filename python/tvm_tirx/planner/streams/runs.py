@@ -25,7 +25,7 @@ from ..work import ceil_div
 from .cost import moved_bytes
 from .shape import step_along
 
-_LONGEST_RUN, _MOST_UNROLLED, _SUM_BITS = 8, 14, 1024  # of one thread
+_LONGEST_RUN, _MOST_UNROLLED, _SUM_BITS = 8, 13, 1024  # of one thread
 _MOST_UNFOLDED = 64
 _VECTORS = 4, 2, 1
 _LOAD_INSTRUCTIONS, _START_INSTRUCTIONS = 5, 80
@@ -124,7 +124,8 @@ class _Window:
     def unrolled(self) -> int:
         """The taps of one step."""
         taps = count_of([self.tap])
-        return max(n for n in range(1, _MOST_UNROLLED + 1) if taps % n == 0)
+        divisors = (n for n in range(1, _LONGEST_RUN + 1) if taps % n == 0)
+        return taps if taps <= _MOST_UNROLLED else max(divisors)
 
     def microseconds(self, length: int, vector: int, arch: str) -> float:
         machine, stream, taps = machine_of(arch), self.stream, self.unrolled

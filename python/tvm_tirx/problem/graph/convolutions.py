@@ -6,6 +6,7 @@ A spelling may add these stages, each of which the cut may then store:
                or for patches, with the taps of its last axes among the channels
     operand    the weights, or the output's gradient, laid out to match
     part       the gradient of the weights, for one image or a few of its rows
+    result     what a transposed convolution gives, with its channels last
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
@@ -26,7 +27,17 @@ from ..value import Element, Sum, Value, conjunction
 from ..windows import channel_unit
 from .layers import Layer
 from .operands import fits
-from .stages import Graph, Stage, Stages, count_of, digits_of, extent_of, stages_behind
+from .stages import (
+    Graph,
+    Output,
+    Stage,
+    Stages,
+    count_of,
+    digits_of,
+    extent_of,
+    loads_in,
+    stages_behind,
+)
 
 type Weigh = Callable[[Stage], float]  # the microseconds of its own kernel
 
@@ -45,7 +56,18 @@ def with_convolutions(graph: Graph, weigh: Callable[[Graph, Stage], float]) -> G
         layer = Layer.of(stage)
         return _quickest(stage, layer, graph.table, microseconds) if layer else None
 
-    return marked.rewritten(rule)
+    return marked.rewritten(rule, partial(_with_result, graph.table))
+
+
+def _with_result(table: Stages, output: Output) -> Value:
+    """A stage for a transposed convolution's rounded result, which may be turned afterwards."""
+    target, value = output
+    match [x for x in loads_in(value) if x.loops == target.loops]:
+        case [Element(tensor=Stage() as stage) as load] if (x := Layer.of(stage)) and x.is_spread:
+            order = list(dict.fromkeys(loop for index in load.indices for loop in index.loops))
+            if _step(target, order[-1]) != 1:
+                return table.read("result", value, order)
+    return value
 
 
 def _quickest(stage: Stage, layer: Layer, table: Stages, weigh: Weigh) -> Value | None:
@@ -72,8 +94,7 @@ class _Speller:
 
     def for_tensor_cores(self) -> Iterator[Iterable[Value]]:
         layer, windows = self.layer, self.layer.windows
-        is_spread = any(layer.padded[number].phases > 1 for number in windows)
-        has_few = count_of(layer.channels) < _FEW_CHANNELS and not is_spread
+        has_few = count_of(layer.channels) < _FEW_CHANNELS and not layer.is_spread
         folds = [n for n in range(len(windows) + 1) if has_few or n in (0, len(windows))]
         splits = [False, True][: 1 + (layer.is_gradient and len(layer.rows) > 1)]
         for in_parts in splits:
@@ -179,8 +200,9 @@ class _Speller:
 
     def _summed(self, total: Sum, columns: Sequence[Loop], in_parts: bool) -> Value:
         layer = self.layer
-        if not layer.is_gradient:
-            return self.table.read(self.name, total, layer.axes)
+        if not layer.is_gradient:  # The pixels of one phase lie apart, but their filters need not.
+            last = [*layer.rows, *layer.groups, *layer.filters]
+            return self.table.read(self.name, total, last if layer.is_spread else layer.axes)
         outer, *inner = layer.rows
         order = [outer, *layer.groups, *layer.filters, *columns]
         if in_parts:

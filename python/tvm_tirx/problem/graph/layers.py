@@ -94,7 +94,7 @@ class Layer:
         """Pixels outnumber taps, unless they are patches, which step over all the taps."""
         if not self.windows:
             return len(self.total.over) > 1
-        if any(self.padded[number].phases > 1 for number in self.windows):
+        if self.is_spread:
             return False
         forms = [self.padded[number].position.affine() for number in self.windows]
         steps = {x: step for form in forms if form for x, step in form[1].items()}
@@ -121,7 +121,13 @@ class Layer:
     @property
     def is_depthwise(self) -> bool:
         """Whether too few sums share each value of the image for the tensor cores."""
-        return bool(self.groups and not self.channels) and count_of(self.filters) < _LEAST_FILTERS
+        axes = [x.position.loops for x in self.padded if x.position.loops]
+        has_own_axis = [any(x <= set(y) for x in axes) for y in (self.groups, self.channels)]
+        return has_own_axis == [True, False] and count_of(self.filters) < _LEAST_FILTERS
+
+    @property
+    def is_spread(self) -> bool:
+        return any(axis.phases > 1 for axis in self.padded)
 
     def loops_of(self, axes: Iterable[int]) -> frozenset[Loop]:
         return frozenset().union(*(self.padded[number].position.loops for number in axes))
