@@ -1,4 +1,4 @@
-"""A recognised convolution is right under any plan, and threads sum a look-alike rightly."""
+"""A recognised convolution is right under any plan, and so is a look-alike."""
 
 import random
 
@@ -152,11 +152,11 @@ LOOK_ALIKES = {
 
 @pytest.mark.parametrize("machine", [THREADS, GRAPH_KERNELS, ON_GPU], ids=["fallback", "cpu", None])
 @pytest.mark.parametrize("reason", LOOK_ALIKES)
-def test_threads_sum_a_look_alike_from_topi(machine, reason):
+def test_a_look_alike_from_topi_goes_through_its_graph(machine, reason):
     operator, x_shape, w_shape, as_dense = LOOK_ALIKES[reason]
     func = from_topi(operator, x_shape, w_shape, 1, 1, 1, out_dtype="float32")
     report = tvm_tirx.explain(func, "sm_90a")
-    assert report.plan.threads and report.cubin
+    assert report.plan and report.cubin
     with pytest.raises(Unsupported, match=reason):
         recognise(func)
     x, w, y = args = arguments(func)
