@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from binaries import assert_lean, sass_of
+from binaries import assert_lean, early_uses_of_sums, sass_of
 from machines import (
     ALL_CHECKERS,
     GPU,
@@ -143,6 +143,13 @@ def test_weights_are_computed_in_registers(codes, converts):
     assert_lean(report)
     assert re.search(r"HGMMA\S+ R\d+, R\d+, gdesc", sass := sass_of(report))
     assert ("I2F" in sass, "lop3" in report.cuda) == (converts, not converts)
+
+
+def test_no_sum_is_copied_while_its_last_dot_runs():
+    """ptxas does that after this loop, if a dot with A in registers is left running."""
+    func = quantised_weights(300, 264, 448, group=48)
+    plan = {"stream_k": 1, "tile_m": 128, "tile_n": 8, "tile_k": 64, "ping_pong": False}
+    assert not early_uses_of_sums(tvm_tirx.explain(func.with_attr("tvm_tirx.plan", plan), "sm_90a"))
 
 
 def test_a_weight_is_never_rounded_unasked():

@@ -122,6 +122,8 @@ def _step(
     pause = machine.pause * work.waits + work.after_dot / machine.fmas
     mma = work.macs * (work.used if plan.split_k == 1 else 1) / machine.macs
     mma += pause / plan.cooperating_consumers**2
+    if work.decoding:
+        mma += work.decoding / machine.fmas + machine.handover * (plan.cooperating_consumers == 1)
     # One computes its A and then waits for its dot, while the others compute theirs.
     decoding = work.before_dot / machine.fmas
     decoding += bool(decoding) * (mma + machine.handover) / plan.cooperating_consumers
@@ -130,7 +132,8 @@ def _step(
     )
     loading *= 1 if 2 * ctas > machine.sms else machine.uncrowded
     loading += traffic.zero_bytes * ctas / machine.zero_bytes
-    in_flight = max(plan.stages - 1, 0.5)  # The consumers hold one stage.
+    # The consumers hold one stage, or two if they decode by turns.
+    in_flight = max(plan.stages - 1 - bool(work.decoding), 0.5)
     crowd = ceil_div(ctas, machine.sms)  # The CTAs of an SM share its units, but wait together.
     neighbour = max(work.macs / machine.macs, work.after_dot / machine.fmas)
     return machine.together(

@@ -69,6 +69,7 @@ class Work:
         fetches: How many times in a step they wait for a value that they asked for a dot before.
         before_dot, after_dot, epilogue: The consumers' instructions, counted for all values: in
             a step before and after its dots, and once at the end.
+        decoding: Those that decode a step's weights on Hopper. Their time adds to the dots'.
         stage_bytes, other_bytes: Shared memory for each stage, and for all else but stores.
         ring_columns, other_columns: Tensor memory for each accumulator, and for all else.
         registers, wanted_registers: What a consumer's thread must have of its `budget`, and
@@ -96,6 +97,7 @@ class Work:
     before_dot: float = 0
     after_dot: float = 0
     epilogue: float = 0
+    decoding: float = 0
     stage_bytes: int = 0
     other_bytes: int = 0
     ring_columns: int = 0

@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Set
 
 from ..errors import Unsupported
+from .codes import codes_in
 from .memory import Write
 from .product import factorise
 from .space import Space, affine
@@ -73,14 +74,16 @@ def check_operands(space: Space) -> None:
     factors = [x for p in products for x in (*p.operands, *p.block_scales, p.decoded) if x]
     starts = space.accesses()[len(space.outputs) :]
     for load in (*starts, *(node for factor in factors for node in factor.nodes())):
-        if isinstance(load, Element) and load.tensor.buffer in written:
+        if isinstance(load, Element | Gather) and load.tensor.buffer in written:
             raise Unsupported(f"{load.tensor} is both an output and an operand of a contraction")
 
 
 def _check_kinds(value: Value) -> None:
+    if gathers := value.find(Gather) and [
+        x for x in value.nodes(_undecoded) if isinstance(x, Gather)
+    ]:
+        raise Unsupported(f"an index of {gathers[0].tensor} depends on data")
     for node in value.nodes():
-        if isinstance(node, Gather):
-            raise Unsupported(f"an index of {node.tensor} depends on data")
         if isinstance(node, Sum) and node.dtype not in SUM_DTYPES.values():
             raise Unsupported(f"a sum is carried in {node.dtype}, not float32 or int32")
         if isinstance(node, Minimum | Maximum) and (
@@ -89,9 +92,20 @@ def _check_kinds(value: Value) -> None:
             raise Unsupported("it reduces, but not by a plain sum or a maximum of floats")
 
 
+def _undecoded(node: Value) -> tuple[Value, ...]:
+    """Its children, less a weight that a prologue computes, which may look its parts up."""
+    if not (isinstance(node, Sum) and codes_in(node)):
+        return node.children
+    product = factorise(node)
+    return *product.scales, *product.block_scales
+
+
 def _check_loads(value: Value, guarded: Set[SymbolicTensor]) -> None:
     loads = (x for x in value.nodes(_always_evaluated) if isinstance(x, Element))
     unconditional = {load for load in loads if load.tensor not in guarded}
+    for gather in value.find(Gather):
+        if not gather.tensor.is_parameter:
+            raise Unsupported(f"an index of {gather.tensor} depends on data")
     for node in value.find(Element):
         for load in (node, *map(byte_of, node.bit_pairs)):
             if not load.tensor.is_parameter:

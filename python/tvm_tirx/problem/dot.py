@@ -1,32 +1,20 @@
 """Matches a sum to a product of two strided operands along a single loop."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tvm import tirx
 
 from ..errors import Unsupported
-from .divisions import ceildiv, simplified
+from .codes import Codes, codes_along, packed_rows
+from .divisions import ceildiv
 from .index import Index, Loop
-from .product import Product, factorise, packing_of
+from .product import Product, factorise
 from .space import affine, contiguous_pair, fusion
 from .sparsity import Positions, undo_gather
 from .tensor import overlaps
 from .value import Element, Sum, Value
 from .windows import TapMatrix, WindowMatrix
-
-
-@dataclass(frozen=True, eq=False)
-class Codes:
-    """The stored integers of a quantised operand.
-
-    `value` computes the operand from `load`. Each integer holds `packing` steps of K, and `stored`
-    is the same load along the loop `elements`, which visits each integer once.
-    """
-
-    value: Value
-    load: Element
-    packing: int
-    stored: Element
-    elements: Loop
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +34,11 @@ def dot_of(total: Sum) -> DotProduct:
     (a, b), (k,) = product.operands, product.over
     if product.block_scales and _has_windows(product):
         raise Unsupported("a convolution has scales that vary along the sum")
-    if product.decoded:
-        codes = _codes(product.decoded, b, k)
+    if product.decoded and product.codes:
+        codes = codes_along(k, product.decoded, product.codes, b)
+        _check_no_windows([codes.stored], packed_rows(product.codes, a, (k,)))
+        if (scaled := _with_exact_scale(codes.value, product.block_scales, a.dtype)) is not None:
+            codes, product = replace(codes, value=scaled), replace(product, block_scales=())
         if _has_windows(product):
             raise Unsupported("a convolution has weights that are computed from integers")
         return DotProduct(a, codes.stored, k, product.block_scales, codes=codes)
@@ -62,14 +53,13 @@ def dot_of(total: Sum) -> DotProduct:
     return DotProduct(*operands, dense_k, positions=positions)
 
 
-def _codes(value: Value, load: Element, k: Loop) -> Codes:
-    packing = int(packing_of(load, (k,)))
-    if packing not in (1, 2, 4, 8):
-        raise Unsupported(f"each element of {load.tensor} holds {packing} steps of the sum")
-    elements = Loop(k.name, ceildiv(k.extent, packing))
-    stored = load.substitute({k: Index.of(elements) * packing}).map_indices(simplified)
-    _check_no_windows([stored])
-    return Codes(value, load, packing, stored, elements)
+def _with_exact_scale(codes: Value, scales: Sequence[Value], dtype: str) -> Value | None:
+    """fp4 times its block scale, if `dtype` holds every such product."""
+    exact = {"float8_e4m3fn", *["float8_e8m0fnu"] * (dtype == "bfloat16")}
+    if codes.dtype != "float4_e2m1fn" or len(scales) != 1 or scales[0].dtype not in exact:
+        return None
+    is_own = scales[0].loops <= codes.loops
+    return codes.cast(dtype).apply(tirx.Mul, scales[0].cast(dtype)) if is_own else None
 
 
 def _with_one_loop(product: Product) -> Product:
@@ -84,7 +74,8 @@ def _with_one_loop(product: Product) -> Product:
         block_scales = tuple(scale.substitute(values) for scale in product.block_scales)
         operands = (a.substitute(values), b.substitute(values))
         decoded = product.decoded and product.decoded.substitute(values)
-        return _with_one_loop(Product(over, operands, product.scales, block_scales, decoded))
+        codes = product.codes and product.codes.substitute(values)
+        return _with_one_loop(Product(over, operands, product.scales, block_scales, decoded, codes))
     _check_no_windows(strided)
     if len(product.over) > 1 and _has_windows(product):
         raise Unsupported(
@@ -100,9 +91,12 @@ def _has_windows(product: Product) -> bool:
     return any(isinstance(operand.tensor, WindowMatrix) for operand in product.operands)
 
 
-def _check_no_windows(operands: Sequence[Element]) -> None:
+def _check_no_windows(operands: Sequence[Element], packings: Mapping[Loop, int] = {}) -> None:
+    """A loop of packed rows takes fewer steps, as it counts their integers."""
+    fewer = {x: Index.of(Loop(x.name, ceildiv(x.extent, count))) for x, count in packings.items()}
     for operand in operands:
-        if overlaps(affine(operand)[1]) and not isinstance(operand.tensor, TapMatrix):
+        strides = affine(operand.substitute(fewer))[1]
+        if overlaps(strides) and not isinstance(operand.tensor, TapMatrix):
             raise Unsupported(
                 f"{operand.tensor} is read in overlapping windows, but not as an image is in a "
                 "convolution"

@@ -20,7 +20,7 @@ from .roles import Roles
 from .scales import BlockScale, Decoder, block_scales, decoder_of
 from .space import Strides, affine
 from .tensor import SymbolicTensor
-from .value import Apply, Element, Integer, Reduction, Scalar, Sum, Value
+from .value import Apply, Element, Gather, Integer, Reduction, Scalar, Sum, Value
 from .windows import TapMatrix, WindowMatrix
 
 
@@ -155,8 +155,9 @@ class _Emitter:
         index = self._summed_axis(scale.index, "s").var
         shared = Index.of(self.summed["s"][scale.index.extent])
         tiled = self._strided(*scale.tiles) if scale.tiles else None
+        matrix = self._strided(*scale.matrix) if scale.matrix else None
         key = (scale.value.substitute({scale.index: shared}), scale.block, index, tiled)
-        emitted = problem.Scale(self.value(scale.value), index, scale.block, tiled)
+        emitted = problem.Scale(self.value(scale.value), index, scale.block, tiled, matrix)
         return self.scales.setdefault(key, emitted)
 
     def _sparsity(self, dot: DotProduct) -> problem.Sparsity | None:
@@ -170,10 +171,12 @@ class _Emitter:
 
     def _prologue(self, decoder: Decoder) -> problem.Prologue:
         stored = self._summed_axis(decoder.codes.elements, "element")
-        place = self.axis(decoder.place, "place").var
+        codes, period = decoder.codes, self.axis(decoder.period, "period").var
+        place = self.axis(codes.place, "place")
         groups = {var: self._scale(scale) for var, scale in decoder.groups.items()}
-        formula = decoder.element, place, groups, self.value(decoder.value)
-        return problem.Prologue(decoder.side, stored, decoder.codes.packing, *formula)
+        layout = stored, codes.packing, decoder.row_packing, period, place, self.index(codes.holder)
+        formula = decoder.element, groups, self.value(decoder.value)
+        return problem.Prologue(decoder.side, *layout, *formula)
 
     def _atom(self, atom: Atom) -> Expr:
         if isinstance(atom, Loop):
@@ -197,6 +200,8 @@ class _Emitter:
                 return self.index(node.index).astype(node.dtype)
             case Element():
                 return tirx.BufferLoad(node.tensor.buffer, list(map(self.index, node.indices)))
+            case Gather():
+                return tirx.BufferLoad(node.tensor.buffer, operands)
             case Apply():
                 return applied(node, operands)
         raise AssertionError(f"a {type(node).__name__} is left in an output")

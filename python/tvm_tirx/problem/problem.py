@@ -114,13 +114,14 @@ class Scale:
     `value` is an expression of `index`, which is `k // block` as int64, of the batch variables and
     of the operand's own M or N variable. It has the dtype that it is stored in, if it is one load.
     `tiled` is set where that load reads the 128 x 4 tiled layout: its `offset` and batch strides
-    say where each matrix of tiles starts.
+    say where each matrix of tiles starts. `matrix` is set where it is strided instead.
     """
 
     value: Expr
     index: Var
     block: int
     tiled: Access | None = None
+    matrix: Access | None = None
 
     def __str__(self) -> str:
         tiles = f", in tiles from {self.tiled}" if self.tiled else ""
@@ -146,21 +147,31 @@ class Sparsity:
 @dataclass(frozen=True, eq=False)
 class Prologue:
     """A quantised operand: `side` stores `packing` steps of K in each integer, along `stored`.
-    `value` is the operand, from that `element`, the step's int64 `place` in it, its batch and row,
-    and the variables of `groups`, such as scales and zero points.
+
+    Step `period * place.extent + place` is in number `holder` of its period's integers. An integer
+    may also hold `row_packing` rows, and the access's stride is then that between such integers.
+    `value` is the operand, from that `element`, those int64 variables, its batch and row, and the
+    variables of `groups`, such as scales and zero points.
     """
 
     side: str
     stored: ProblemAxis
     packing: int
+    row_packing: int
+    period: Var
+    place: ProblemAxis
+    holder: Expr
     element: Var
-    place: Var
     groups: Mapping[Var, Scale]
     value: Expr
 
     def __str__(self) -> str:
         groups = "".join(f", with {var.name} = {scale}" for var, scale in self.groups.items())
-        return f"{as_text(self.value)} for place < {self.packing} of each element{groups}"
+        holder = (
+            "each element" if self.holder == 0 else f"element {as_text(self.holder)} of each run"
+        )
+        rows = f" of {self.row_packing} rows" * (self.row_packing > 1)
+        return f"{as_text(self.value)} for {self.place} of {holder}{rows}{groups}"
 
 
 @dataclass(frozen=True, eq=False)

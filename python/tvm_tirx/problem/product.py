@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from tvm import DataType, tirx
 
 from ..errors import Unsupported
-from .divisions import granularity, simplified
+from .codes import by_integers, codes_in, dense_loads, packed_rows
+from .divisions import simplified
 from .index import ONE, Loop
 from .value import SUM_DTYPES, WIDE_FLOATS, Apply, Element, Maximum, Sum, Value
 
 MAX_FACTORS = 16
 MAX_INTEGER_BLOCK = 2**15
-MAX_PACKING = 8
 
 Loops = tuple[Loop, ...]
 
-_CODE_DTYPES = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32)}
 _NESTED = "an operand of a contraction is itself the result of a sum"
 
 
@@ -26,7 +25,8 @@ class Product:
 
     The `scales` are constant over the sum. The `block_scales` are not, but must prove to be
     constant over blocks of it. With `decoded`, that factor stands in for the second operand,
-    which is the integer that it is computed from.
+    which is the integer that it is computed from. It loads that as `codes`, which differs only if
+    the integer holds several rows: the operand's loop over those counts integers.
     """
 
     over: Loops
@@ -34,12 +34,13 @@ class Product:
     scales: tuple[Value, ...]
     block_scales: tuple[Value, ...]
     decoded: Value | None = None
+    codes: Element | None = None
 
 
 def factorise(total: Sum) -> Product:
     if total.find(Maximum):
         raise Unsupported("a sum depends on a maximum")
-    codes = _codes_in(total)
+    codes = codes_in(total)
     over, factors = _flatten(total, codes)
     scales = [factor for factor in factors if factor.loops.isdisjoint(over)]
     varying = [factor for factor in factors if factor not in scales]
@@ -55,25 +56,11 @@ def factorise(total: Sum) -> Product:
     if len(operands) != 2 or len(decoded) > 1:
         count = f"a sum needs two factors that vary along it, and has {len(operands)}"
         raise Unsupported(count if over == total.over else _NESTED)
-    return Product(over, (operands[0], operands[1]), tuple(scales), tuple(block_scales), *decoded)
-
-
-def packing_of(load: Element, loops: Loops) -> float:
-    """How many steps of a sum over the loops read each element."""
-    steps = (math.gcd(*(granularity(simplified(x), loop) for x in load.indices)) for loop in loops)
-    repeats = (step or loop.extent.constant for step, loop in zip(steps, loops, strict=True))
-    return math.prod(count or math.inf for count in repeats)
-
-
-def _codes_in(total: Sum) -> Element | None:
-    """Find the stored integers of a quantised operand, if the other is of 16-bit floats."""
-    over = tuple(loop for inner in total.find(Sum) for loop in inner.over)
-    loads = (x for x in total.find(Element) if not x.loops.isdisjoint(over))
-    match sorted((x for x in loads if packing_of(x, over) <= MAX_PACKING), key=lambda x: x.dtype):
-        case [Element(dtype="float16" | "bfloat16") as dense, codes] if codes.dtype in _CODE_DTYPES:
-            is_plain = not (dense.bit_pairs or codes.bit_pairs) and total.dtype == "float32"
-            return codes if is_plain else None
-    return None
+    (a, b), factors_of_sum = operands, (tuple(scales), tuple(block_scales))
+    if not decoded:
+        return Product(over, (a, b), *factors_of_sum)
+    stored = by_integers(b, packed_rows(b, a, over))
+    return Product(over, (a, stored), *factors_of_sum, decoded[0], b)
 
 
 def outside_products(node: Value) -> tuple[Value, ...]:
@@ -112,8 +99,7 @@ def _factors(term: Value, over: Loops, sum_dtype: str, codes: Element | None) ->
     """
 
     def is_weight(x: Value) -> bool:
-        loads = [load for load in x.find(Element) if packing_of(load, over) <= MAX_PACKING]
-        return x.dtype in ("float16", "bfloat16") and loads == [codes]
+        return x.dtype in ("float16", "bfloat16") and dense_loads(x, over) == [codes]
 
     factors: list[Value] = []
     pending = [term]

@@ -10,8 +10,9 @@ from tvm import tirx
 from tvm.ir import Var
 
 from ..errors import Unsupported
+from .codes import Codes, packed_rows
 from .divisions import ceildiv, granularity, simplified
-from .dot import Codes, DotProduct
+from .dot import DotProduct
 from .index import ZERO, Index, Loop
 from .space import Strides
 from .tensor import SymbolicTensor
@@ -33,21 +34,29 @@ class BlockScale:
     block: int
     tiles: Tiles | None
 
+    @property
+    def matrix(self) -> Tiles | None:
+        """Its tensor, offset and strides, if it is one strided load."""
+        form = self.value.address.affine() if isinstance(self.value, Element) else None
+        return (self.value.tensor, *form) if form and isinstance(self.value, Element) else None
+
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
     """The formula, `value`, that decodes operand `side` from integers, such as int4 weights.
 
-    It may use the operand's row, the stored `element`, the `place` of the step within that element,
-    and the variables of `groups`, such as scales and zero points.
+    It may use the stored `element`, the `period` of the step and its place there, the variables of
+    `groups`, such as scales and zero points, and the operand's rows, of which an element holds
+    `row_packing`.
     """
 
     side: str
     codes: Codes
     element: Var
-    place: Loop
+    period: Loop
     groups: dict[Var, BlockScale]
     value: Value
+    row_packing: int
 
 
 def tiled_scale_index(row: Any, block: Any, blocks: Any) -> Any:
@@ -83,20 +92,27 @@ def decoder_of(dot: DotProduct, codes: Codes, m: Loop, n: Loop) -> Decoder:
     weights = f"the values computed from {codes.load.tensor}"
     if others in codes.value.loops:
         raise Unsupported(f"{weights} vary with the rows of the other operand")
+    packings = packed_rows(codes.load, dot.b if side == "a" else dot.a, (dot.k,))
+    if packings.keys() - {rows}:
+        raise Unsupported(f"an element of {codes.load.tensor} serves several matrices")
     loads = [x for x in codes.value.find(Element) if x is not codes.load]
+    loads = [x for x in loads if _block_of(x.map_indices(simplified), dot.k) % _LEAST_GROUP == 0]
     names = {load: Var(f"group{i or ''}", load.dtype) for i, load in enumerate(loads)}
     groups = {var: _scale_of([x.map_indices(simplified)], rows, dot.k) for x, var in names.items()}
-    if any(scale.block % _LEAST_GROUP for scale in groups.values()):
-        raise Unsupported(f"{weights} come in groups that are not a multiple of {_LEAST_GROUP}")
 
     names[codes.load] = element = Var("element", codes.load.dtype)
-    place = Loop("place", Index.of(codes.packing))
-    step = {dot.k: Index.of(codes.elements) * codes.packing + place}
+    period = Loop("period", ceildiv(dot.k.extent, codes.period))
+    step = {dot.k: Index.of(period) * codes.period + codes.place}
     value = codes.value.replaced({load: Scalar(load.dtype, var) for load, var in names.items()})
     value = value.map_indices(lambda index: simplified(index.substitute(step)))
-    if codes.elements in value.loops:
-        raise Unsupported(f"{weights} depend on where along the sum they lie")
-    return Decoder(side, codes, element, place, groups, value)
+    return Decoder(side, codes, element, period, groups, value, packings.get(rows, 1))
+
+
+def _block_of(value: Value, k: Loop) -> int:
+    """The steps of the sum over which it is constant."""
+    loaded = [index for load in value.find(Element) for index in load.indices]
+    indices = loaded + [integer.index for integer in value.find(Integer)]
+    return math.gcd(*(granularity(index, k) for index in indices)) or _ALL_OF_K
 
 
 def _scale_of(factors: Sequence[Value], row: Loop, k: Loop) -> BlockScale:
@@ -104,10 +120,7 @@ def _scale_of(factors: Sequence[Value], row: Loop, k: Loop) -> BlockScale:
     if len(factors) > 1 or not isinstance(value, Element):
         widened = (factor.cast("float32") for factor in factors)
         value = functools.reduce(lambda x, y: Apply("float32", tirx.Mul, (x, y)), widened)
-    loaded = [index for load in value.find(Element) for index in load.indices]
-    indices = loaded + [integer.index for integer in value.find(Integer)]
-    block = math.gcd(*(granularity(index, k) for index in indices)) or _ALL_OF_K
-    if block < 2:
+    if (block := _block_of(value, k)) < 2:
         raise Unsupported(
             f"{_name(value)} is not constant over blocks of a fixed length of the sum"
         )

@@ -96,19 +96,14 @@ def with_decoded_fp8(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
     def keep(store: tirx.BufferStore) -> tirx.Stmt:
         value = store.value
-        if not (str(value.ty).startswith("float8") and _is_from_bits(value)):
+        is_lacking = op_name(value) in ("prim.if_then_else", "tirx.reinterpret")
+        if not (str(value.ty).startswith("float8") and is_lacking):
             return store
         exact = _converted(value, ir.PrimType("float32")).astype(value.ty)
         return tirx.BufferStore(store.buffer, exact, store.indices)
 
     edits = [(tirx.Cast, convert), (ir.Call, take_bits), (tirx.BufferStore, keep)]
     return func.with_body(tvm_ffi.structural_map(func.body, edits))
-
-
-def _is_from_bits(value: ir.Expr) -> bool:
-    if op_name(value) == "prim.if_then_else":
-        return any(map(_is_from_bits, value.args[1:]))
-    return op_name(value) == "tirx.reinterpret"
 
 
 def _converted(value: ir.Expr, result: ir.PrimType) -> ir.Expr:

@@ -22,7 +22,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..backend.cuda.warps import has_tensor_memory
-from ..ir import Code, constant, divide, proves, serial
+from ..ir import Code, constant, divide, serial
 from ..plan import Plan
 from ..problem import Contraction, Problem, Scale
 from ..tile_ir.copies import is_matrix
@@ -30,13 +30,13 @@ from ..tile_ir.mma import E4M3, MmaScheme
 from ..tile_ir.ops import Dot, ScaledDot, SumSplits, elementwise, new_tile, zeros
 from ..tile_ir.tensors import tile_count
 from .data_checks import check_positions, check_scales
+from .decoding import Decoder
 from .epilogue import epilogue
 from .grid import Tiling, Window
 from .pixels import Tap, Taps, in_tile_order
 from .schemes import scheme_of
 from .side_inputs import positions_tile, scale_tile
 from .views import MatrixView, Views
-from .weights import decoded_weight
 
 
 def product_program(problem: Problem, plan: Plan, arch: str, by_tma: bool = True) -> tirx.PrimFunc:
@@ -86,11 +86,18 @@ class _KLoop:
     def taps(self) -> Taps:
         return Taps(self.first, self.tiling.problem, self.tiling.batch)
 
+    @cached_property
+    def decoders(self) -> dict[Contraction, Decoder]:
+        window = self._windows(constant(0), self.tiling.plan.tile_k)[0]
+        prologues = {c: c.prologue for c in self.totals if c.prologue}
+        return {c: Decoder(x, self.tiling.plan, self.views, window) for c, x in prologues.items()}
+
     def code(self) -> Code:
         """The steps that are this work item's."""
         steps = tile_count(self.first.channels, self.tiling.plan.tile_k) * self.taps.count
         binds, first, count = self.tiling.share_of(steps)
-        return self.taps.binds, binds, serial(count, lambda k: self.step(first + k), "k")
+        tables = [x.whole_tables() for x in self.decoders.values()]
+        return self.taps.binds, tables, binds, serial(count, lambda k: self.step(first + k), "k")
 
     def data_checks(self) -> Iterator[Code]:
         tiling, contraction = self.tiling, self.first
@@ -121,8 +128,8 @@ class _KLoop:
             (a, a_turned), (b, b_turned) = (tiles[view, first] for view in views)
             dot = Dot(total, a, b, True, a_turned, not b_turned)
             if contraction.prologue:
-                ragged = not proves(contraction.k.extent % (plan.tile_k * plan.split_k) == 0)
-                weight = decoded_weight(contraction.prologue, dot, windows[0], ragged)
+                loads, weight = self.decoders[contraction].step(dot, windows[0])
+                yield loads
                 dot = replace(dot, a=new_tile("a", plan.tile_m, depth, b.dtype), transpose_a=False)
                 dots += [tirx.AllocBuffer(dot.a), elementwise(dot.a, weight)]
             code, with_inputs = self._with_side_inputs(dot, contraction, windows)
@@ -144,17 +151,18 @@ class _KLoop:
         self, contraction: Contraction, view: MatrixView, window: Window, tap: Tap, side: str
     ) -> tuple[Code, tuple[tirx.Buffer, bool]]:
         """Code that loads an operand's tile, the tile, and whether K runs down it."""
-        packing = 1
+        packing, row_packing, starts = 1, 1, self.tiling.starts
         if contraction.sparsity and contraction.sparsity.kept in view.axes:
             packing = 2
         elif contraction.prologue and contraction.prologue.stored in view.axes:
-            packing = contraction.prologue.packing
+            packing, row_packing = contraction.prologue.packing, contraction.prologue.row_packing
+            starts[window.rows] //= row_packing
         rows, columns = (
-            window.row_count if axis is window.rows else window.depth // packing
+            window.row_count // row_packing if axis is window.rows else window.depth // packing
             for axis in view.axes[-2:]
         )
         tile = new_tile(f"{view.name}_tile", rows, columns, view.tensor.dtype)
-        load = view.load(tile, self.tiling.starts, tap, window.first_k // packing)
+        load = view.load(tile, starts, tap, window.first_k // packing)
         load, plan = self.tiling.hinted(load, side), self.tiling.plan
         if is_matrix(load):
             clipped = plan.clip and view.axes[-2] is window.rows

@@ -6,7 +6,7 @@ from math import gcd
 import tvm_ffi
 from tvm import ir
 
-from ..backend.cuda.hardware import SWIZZLE_BYTES
+from ..backend.cuda.hardware import SWIZZLE_BYTES, TMA
 from ..errors import Unsupported
 from ..problem import Contraction, Problem
 from ..tile_ir.mma import ALLOW_TF32, IN_PARTS, MmaScheme, mma_scheme
@@ -45,6 +45,10 @@ def _scheme(contraction: Contraction, arch: str) -> MmaScheme:
     scheme = mma_scheme(arch, a, b, dtypes, block)
     if contraction.prologue:
         weight_of(contraction.prologue, a)
+        # Each partial sum has a tile of codes, of whole periods and whole rows of TMA's.
+        stored = getattr(contraction, contraction.prologue.side).buffer.dtype.bits
+        row = 8 * TMA.alignment_bytes * contraction.prologue.packing // stored
+        span = max(span // 2, row, int(contraction.prologue.place.extent))
     if contraction.sparsity and (scales or bits != 16):
         raise Unsupported("only unscaled float16 and bfloat16 are accelerated when sparse")
     if block % span and not scheme.scale_dtype:

@@ -8,10 +8,10 @@ from tvm import ir, tirx
 
 from ..backend.cuda.hardware import TMA
 from ..errors import Unsupported
-from ..ir import constant
-from ..problem import Access, Contraction, Problem, ProblemAxis
+from ..ir import constant, proves
+from ..problem import Access, Contraction, Problem, ProblemAxis, Scale
 from ..tile_ir.ops import Box, Load
-from ..tile_ir.tensors import strides
+from ..tile_ir.tensors import strides, tma_conditions
 from .pixels import Tap, source_of
 
 _ALIGNED_STRIDE = 128  # in elements of any format
@@ -86,7 +86,13 @@ class Views:
             view_of(output.target, source.batch, source.m, blocks if output.by_block else source.n)
             for output in problem.outputs
         ]
-        self.all = self.inputs + self.outputs
+        self.groups = {
+            scale: view
+            for prologue in (c.prologue for c in problem.contractions if c.prologue)
+            for scale in prologue.groups.values()
+            if (view := _group_view(scale, batch, m if prologue.side == "a" else n))
+        }
+        self.all = [*self.inputs, *self.groups.values(), *self.outputs]
 
 
 def _operand_view(
@@ -96,7 +102,7 @@ def _operand_view(
     if c.sparsity and c.sparsity.side == side:
         return view_of(access, batch, rows, c.sparsity.kept)
     if c.prologue and c.prologue.side == side:
-        return view_of(access, batch, rows, c.prologue.stored)
+        return view_of(access, batch, rows, c.prologue.stored, c.prologue.row_packing)
     if access.windows and access.windows.is_summed:
         return _images(access, c.k, rows)
     if not c.tapped:
@@ -107,11 +113,26 @@ def _operand_view(
     return _weights(access, batch, rows, c.k, c.taps, channels)
 
 
+def _group_view(scale: Scale, batch: Sequence[ProblemAxis], rows: ProblemAxis) -> MatrixView | None:
+    """A prologue's scales or zero points as groups x rows, if they lie so and TMA can load them."""
+    access = scale.matrix
+    blocks = [axis for axis in (access.strides if access else ()) if axis.var.same_as(scale.index)]
+    if not (access and blocks and rows in access.strides and access.strides[rows] == 1):
+        return None
+    view = view_of(access, batch, blocks[0], rows)
+    suits_tma = all(map(proves, tma_conditions(view.tensor, written=False).values()))
+    return view if suits_tma and 8 <= view.tensor.dtype.bits <= 32 else None
+
+
 def view_of(
-    access: Access, batch: Sequence[ProblemAxis], rows: ProblemAxis, columns: ProblemAxis
+    access: Access,
+    batch: Sequence[ProblemAxis],
+    rows: ProblemAxis,
+    columns: ProblemAxis,
+    row_packing: int = 1,
 ) -> MatrixView:
     """View `access` as matrices over `rows` and `columns`, transposed if that is how they lie."""
-    buffer = access.buffer
+    buffer, packed = access.buffer, {rows: tirx.ceildiv(rows.extent, row_packing)}
     if _contiguity(access, rows) > _contiguity(access, columns):
         rows, columns = columns, rows
     axes = (*(axis for axis in batch if axis in access.strides), rows, columns)
@@ -127,7 +148,8 @@ def view_of(
         else access.strides.get(axis, constant(0, "int64"))
         for axis in axes
     ]
-    return MatrixView(_declared(buffer, [axis.extent for axis in axes], steps, access.offset), axes)
+    extents = [packed.get(axis, axis.extent) if row_packing > 1 else axis.extent for axis in axes]
+    return MatrixView(_declared(buffer, extents, steps, access.offset), axes)
 
 
 def _images(access: Access, pixels: ProblemAxis, channels: ProblemAxis) -> MatrixView:

@@ -1,46 +1,16 @@
 """The operand that a prologue computes from stored integers, in the 16 bits that the MMA takes."""
 
-from collections.abc import Callable
-from math import gcd
-
 import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ..errors import Unsupported
-from ..ir import constant, inlined, substitute
-from ..problem import Prologue, Scale
-from ..tile_ir.ops import Dot
-from .grid import Window
+from ..ir import inlined
+from ..problem import Prologue
+from ..tile_ir.mma import E4M3
+from ..tile_ir.tensors import FP4
 
 # Every integer up to this one is exact.
 _EXACT_INTEGERS = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}
-
-
-def decoded_weight(
-    prologue: Prologue, dot: Dot, window: Window, ragged: bool
-) -> Callable[[ir.Expr, ir.Expr], ir.Expr]:
-    """An element of the operand, given a dot whose A is its stored integers."""
-
-    def group(scale: Scale, i: ir.Expr, k: ir.Expr) -> ir.Expr:
-        """A choice among values that hold along a row, since those can be fetched ahead."""
-        *firsts, last = range(0, window.depth, size := gcd(window.depth, scale.block))
-        value = window.scale_at(scale, i, last)
-        for first in reversed(firsts):
-            value = tirx.Select(k < first + size, window.scale_at(scale, i, first), value)
-        return value
-
-    def weight(i: ir.Expr, k: ir.Expr) -> ir.Expr:
-        values = {var: group(scale, i, k) for var, scale in prologue.groups.items()}
-        stored = i, k // prologue.packing
-        values[prologue.element] = dot.a[stored[:: -1 if dot.transpose_a else 1]]
-        values[prologue.place] = constant(k % prologue.packing, "int64")
-        where = {**window.batch, window.rows: window.first_row + i}
-        values |= {axis.var: constant(index, "int64") for axis, index in where.items()}
-        value = substitute(weight_of(prologue, str(dot.b.dtype)), values)
-        # Where a `ragged` window overhangs K, the prologue might make a NaN of zeros.
-        return tirx.Select(window.has(k), value, tirx.const(0, dot.b.dtype)) if ragged else value
-
-    return weight
 
 
 def weight_of(prologue: Prologue, dtype: str) -> ir.Expr:
@@ -76,6 +46,8 @@ def _exactly(value: ir.Expr, dtype: str) -> ir.Expr | None:
         return value
     if (integer := _as_integer(value)) is not None:
         return tirx.Cast(dtype, integer) if _fits(integer, dtype) else None
+    if str(value.ty) in (FP4, E4M3):
+        return tirx.Cast(dtype, value)
     widened = isinstance(value, tirx.Cast) and str(value.ty) == "float32"
     return value.value if widened and str(value.value.ty) == dtype else None
 

@@ -9,7 +9,7 @@ from ...backend.cuda.warps import BLOCK_SIZES, STAGED_DTYPES, has_tensor_memory,
 from ...errors import Unsupported
 from ...ir import collect, constant, proves, simplify, variables
 from ...plan import PLAN_ATTRIBUTE
-from ...problem import Contraction, Problem
+from ...problem import Contraction, Problem, ProblemAxis, Prologue
 from ...problem.problem import HAS_IMAGES
 from ...problem.windows import channel_unit
 from ...tile_ir import tensors
@@ -20,12 +20,14 @@ from ...tile_ir.ops import new_tile
 from ...tile_ir.repack import REPACK, repacked
 from ...tile_ir.tensors import LINE_BYTES
 from ...tiling import side_inputs
+from ...tiling.decoding import decoding_steps
 from ...tiling.pixels import Reordered, Tap, in_tile_order, source_of, stores_vectors
 from ...tiling.products import by_depth
 from ...tiling.schemes import scheme_of
+from ...tiling.tables import tables_of
 from ...tiling.views import MatrixView, Views
 from ..work import Sizes, ceil_div, estimate
-from .product import Matrix, ProductShape
+from .product import Decoding, Groups, Matrix, ProductShape
 
 _TYPICAL_EXTENT, _TYPICAL_BATCH = 4096, 8  # stand in for sizes known only at launch
 _MAX_OUTPUT_ELEMENTS = 2**39  # so that even the smallest tiles can be counted in 32 bits
@@ -146,8 +148,8 @@ def _operands(
                 matrices[view] = replace(
                     matrices[view],
                     dtype=dtypes[1],
-                    bits=view.tensor.dtype.bits // prologue.packing,
-                    groups=tuple(scale.block for scale in prologue.groups.values()),
+                    bits=max(view.tensor.dtype.bits // prologue.packing // prologue.row_packing, 1),
+                    decoding=_decoding(prologue, views, rows),
                 )
             if view.tensor.dtype.bits < 8 and view.axes[-1] is rows:
                 raise Unsupported(f"{view.name} is narrower than a byte, and K is not contiguous")
@@ -158,6 +160,13 @@ def _operands(
         if refusal:
             raise Unsupported(f"{arch} has no MMA for these operands: {refusal}")
     return matrices
+
+
+def _decoding(prologue: Prologue, views: Views, rows: ProblemAxis) -> Decoding:
+    scales, tables = prologue.groups.values(), tables_of(prologue, rows).values()
+    groups = tuple(Groups(x.block, x.value.ty.dtype.bits, x in views.groups) for x in scales)
+    bits = (sum(x.bits for x in tables if x.along == axis) for axis in ("rows", "k"))
+    return Decoding(decoding_steps(prologue), int(prologue.place.extent), groups, *bits)
 
 
 def _check_windows(view: MatrixView, problem: Problem, arch: str) -> None:

@@ -26,7 +26,7 @@ def outlines(product: ProductShape, fixed: Fields) -> Iterator[dict[str, Any]]:
     waves = _MOST_WAVES_IN_PARTS if product.scheme.in_parts else _MOST_STREAMED_WAVES
     clusters = list(_clusters(product, fixed))
     narrowest = {
-        across: list(filter(product.suits_few_rows, _widths(product.n, across)))
+        across: list(filter(product.suits_few_rows, _widths(product, across)))
         for _, across, _ in clusters
     }
     depths = [options(fixed, "tile_k", _depths(product, few, fixed)) for few in (False, True)]
@@ -38,7 +38,7 @@ def outlines(product: ProductShape, fixed: Fields) -> Iterator[dict[str, Any]]:
         size, cluster = cluster_m * cluster_n, dict(zip(_CLUSTER, shape, strict=True))
         for tile_n in options(fixed, "tile_n", narrowest[cluster_n]):
             tiles = product.batch * rows * ceil_div(product.n, tile_n * cluster_n) * cluster_n
-            splits = _splits(tiles, sms)
+            splits = _splits(tiles, sms, bool(product.decoded_side))
             if consumers["ping_pong"]:
                 splits = [1] if tiles > sms or fixed else []  # It needs a second tile to turn to.
             for split_k, tile_k in every(
@@ -54,9 +54,10 @@ def outlines(product: ProductShape, fixed: Fields) -> Iterator[dict[str, Any]]:
 
 
 @lru_cache(maxsize=1024)
-def _splits(tiles: int, sms: int) -> list[int]:
-    """Splitting K pays only while it puts idle SMs to work."""
-    return [1, *(s for s in (2, 3, 4, 6, 8) if sms / 3 < tiles * s <= sms or s == 8 < sms / tiles)]
+def _splits(tiles: int, sms: int, decodes: bool) -> list[int]:
+    """Splitting K pays only while it puts idle SMs to work. One that decodes needs them all."""
+    counts = range(2, 9) if decodes else (2, 3, 4, 6, 8)
+    return [1, *(s for s in counts if sms / 3 < tiles * s <= sms or s == 8 < sms / tiles)]
 
 
 def may_stream(fixed: Fields, cluster_size: int) -> bool:
@@ -105,9 +106,13 @@ def _clusters(product: ProductShape, fixed: Fields) -> Iterator[tuple[int, int, 
                 yield cluster_m, cluster_n, cta_group
 
 
-def _widths(n: int, cluster_n: int) -> list[int]:
-    """Widths that every MMA has, and the narrowest one for each number of tiles."""
-    narrowest = {ceil_div(n, width * cluster_n): width for width in reversed(_WIDTHS)}
+def _widths(product: ProductShape, cluster_n: int) -> list[int]:
+    """Widths that every MMA has, and the narrowest one for each number of tiles.
+
+    Each tile decodes its weights again, so one a little short of a round size costs too much.
+    """
+    widths = [x for x in _WIDTHS if x <= 128 or x % 32 == 0] if product.decoded_side else _WIDTHS
+    narrowest = {ceil_div(product.n, width * cluster_n): width for width in reversed(widths)}
     return sorted({*narrowest.values(), 32, 64, 128, 256})
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tvm import ir
 
@@ -13,7 +13,33 @@ from ...tile_ir.mma import MmaScheme, mma_verdict
 from ...tile_ir.repack import REPACK
 from ...tile_ir.scale_words import SCALES_A_WORD
 from ...tile_ir.tensors import LINE_BYTES
+from ...tiling.decoding import staged_groups
 from ..work import ceil_div
+
+
+class Groups(NamedTuple):
+    """Scales or zero points of `bits`, for each `block` steps of K, which TMA may load."""
+
+    block: int
+    bits: int
+    suits_tma: bool
+
+    def staged(self, rows: int, depth: int) -> int:
+        """How many come with a tile of codes."""
+        return staged_groups(self.block, rows, depth) if self.suits_tma else 0
+
+
+class Decoding(NamedTuple):
+    """A prologue. It takes `steps` instructions a value, and a tile has whole periods of K.
+
+    Its tables take `row_bits` of shared memory for each row, and `step_bits` for each step of K.
+    """
+
+    steps: float
+    period: int = 1
+    groups: tuple[Groups, ...] = ()
+    row_bits: float = 0
+    step_bits: float = 0
 
 
 @dataclass(frozen=True)
@@ -26,7 +52,7 @@ class Matrix:
         alignment_bytes: Each row starts on a multiple of this, which matters up to a line of L2.
         scale_rows: How many rows share a block scale, if there are any.
         reuse: How many times an element counts in the matrix, as one of overlapping windows does.
-        groups: For one that a prologue computes, the steps of K that share each scale or offset.
+        decoding: Set for one that a prologue computes.
         addressable, surely_addressable: Its static sizes and strides do not rule out TMA, or
             leave no doubt of it.
         windowed: It is an operand of a convolution.
@@ -38,7 +64,7 @@ class Matrix:
     alignment_bytes: int
     scale_rows: int = 0
     reuse: float = 1
-    groups: tuple[int, ...] = ()
+    decoding: Decoding | None = None
     addressable: bool = True
     surely_addressable: bool = True
     windowed: bool = False
@@ -191,7 +217,8 @@ class ProductShape:
         """What `tile_k` is a multiple of, for whole rows of codes, padding, positions or scales."""
         operands = self.a + self.b
         if self.decoded_side:
-            return max(TMA.alignment_bytes * 8 // matrix.bits for matrix in operands)
+            periods = (matrix.decoding.period for matrix in operands if matrix.decoding)
+            return max(*(TMA.alignment_bytes * 8 // matrix.bits for matrix in operands), *periods)
         padded = any(x.dtype.startswith(("float4", "float6")) and x.bits == 8 for x in operands)
         words = max(1, SCALES_A_WORD * self.scheme.scale_block)
         return TMA.padded_row_values if padded or self.scheme.sparse else words

@@ -23,8 +23,8 @@ from ..resources import slot_bytes
 from ..work import Transfer, Work
 from .product import Matrix, ProductShape
 
-# Instructions for one value: quantised (most for an exact division), decoded, or scaled by column.
-_QUANTISING_STEPS, _DECODING_STEPS, _COLUMN_SCALING_STEPS = 16, 4, 12
+# Instructions for one value: quantised (most for an exact division), read, or scaled by column.
+_QUANTISING_STEPS, _READING_STEPS, _COLUMN_SCALING_STEPS = 16, 4, 12
 _SCATTERING_STEPS = 150  # to store an element whose neighbours are of other phases
 _STEP_REGISTERS = 16  # for each load of the epilogue; a call or a direct store takes twice that
 _SCALING_STEPS = 16_000  # of a step with block scales, which no other consumer hides
@@ -37,6 +37,7 @@ _SPLITTING_STEPS = 11  # for a float32, and twice that if its parts go to shared
 _COMPENSATING_STEPS = 5
 _IN_STEP = 2.5  # times the splitting, which consumers that fall into step add on average
 _HANDOVER_STEPS = 30_000  # for the consumers to pass the parts of a B to one another
+_LOOP_STEPS, _HIDING_COLUMNS = 5_000, 256  # for a decoder's waits, which so wide a dot hides
 _LEAST_MMA_COLUMNS = 24  # Fewer take as long, while the MMA reads its A from registers.
 
 
@@ -66,6 +67,11 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
 
     loads = [load(matrix, "m", m, plan.copy_a) for matrix in a]
     loads += [load(matrix, "n", n, plan.copy_b) for matrix in b]
+    decodings = [matrix.decoding for matrix in a if matrix.decoding]
+    groups = [x for decoding in decodings for x in decoding.groups]
+    staged = [Transfer(count, m, x.bits, "m") for x in groups if (count := x.staged(m, k // parts))]
+    staged += [Transfer(1, k // parts, int(x.step_bits), "") for x in decodings if x.step_bits]
+    loads += staged * parts
     by_tma = [copy in ("tma", REPACK) for copy in (plan.copy_a, plan.copy_b)]
     scattering = _SCATTERING_STEPS * (product.scatters_elements and product.has_phases)
     for x in loads if product.has_images else ():
@@ -89,11 +95,11 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         mma_bytes=a_bytes + blocks * b_bytes,  # Each block of rows reads all of B again.
         waits=promoted or (scheme.sparse and not on_blackwell),
         fetches=fetches + _COPYING_FETCHES * sum(load.by_threads for load in loads),
-        before_dot=m * k * len(product.a) * _DECODING_STEPS if packed else 0,
+        before_dot=m * k * sum(map(_decoding_steps, product.a)) if packed else 0,
         after_dot=m * n * results * scaling + in_step if promoted else 0,
         epilogue=m * n * (_QUANTISING_STEPS if product.block else scattering),
-        stage_bytes=a_bytes + b_bytes + scales,
-        other_bytes=inbox,
+        stage_bytes=a_bytes + b_bytes + scales + parts * sum(int(x.size_bytes) for x in staged),
+        other_bytes=inbox + sum(slot_bytes(m, int(x.row_bits)) for x in decodings),
         ring_columns=blocks * n * results * parts,
         other_columns=scales // SCALE_ROWS
         + blocks * k // 32 * scheme.sparse
@@ -105,7 +111,16 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
         repacked_bytes=sum(map(product.repacked_bytes, "ab", (plan.copy_a, plan.copy_b))),
         prefetched_axis=product.prefetched_axis,
     )
+    if decodings and not on_blackwell:
+        macs = work.macs * max(1, (1 + _LEAST_MMA_COLUMNS / n) / 2)
+        exposed = max(0, 1 - n / _HIDING_COLUMNS) * plan.cooperating_consumers
+        decoding = work.before_dot + _LOOP_STEPS * exposed
+        return replace(work, macs=macs, decoding=decoding, before_dot=0)
     return _in_parts(work, plan, product) if scheme.in_parts else work
+
+
+def _decoding_steps(matrix: Matrix) -> float:
+    return matrix.decoding.steps if matrix.decoding else _READING_STEPS
 
 
 def _bits(matrices: tuple[Matrix, ...]) -> int:
@@ -180,5 +195,7 @@ def _prologue_registers(plan: Plan, product: ProductShape) -> int:
     if product.scheme.in_parts:
         parts = strips * len(product.a) * PARTS * plan.tile_k // 4
         return parts + _PIECE_REGISTERS * bool(plan.stream_k)
-    groups = sum(plan.tile_k // gcd(plan.tile_k, size) for a in product.a for size in a.groups)
+    every = (x for a in product.a if a.decoding for x in a.decoding.groups)
+    fetched = (x for x in every if not x.staged(plan.tile_m, plan.tile_k))
+    groups = sum(plan.tile_k // gcd(plan.tile_k, x.block) for x in fetched)
     return _STEP_REGISTERS + strips * (len(product.a) * plan.tile_k // 4 + 4 * groups)

@@ -80,7 +80,9 @@ def _for_threads(tile: tirx.Buffer, copy: Load | Store | None) -> Notes:
     """A swizzle spreads a fragment's rows over the banks."""
     bits = max(tile.dtype.bits, 8) if copy is None or copy.box.padded_fp4 else tile.dtype.bits
     span = panel_bytes(copy) if copy else gcd(shape(tile)[1] * bits // 8, 128)
-    if span < 16:
+    # Only the MMA and `ldmatrix` need the panels of 16 bytes of a tile with no swizzle.
+    way = (copy.copy, copy.read, copy.box.swizzle_bytes) if isinstance(copy, Load) else None
+    if span < 16 or way == ("tma", "none", 0):
         return {"bits": bits}
     return {"atom": hardware.choose_atom("uint8", span, mn_major=False).name, "bits": bits}
 

@@ -1,22 +1,21 @@
 """Loads and computes 16-bit values two to a register, as when decoding an MMA's A operand."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ...ir.build import Code, constant, local, ptx_result, unrolled
-from ...ir.rewrite import simplify, substitute
-from ...tile_ir.ops import Elementwise, is_tile
+from ...ir.rewrite import op_name, substitute
+from ...tile_ir.ops import Elementwise
+from .bits import ZERO, Bit, assembled, bits_of_number, traced
 from .elements import ElementReader
 from .memory import PAIR_TYPES, halves_of, pack, pack_pair
-from .nibbles import nibbles_of
+from .shared_reads import SharedReads
 from .subtile import Subtile
 from .wide_reads import load_matrices, words_for
 
 type Computed = tuple[Code, ir.Expr]  # code to run first, and a value
 
-_AND_XOR = 0x6A  # lop3's table for a & b ^ c
 _ARITHMETIC = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul"}
 # The bits and the value of the float whose last place is 1. It can hold integers below that value.
 _MAGIC_FLOATS = {"bfloat16": (0x4300, 2**7), "float16": (0x6400, 2**10)}
@@ -41,25 +40,18 @@ def read_matrices(op: Elementwise, elements: ElementReader, subtile: Subtile) ->
 
 def compute_pairs(op: Elementwise, elements: ElementReader, subtile: Subtile) -> Iterator[Code]:
     """Run a step for two neighbouring columns at once, with `f16x2` or `bf16x2` arithmetic."""
-    cores, half = elements.cores, tirx.Var("half", "int32")
-    # Where both values come from one stored element, their loads are then the same.
-    both = ir.Tuple([substitute(op.value, {op.column: half * 2 + i}) for i in (0, 1)])
-    both = tvm_ffi.structural_map(both, (ir.TensorLoad, _with_simple_indices))
+    reads, registers = SharedReads(op, elements, subtile), elements.cores.registers[op.tile]
+    runs = [ir.Tuple([reads.formula(run, i) for i in (0, 1)]) for run in range(subtile.width // 8)]
 
-    def compute(pair: ir.Expr) -> Iterator[Code]:
-        row, column = subtile.place(cores.kernel.lane, pair * 2)
-        place = {op.row: row, half: column // 2}
-        first, values = elements.evaluate(substitute(both, place), subtile, pair * 2)
-        code, word = _as_word(*values.fields)
-        yield first, code
-        yield tirx.BufferStore(cores.registers[op.tile], word, [subtile.register(0) // 2 + pair])
+    def compute(lower: ir.Expr) -> Iterator[Code]:
+        for run, both in enumerate(runs):
+            pair, place = 2 * run + lower, {op.row: reads.row(lower), reads.lower: lower}
+            first, values = elements.evaluate(substitute(both, place), subtile, pair * 2)
+            code, word = _as_word(*values.fields)
+            yield first, code, tirx.BufferStore(registers, word, [subtile.register(0) // 2 + pair])
 
-    yield unrolled(subtile.values // 2, compute, "pair")
-    yield cores.write(op.tile, subtile)
-
-
-def _with_simple_indices(load: ir.TensorLoad) -> ir.Expr:
-    return load.source[tuple(map(simplify, load.indices))] if is_tile(load.source) else load
+    yield reads.code(), unrolled(2, compute, "lower")
+    yield elements.cores.write(op.tile, subtile)
 
 
 def _as_word(low: ir.Expr, high: ir.Expr) -> Computed:
@@ -72,38 +64,50 @@ def _as_word(low: ir.Expr, high: ir.Expr) -> Computed:
         return make, chosen & mask | pack([low.false_value, high.false_value]) & ~mask
     if isinstance(low, tirx.Cast):
         return _converted(low.value, high.value, str(low.ty))
-    return None, pack([low, high])
+    is_bits = op_name(low) == "tirx.reinterpret" and isinstance(low.args[0], tirx.Cast)
+    moved = is_bits and assembled(traced(low.args[0]) + traced(high.args[0]))
+    return moved or (None, pack([low, high]))
 
 
 def _converted(low: ir.Expr, high: ir.Expr, dtype: str) -> Computed:
     """Convert two values to a pair of 16-bit floats.
 
     A small integer is put in the fraction of a magic float, which is then subtracted. That is far
-    quicker than `cvt`.
+    quicker than `cvt`. A zero point goes into the one that is subtracted.
     """
-    bits, base = _MAGIC_FLOATS[dtype]
-
-    def both(half: int) -> ir.Expr:
-        return constant(half * 0x10001, "uint32")
-
-    def less(counted: Computed, least: int) -> Computed:
-        return _combined("sub", dtype, counted, (None, both(bits - least)))
-
     if "int" in str(low.ty):
-        if nibbles := nibbles_of(low, high):
-            spread, magic = constant(nibbles.byte, "uint32") * 0x1001, both(bits | nibbles.flipped)
-            select = ptx_result("counted", "uint32", "lop3.b32", spread, both(15), magic, _AND_XOR)
-            return less(select, nibbles.least)
-        least, most = _range(low, high)
-        if most - least < base:
-            a, b = (constant(constant(x) - least, "uint32") for x in (low, high))
-            return less((None, a | b << constant(16, "uint32") | both(bits)), least)
-        terms = (low.a, low.b, high.a, high.b) if isinstance(low, tirx.Sub) else ()
-        if terms and max(map(abs, _range(*terms))) <= base * 2:
-            parts = _converted(low.a, high.a, dtype), _converted(low.b, high.b, dtype)
-            return _combined("sub", dtype, *parts)  # a zero point, which is converted but once
+        forms: list[tuple[Sequence[ir.Expr], ...]] = [((low, high), (constant(0),) * 2)]
+        if isinstance(low, tirx.Sub):
+            forms.insert(0, ((low.a, high.a), (low.b, high.b)))
+        if -_MAGIC_FLOATS[dtype][1] < (least := _range(low, high)[0]) < 0:
+            forms.append(([constant(x) - least for x in (low, high)], (constant(-least),) * 2))
+        for terms, zeros in forms:
+            if counted := _counted(terms, zeros, dtype):
+                return _combined("sub", dtype, *counted)
+        parts = (low.a, low.b, high.a, high.b) if isinstance(low, tirx.Sub) else ()
+        if parts and max(map(abs, _range(*parts))) <= _MAGIC_FLOATS[dtype][1] * 2:
+            both = _converted(low.a, high.a, dtype), _converted(low.b, high.b, dtype)
+            return _combined("sub", dtype, *both)  # a zero point, which is converted but once
     word = local("pair", "uint32")
     return (tirx.AllocBuffer(word), pack_pair(word[0], low, high, dtype)), word[0]
+
+
+def _counted(
+    terms: Sequence[ir.Expr], zeros: Sequence[ir.Expr], dtype: str
+) -> tuple[Computed, Computed] | None:
+    """Two pairs of magic floats that differ by `terms - zeros`, if those are small enough."""
+    magic, base = _MAGIC_FLOATS[dtype]
+    width, words = base.bit_length() - 1, (list[Bit](), list[Bit]())
+    for term, zero in zip(map(traced, terms), map(traced, zeros), strict=True):
+        if term[-1] != ZERO and set(zero) == {ZERO}:  # A signed field counts from its least value.
+            sign = max((at + 1 for at, bit in enumerate(term) if bit != term[-1]), default=0)
+            term, zero = [*term[:sign], term[-1].inverse()], bits_of_number(2**sign, sign + 1)
+        for word, bits in zip(words, (term, zero), strict=True):
+            if set(bits[width:]) - {ZERO}:
+                return None
+            word += (bits + [ZERO] * width)[:width] + bits_of_number(magic, 16)[width:]
+    a, b = map(assembled, words)
+    return (a, b) if a and b else None
 
 
 def _range(*integers: ir.Expr) -> tuple[int, int]:
