@@ -62,7 +62,7 @@ def test_the_scheduling_guide_runs(tmp_path, capsys):
         assert all(piece in printed for piece in comment.split(" ... "))
 
 
-@pytest.mark.parametrize("page", ["pytorch", "attention", "relax"])
+@pytest.mark.parametrize("page", ["pytorch", "attention", "checkpoints", "relax"])
 def test_a_page_that_needs_pytorch_runs(page, tmp_path):
     pytest.importorskip("torch")
     script = tmp_path / "page.py"

@@ -10,6 +10,7 @@ from .importing import to_relax
 from .linear import gated_linear, linear
 from .mlp import gated_mlp, mlp
 from .operators import scaled_matmul
+from .quantised import QuantisedWeight, load_quantised, quantised_linear
 from .wrapping import wrap
 
 if torch.distributed.is_available():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backend.cuda.hardware import TMA
+from ..plan import Plan
 from ..target import architecture
 from ..workloads.grouped_plans import SCALE_BLOCK, GroupedShape, grouped_plan
 from . import programs
@@ -115,12 +116,16 @@ def _multiply(
     formats = dtype_of(x), dtype_of(outputs[0]), transposed
     traits = False, activation is not None, len(weights), len(outputs)
     shape = GroupedShape(*weights[0].shape, *formats, *traits)  # type: ignore[call-arg]
-    dropped = max(len(x).bit_length() - _PLANNED_BITS, 0)
-    plan = grouped_plan(shape, len(x) >> dropped << dropped, _architecture(x.device))
+    plan = plan_for(shape, x)
     strides = tuple(() if w.is_contiguous() else w.stride() for w in operands)
-    inputs = compact(x), *operands, *map(compact, scales), _counts(sizes, x)
+    inputs = compact(x), *operands, *map(compact, scales), counts_of(sizes, x)
     launch(programs.grouped_matmul, (shape, activation, plan, strides), *inputs, *outputs)
     return outputs
+
+
+def plan_for(shape: GroupedShape, x: Tensor) -> Plan:
+    dropped = max(len(x).bit_length() - _PLANNED_BITS, 0)
+    return grouped_plan(shape, len(x) >> dropped << dropped, _architecture(x.device))
 
 
 @cache
@@ -137,7 +142,7 @@ def _addressed(weight: Tensor) -> Tensor:
     return weight if inner == 1 and is_aligned and is_apart else compact(weight)
 
 
-def _counts(sizes: Tensor, x: Tensor) -> Tensor:
+def counts_of(sizes: Tensor, x: Tensor) -> Tensor:
     sizes = sizes if sizes.dtype == torch.int32 else sizes.clamp(0, len(x)).int()
     return compact(sizes.to(x.device))
 
@@ -171,7 +176,7 @@ def _of_weight(dy: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
     out = _weight_output(dy, x, sizes)
     if not (out.numel() and len(x)):
         return out.zero_()
-    inputs = compact(dy), compact(x), _counts(sizes, x)
+    inputs = compact(dy), compact(x), counts_of(sizes, x)
     launch(programs.grouped_weight_gradient, (*out.shape, dtype_of(x)), *inputs, out)
     return out
 

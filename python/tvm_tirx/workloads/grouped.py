@@ -92,7 +92,7 @@ def grouped_program(
     tokens = tirx.Var("tokens", "int32") if shape.gathered else rows
     weight = (groups, k, n) if shape.transposed else (groups, n, k)
     scales = groups, -(-n // SCALE_BLOCK), blocks
-    tiles = _Tiles(shape, epilogue, plan, machine_of(arch).sms)
+    tiles = Tiles(shape, epilogue, plan, machine_of(arch).sms)
 
     @T.prim_func
     def main(
@@ -108,11 +108,18 @@ def grouped_program(
         w_product: T.Buffer((rows, n), out),
         up_product: T.Buffer((rows, n), out),
     ) -> None:
-        weights = T.meta_var([_Scaled(w, w_scales), _Scaled(up, up_scales)][: shape.weights])
+        weights = T.meta_var([Scaled(w, w_scales), Scaled(up, up_scales)][: shape.weights])
         outputs = T.meta_var([y, w_product, up_product][: shape.outputs])
-        _by_groups(tiles, _Scaled(x, x_scales), token_of_row, weights, sizes, outputs)
+        by_groups(tiles, Scaled(x, x_scales), token_of_row, weights, sizes, outputs)
 
-    body = with_quick_sigmoids(main.body) if out in HALVES else main.body
+    return finished(main, shape, plan, arch, planned)
+
+
+def finished(
+    main: tirx.PrimFunc, shape: GroupedShape, plan: Plan, arch: str, planned: bool = True
+) -> tirx.PrimFunc:
+    """The program with only the parameters that it uses, and any fields that it keeps of `plan`."""
+    body = with_quick_sigmoids(main.body) if shape.out_dtype in HALVES else main.body
     func = function_of(main.params, body)
     fields = {
         "ping_pong": plan.ping_pong,
@@ -123,13 +130,13 @@ def grouped_program(
     return func.with_attr({**main.attrs, **({PLAN_ATTRIBUTE: fields} if planned else {})})
 
 
-class _Scaled(NamedTuple):
+class Scaled(NamedTuple):
     values: tirx.Buffer
     scales: tirx.Buffer  # which only fp8 has
 
 
 @dataclass(frozen=True)
-class _Tiles:
+class Tiles:
     """The loads, dots and stores of one work item. With `plan.swap`, its sums are transposed."""
 
     shape: GroupedShape
@@ -177,7 +184,7 @@ class _Tiles:
         return tile.load(x, [row, column], (self.rows, width))
 
     def term(
-        self, part: tile.Tile, x: _Scaled, picks: tirx.Buffer, w: _Scaled, *place: ir.Expr
+        self, part: tile.Tile, x: Scaled, picks: tirx.Buffer, w: Scaled, *place: ir.Expr
     ) -> tile.Tile:
         """What one step of K adds to a sum, given that `part` of the rows."""
         (row, group, column, step), depth, swap = place, self.plan.tile_k, self.plan.swap
@@ -195,23 +202,35 @@ class _Tiles:
         scales *= w.scales[group, T.truncdiv(column, SCALE_BLOCK), step]
         return product * (scales.T if swap else scales)
 
+    def values(
+        self, group: ir.Expr, origin: list[ir.Expr], *sums: tile.Tile
+    ) -> Sequence[tile.Tile]:
+        """Those of the outputs, which lie as the sums do."""
+        return self.epilogue(*sums)
+
     def store(
-        self, outputs: list[tirx.Buffer], origin: list[ir.Expr], *sums: tile.Tile, count: Any = None
+        self,
+        outputs: list[tirx.Buffer],
+        group: ir.Expr,
+        origin: list[ir.Expr],
+        *sums: tile.Tile,
+        count: Any = None,
     ) -> None:
         """Store the outputs. With a `count`, threads store only so many rows."""
         mask = None if count is None else tile.arange(self.rows)[:, None] < count
-        for output, value in zip(outputs, self.epilogue(*sums[: self.shape.weights]), strict=False):
+        values = self.values(group, origin, *sums[: self.shape.weights])
+        for output, value in zip(outputs, values, strict=False):
             tile.store(
                 output, origin, tile.transpose(value) if self.plan.swap else value, mask=mask
             )
 
 
 @T.inline
-def _by_groups(
-    tiles: _Tiles,
-    x: _Scaled,
+def by_groups(
+    tiles: Tiles,
+    x: Scaled,
     picks: tirx.Buffer,
-    weights: list[_Scaled],
+    weights: list[Scaled],
     sizes: tirx.Buffer,
     outputs: list[tirx.Buffer],
 ) -> None:
@@ -259,9 +278,11 @@ def _by_groups(
                     if len(weights) > 1:
                         other += tiles.term(part, x, picks, weights[1], *at)
                 if row + height <= first + size:
-                    tiles.store(outputs, [row, column], total, other)
+                    tiles.store(outputs, group, [row, column], total, other)
                 else:
-                    tiles.store(outputs, [row, column], total, other, count=first + size - row)
+                    tiles.store(
+                        outputs, group, [row, column], total, other, count=first + size - row
+                    )
 
 
 def grouped_weight_gradient(groups: int, n: int, k: int, dtype: str = "bfloat16") -> tirx.PrimFunc:

@@ -18,7 +18,7 @@ from tvm import tirx
 from ..backend.cuda.warps import has_tensor_memory, mma_rows
 from ..plan import Plan
 from ..planner.products import ProductSpace
-from ..planner.products.product import Matrix, ProductShape
+from ..planner.products.product import Decoding, Matrix, ProductShape
 from ..planner.search import best_plan
 from ..planner.work import Fields, Work
 from ..tile_ir.mma import mma_scheme
@@ -37,6 +37,7 @@ class GroupedShape:
     Attributes:
         weights: How many multiply each row, which is 2 with a gate.
         outputs: How many are stored.
+        decoding: Set if the weights have 4 bits, which threads decode.
     """
 
     groups: int
@@ -49,6 +50,7 @@ class GroupedShape:
     activated: bool
     weights: int
     outputs: int
+    decoding: Decoding | None = None
 
     @property
     def bits(self) -> int:
@@ -77,6 +79,9 @@ class GroupedSpace:
     def outlines(self, fixed: Fields) -> Iterator[tuple[Fields, float]]:
         """Few enough that a model which sees every number of rows builds about ten kernels."""
         shape, block, on_blackwell = self.shape, mma_rows(self.arch), has_tensor_memory(self.arch)
+        if shape.decoding:
+            yield from self._decoding_outlines()
+            return
         arrangements = [(block, 2, True), (2 * block, 2, True), (2 * block, 2, False)]
         for (tile_m, consumers, ping_pong), (swap, tile_n), cluster in every(
             [(block, 1, False)] if on_blackwell else arrangements, self._widths(), (1, 2)
@@ -100,6 +105,15 @@ class GroupedSpace:
                 outline["eviction_a" if swap else "eviction_b"] = "first"
             pairs = on_blackwell and swap and not shape.gathered and self._is_aligned
             yield outline | {"cta_group": cluster if pairs else 1}, 0
+
+    def _decoding_outlines(self) -> Iterator[tuple[Fields, float]]:
+        """The weights are the MMA's A, and each consumer has one block of their rows."""
+        # A third leaves the producer too few registers for the loads of two weights.
+        counts = [1] if has_tensor_memory(self.arch) else [2] if self.shape.weights > 1 else [2, 3]
+        for consumers, tile_n, tile_k in every(counts, (8, 16, 32, 64, 128, 192), (128, 256)):
+            outline: dict[str, Any] = {"swap": True, "tile_m": mma_rows(self.arch) * consumers}
+            outline |= {"tile_n": tile_n, "tile_k": tile_k, "consumers": consumers}
+            yield outline | ({"eviction_a": "first"} if self._reuse(tile_n) < _READ_ONCE else {}), 0
 
     def _widths(self) -> list[tuple[bool, int]]:
         """Whether rows lie along the MMA's N, and its width."""
@@ -152,6 +166,9 @@ class GroupedSpace:
 
         pitch = shape.n if shape.transposed else shape.k
         scales = {"float32"} if shape.is_scaled else set()
+        weight = matrix(shape.dtype, pitch, shape.transposed, SCALE_BLOCK)
+        if shape.decoding:
+            weight = replace(weight, bits=4, alignment_bytes=LINE_BYTES, decoding=shape.decoding)
         product = ProductShape(
             self.arch,
             1,
@@ -159,14 +176,14 @@ class GroupedSpace:
             max(shape.n, 1),
             max(shape.k, 1),
             a=(matrix(shape.dtype, shape.k, sharing=1),),
-            b=(matrix(shape.dtype, pitch, shape.transposed, SCALE_BLOCK),) * shape.weights,
+            b=(weight,) * shape.weights,
             results=shape.weights,
             outputs=(matrix(shape.out_dtype, shape.n),) * shape.outputs,
             scheme=mma_scheme(self.arch, shape.dtype, shape.dtype, scales, SCALE_BLOCK),
             loads_aligned=always,
             stores_aligned=always,
             sparse_side="",
-            decoded_side="",
+            decoded_side="b" if shape.decoding else "",
             epilogue_loads=0,
             epilogue_calls=shape.activated * shape.outputs,
             copies_side_inputs=not self._is_aligned,
