@@ -32,8 +32,10 @@ SMALL = [
     for family in FAMILIES
     for name, kind in kinds_of(family).items()
 ]
-# The first has no small case, and the backend claims nothing of a network on the CPU.
-RUNNABLE = [x for x in SMALL if x[:2] != ("float32", "large") and x.family != "networks"]
+# These draw no small case, and the backend claims nothing of a network on the CPU.
+LARGE = {("float32", "large"), *(("quantised", x) for x in ("decode", "prefill", "gated"))}
+RUNNABLE = [spec for spec in SMALL if spec[:2] not in LARGE and spec.family != "networks"]
+RUNNABLE += select(["quantised.decode:act-order,3,64,256", "quantised.gated:nvfp4,3,64,256"])
 NOT_QUICK_ON_LLVM = "schedules", "models", "builds", "prefill"
 
 

@@ -7,6 +7,7 @@ FAMILIES = (
     "unaligned",
     "fusion",
     "formats",
+    "quantised",
     "rows",
     "chains",
     "schedules",
