@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 from itertools import accumulate
 
+from ..backend.cuda.spills import usage_in
 from ..ir.rewrite import operations
 from ..tile_ir.repack import Repack
 from ..transform.kernel import Kernel
-
-_ENTRY = re.compile(r"properties for (\w+)\n.* (\d+) bytes spill stores.*\n.*Used (\d+) registers")
 
 
 def describe_usage(log: str, symbol: str, kernels: Sequence[Kernel]) -> list[str]:
@@ -16,7 +15,7 @@ def describe_usage(log: str, symbol: str, kernels: Sequence[Kernel]) -> list[str
 
     TVM numbers them in the launcher's order, in which each follows the one that repacks for it.
     """
-    found = {_source_name(name): (int(x), int(y)) for name, x, y in _ENTRY.findall(log)}
+    found = {_source_name(name): usage for name, usage in usage_in(log).items()}
     ends = list(accumulate(2 if operations(x.host, Repack) else 1 for x in kernels))
     first = f"{symbol.replace('.', '_')}_kernel"
     names = [f"{first}_{end - 1}" if end > 1 else first for end in ends]

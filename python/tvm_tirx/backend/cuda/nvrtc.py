@@ -17,7 +17,8 @@ from ...cache import store
 from ...cache.versions import versions
 from ...target import architecture
 from ..threads import Threads
-from .ptxas import assemble, without_hazards
+from .ptxas import without_hazards
+from .spills import assemble_without_spills
 
 _MARKER = "// tvm_tirx compiles this for "
 _MARKED_ARCH = re.compile(rf"^{_MARKER}(\w+)$", re.MULTILINE)
@@ -105,7 +106,7 @@ def _compile(source: str, arch: str, in_parallel: bool) -> Binary:
     virtual = f"--gpu-architecture={arch.replace('sm', 'compute')}"
     run, split = (_run_nvrtc_by_kernel, [_IN_PARALLEL]) if in_parallel else (_run_nvrtc, [])
     ptx = without_hazards(run(source, [virtual, *_OPTIONS, *_include_options()]))
-    binary = Binary(ptx, *assemble(ptx, *split))
+    binary = Binary(*assemble_without_spills(ptx, *split))
     entry = {"ptx": binary.ptx.encode(), "cubin": binary.cubin, "log": binary.log.encode()}
     store.write(key, entry)
     return binary
