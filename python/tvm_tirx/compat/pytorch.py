@@ -15,6 +15,7 @@ from torch._guards import ShapeGuard
 from torch._library.utils import fill_defaults
 from torch._meta_registrations import linalg_solve_is_vector_rhs
 from torch._prims_common import get_computation_dtype
+from torch._refs import clamp
 from torch._refs.linalg import vector_norm
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad

@@ -15,7 +15,7 @@ from .rules import RULES
 _ALSO = """
     _native_batch_norm_legit _native_batch_norm_legit_functional _batch_norm_no_update
     _native_batch_norm_legit_no_training _batch_norm_with_update_functional native_batch_norm
-    clamp conj_physical dist elu fix float_power gelu grid_sampler_2d hardtanh isinf lcm leaky_relu
+    conj_physical dist elu fix float_power gelu grid_sampler_2d hardtanh isinf lcm leaky_relu
     logical_and logical_not logical_or logical_xor native_dropout permute_copy
     narrow_copy view_copy as_strided_copy relu round tril_indices triu_indices
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d

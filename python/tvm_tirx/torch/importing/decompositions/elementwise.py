@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....compat.pytorch import vector_norm
+from ....compat.pytorch import clamp, vector_norm
 from .rules import decomposes, widened
 
 aten = torch.ops.aten
@@ -15,6 +15,18 @@ aten = torch.ops.aten
 @decomposes(aten.full_like.default)
 def _full_like(x: Tensor, value: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
     return torch.full(x.shape, value, dtype=dtype or x.dtype, device=device or x.device)
+
+
+@decomposes(aten.clamp.default)
+def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Any:
+    """PyTorch's own formula is of nested choices, which hide the range of an index."""
+    is_index = x.dtype in (torch.int32, torch.int64)
+    limits = [(f, n) for f, n in ((torch.maximum, low), (torch.minimum, high)) if n is not None]
+    if not (is_index and all(type(n) is int and abs(n) < 2**31 for _, n in limits)):
+        return clamp(x, low, high)
+    for limited, number in limits:
+        x = limited(x, x.new_full((), number))
+    return x
 
 
 @decomposes(aten.angle.default)
