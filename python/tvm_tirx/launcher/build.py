@@ -17,8 +17,9 @@ from ..backend.cuda.op import encode_tensor_map
 from ..ir.build import Code, after_previous_kernel, elected, ptx, seq, when
 from ..ir.host_queries import Counters, Once, Scratch, release_scratch, require
 from ..ir.operation import as_operation
-from ..ir.rewrite import map_operations, renew_definitions, simplify
+from ..ir.rewrite import map_operations, operations, renew_definitions, simplify, statements
 from ..tile_ir.addressing import TensorMap
+from ..tile_ir.program import BESIDE_PREVIOUS
 from ..transform.kernel import Kernel
 from ..transform.lower_maps import PlacedMap
 from .repack import repack_kernel
@@ -94,10 +95,15 @@ def _with_launch_steps(kernel: Kernel, handles: list[ir.Var]) -> Iterator[Code]:
     device = kernel.device
     roles = max(i for i, s in enumerate(device) if isinstance(s, tirx.IfThenElse) and s.else_case)
     yield device[:roles]
-    if kernel.plan.dependent_launch:
+    if not kernel.plan.dependent_launch:
+        yield device[roles:]
+    elif kernel.func.attrs.get(BESIDE_PREVIOUS) and not operations(kernel.host, Scratch | Counters):
+        # The previous kernel has waited for all before it. The next may take it to have ended too.
+        wait, launch_next = statements(after_previous_kernel())
+        yield launch_next, device[roles:], when(kernel.names["cta"] == 0, wait)
+    else:
         # So far no tensor was read or written, so the previous kernel may still have been running.
-        yield after_previous_kernel()
-    yield device[roles:]
+        yield after_previous_kernel(), device[roles:]
 
 
 def _encode(wanted: TensorMap, handle: ir.Var, data: ir.Expr) -> Iterator[Code]:

@@ -23,6 +23,10 @@ from .ops import (
 
 # A function attribute: each element of an output is stored once, and read only for that store.
 OWN_ELEMENTS = "tvm_tirx.own_elements"
+# Another: the names of tensors that are never read beyond their edges, and so need no checks.
+READ_WITHIN = "tvm_tirx.read_within"
+# Another: the stream's previous kernel is ours, and neither touches what the other one writes.
+BESIDE_PREVIOUS = "tvm_tirx.beside_previous"
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from ..tile_ir.tensors import all_of
 from .kernel import Kernel
 
 _WIDEST_PLAIN_PANEL = 512
+_SWIZZLE_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,18 @@ class SharedLayout:
             return offset
         mask, shift = self.atom.xor
         return offset ^ (((offset >> 7) & mask) << shift)
+
+    def factored_offset(self, row: ir.Expr, column: ir.Expr) -> ir.Expr:
+        """The same, with all that the swizzle leaves alone added last.
+
+        A thread's elements then differ by constants from a few addresses, which share registers.
+        """
+        if self.rows % _SWIZZLE_ROWS:
+            return self.swizzled_offset(row, column)
+        count = 128 // max(self.bits, 8)
+        line, chunk = row % _SWIZZLE_ROWS, column % self.panel_columns // count * count
+        rest = self.offset(row // _SWIZZLE_ROWS * _SWIZZLE_ROWS, column - chunk)
+        return self.swizzled_offset(line, chunk) + rest
 
 
 @dataclass(frozen=True, eq=False)

@@ -123,13 +123,12 @@ class _Maps:
         address = Address(self.scratch).call() + (number + place) * TMA.map_bytes
         self.places += length
         self.cursors.append(cursor)
-        release = ptx("fence.proxy.tensormap::generic.release.gpu")
         code = (
             tirx.BufferStore(cursor, tirx.Select(place + used == length, 0, place + used), [0]),
             tirx.BufferStore(cursor, 0, [1]),
             tirx.Bind(held, address.astype("uint64")),
             _copy_map(self._template(use.tensor_map), held, self.kernel.lane),
-            elected(_describe(use.tensor_map, start, held), release),
+            _describe(use.tensor_map, start, held),
             T.cuda.warp_sync(),
             _acquire(held, "gpu"),
         )
@@ -187,12 +186,15 @@ def _describe(wanted: TensorMap, start: ir.Expr, held: ir.Expr) -> Iterator[Code
         return ptx(name, held, *axis, constant(value, f"uint{bits}"))
 
     fields = (
-        T.cuda.trap_when_assert_failed(simplify(tensors.all_of(legal))),
         set_field("global_address", 64, address),
         [set_field("global_dim", 32, n, i) for i, n in enumerate(sizes["dims"])],
         [set_field("global_stride", 64, step, i) for i, step in enumerate(sizes["strides"])],
     )
-    yield tirx.Bind(address, start), when(tensors.has_elements(wanted.tensor), fields)
+    exists = tensors.has_elements(wanted.tensor)
+    yield tirx.Bind(address, start)
+    # The whole warp traps. If one lane could, no enclosing loop would have uniform registers.
+    yield when(exists, T.cuda.trap_when_assert_failed(simplify(tensors.all_of(legal))))
+    yield elected(when(exists, fields), ptx("fence.proxy.tensormap::generic.release.gpu"))
 
 
 def _acquire(address: ir.Expr, scope: str) -> Code:

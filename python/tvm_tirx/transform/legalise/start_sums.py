@@ -5,6 +5,7 @@
     for k in range(n): total = dot(a, b, total if k > 0 else 0)
 
 The sum can then stay in tensor memory. Where `n` may be 0, later readers get `total if n else 0`.
+A sum in registers keeps its zeros if a branch reads it, as that choice would be held beside it.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
+from ...backend.cuda.warps import has_tensor_memory
 from ...ir import (
     Code,
     collect,
@@ -39,23 +41,25 @@ from ...tile_ir.tensors import all_of
 
 
 def start_sums(program: Program, arch: str) -> tirx.Stmt:
-    return seq(_start(program.body))
+    return seq(_start(program.body, not has_tensor_memory(arch)))
 
 
-def _start(block: tirx.Stmt) -> Iterator[Code]:
+def _start(block: tirx.Stmt, in_registers: bool) -> Iterator[Code]:
     rest = statements(block)
     own = {stmt.buffer for stmt in rest if isinstance(stmt, tirx.AllocBuffer)}
     while rest:
         stmt = rest.pop(0)
         op = as_tile_op(stmt)
         zeroed = op.tile if isinstance(op, Elementwise) and is_zeros(op) else None
-        if zeroed in own and (started := _without_zeros(rest, zeroed)):
+        if zeroed in own and (started := _without_zeros(rest, zeroed, in_registers)):
             rest = started
         else:
-            yield stmt if op else map_blocks(stmt, _start)
+            yield stmt if op else map_blocks(stmt, lambda body: _start(body, in_registers))
 
 
-def _without_zeros(rest: list[tirx.Stmt], total: tirx.Buffer) -> list[tirx.Stmt] | None:
+def _without_zeros(
+    rest: list[tirx.Stmt], total: tirx.Buffer, in_registers: bool
+) -> list[tirx.Stmt] | None:
     loops: list[tirx.For] = []
     place = _first_use(rest, total)
     if place is None or (first := _overwriting(rest[place], total, loops)) is None:
@@ -72,6 +76,8 @@ def _without_zeros(rest: list[tirx.Stmt], total: tirx.Buffer) -> list[tirx.Stmt]
     # The splits of K all run or none does, and they exchange the sums themselves.
     readers = [seq() if isinstance(as_tile_op(stmt), SumSplits) else stmt for stmt in after]
     read = _first_use(readers, total) or 0
+    if in_registers and any(isinstance(stmt, tirx.IfThenElse) for stmt in after[read : read + 1]):
+        return None
     later = substitute(seq(after[read:]), {total: summed})
     return statements([before, first, after[:read], tirx.AllocBuffer(summed), or_zero, later])
 

@@ -27,7 +27,7 @@ from ...ir.build import Code, constant, kept_rolled, local, pinned, seq
 from ...ir.operation import as_operation
 from ...ir.rewrite import map_blocks, renew_definitions, statements
 from ...tile_ir import ops
-from ..channels import Release, Wait
+from ..channels import Acquire, Release, Wait, channels_of
 from ..kernel import Kernel
 from ..layouts import FragmentLayout
 from ..specialise_warps.prefetch import Prefetch
@@ -144,9 +144,15 @@ def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterat
             after_run.append(stmt)  # the run's last subtile still reads the slot
         elif run and isinstance(run[-1], ops.SumSplits) and isinstance(as_operation(stmt), Wait):
             yield stmt  # It goes before the run, which must exchange all the splits' sums.
+        elif run and not after_run and _is_for_storer(as_operation(stmt), cores.kernel):
+            yield stmt  # It goes before the run, which then need not hold the whole tile.
         else:
             yield end_run(), _lower_statement(stmt, op, cores, memory)
     yield end_run()
+
+
+def _is_for_storer(op: object, kernel: Kernel) -> bool:
+    return isinstance(op, Acquire) and channels_of(kernel)[op.channel].drainer == "storer"
 
 
 def _ends_by_storing(run: list[FragmentOp], tile: tirx.Buffer) -> bool:

@@ -11,12 +11,14 @@ from ...ir import collect, variables
 from ...ir.build import Code, constant, local, ptx, ptx_result, shared, when
 from ...tile_ir import tensors
 from ...tile_ir.ops import Elementwise, is_tile
+from ...tile_ir.program import READ_WITHIN
 from ..channels import held_offset
 from ..kernel import Kernel
 from ..layouts import SharedLayout
 
 _WIDE_UNSIGNED = "uint32", "uint64"  # A `reinterpret` marks what is read as data, not an index.
 _FEW_READS = 4
+_FEW_SHARED_TILES = 12  # whose elements' addresses a thread can keep in registers
 PAIR_TYPES = {"float16": "f16x2", "bfloat16": "bf16x2"}
 _INTEGERS = {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"}
 _SUMS = {"float16": "noftz.f16", "bfloat16": "noftz.bf16", "float32": "f32", "float64": "f64"}
@@ -29,6 +31,7 @@ class GlobalMemory:
         self._data = {s.buffer: s.data for s in kernel.host if isinstance(s, tirx.DeclBuffer)}
         steps = [op.value for op in kernel.ops if isinstance(op, Elementwise)]
         self._read = {x.source for x in collect(steps, ir.TensorLoad) if not is_tile(x.source)}
+        self._within = set(map(str, kernel.func.attrs.get(READ_WITHIN, ())))
         self._flat: dict[tirx.Buffer, tirx.DeclBuffer] = {}
 
     @property
@@ -58,7 +61,7 @@ class GlobalMemory:
     def _checked_read(self, tensor: tirx.Buffer, *indices: ir.Expr) -> ir.Expr:
         inside, offset = _locate(tensor, indices)
         element, zero = self._flat_view(tensor)[offset], tirx.const(0, tensor.dtype)
-        return tirx.if_then_else(inside, element, zero)
+        return element if tensor.name in self._within else tirx.if_then_else(inside, element, zero)
 
     def read_bits(self, register: ir.TensorLoad, element: ir.TensorLoad) -> Code:
         """Load an element's bits, or zero if outside, with no branch so that loads overlap."""
@@ -165,7 +168,9 @@ def shared_element(
     kernel: Kernel, tile: tirx.Buffer, row: ir.Expr, column: ir.Expr, filling: bool
 ) -> ir.Expr:
     """The address of an element, in the slot of `tile` that the filler or the drainer holds."""
-    within = SharedLayout.of(kernel.allocations[tile]).swizzled_offset(row, column)
+    layout = SharedLayout.of(kernel.allocations[tile])
+    is_crowded = sum(x.scope() == "shared" for x in kernel.allocations) > _FEW_SHARED_TILES
+    within = (layout.factored_offset if is_crowded else layout.swizzled_offset)(row, column)
     return kernel.shared_address(held_offset(kernel, tile, filling) + within)
 
 

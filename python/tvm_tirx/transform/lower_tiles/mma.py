@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from tvm import ir, tirx
 
 from ...backend.cuda import hardware
-from ...ir import Code, constant, when
-from ...tile_ir.ops import Dot
+from ...ir import Code, constant, pinned, seq, substitute, when
+from ...tile_ir.ops import SLOTS, Dot
 from ..channels import held_offset
 from ..kernel import Kernel
 from ..layouts import SharedLayout
 from .subtile import Subtile
+
+_FEW_STEPS = 8  # whose descriptors stay in uniform registers
 
 
 class TensorCores(ABC):
@@ -51,9 +53,14 @@ class TensorCores(ABC):
         """Issue a dot's MMAs, skipping the last steps along K when they hold only zeros."""
         depth = self.depth(op)
         every, needed = op.depth // depth, -(-op.short_depth // depth)
-        if needed in (0, every):
+        if needed not in (0, every):
+            return when(op.short, self.issue(op, needed), self.issue(op, every))
+        stays = op.a.scope() == "shared" and self.kernel.notes(op.a).get(SLOTS) == 1
+        if not (stays and every > _FEW_STEPS):
             return self.issue(op, every)
-        return when(op.short, self.issue(op, needed), self.issue(op, every))
+        # Without the pin, the compiler keeps each descriptor of an A that never moves, and spills.
+        pin, base = pinned("base", constant(start := self.kernel.names["shared"]))
+        return pin, substitute(seq(self.issue(op, every)), {start: constant(base, "uint32")})
 
     def _operand(
         self, tile: tirx.Buffer, mn_major: bool, first: ir.Expr | int, k: ir.Expr | int
