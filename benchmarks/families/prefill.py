@@ -22,6 +22,7 @@ _BACKENDS = {
 }
 TOLERANCE = 2**-5  # The probabilities are rounded to bfloat16.
 _ROUNDINGS = 8  # on the way from an input to a gradient
+_NARROW_STEPS = {"fwd_BLOCK_N": 64}
 
 
 def _causal(b, h, i, j):
@@ -42,12 +43,13 @@ def by_heads(q, k, v, score_mod=None, mask_mod=None):
     return torch.stack([checkpoint(one, x, use_reentrant=False) for x in range(q.shape[1])], 1)
 
 
-def flex(q, k, v, score_mod=None, mask_mod=None):
+def flex(q, k, v, score_mod=None, mask_mod=None, kernel_options=None):
     """Compiled FlexAttention for such inputs, given its block mask."""
     sizes = None, None, q.shape[2], k.shape[2], q.device
     mask = flex_attention.create_block_mask(mask_mod, *sizes) if mask_mod else None
     function = torch_compile(flex_attention.flex_attention)
-    return partial(function, score_mod=score_mod, block_mask=mask, enable_gqa=True)
+    options = {"enable_gqa": True, "kernel_options": kernel_options}
+    return partial(function, score_mod=score_mod, block_mask=mask, **options)
 
 
 def backends(group, causal):
@@ -126,9 +128,6 @@ def _variants(heads, length):
     slopes = torch.exp2(-8 * (torch.arange(heads) + 1) / heads)
     biases = torch.tensor(np.random.default_rng(0).normal(size=(heads, 257)), dtype=torch.float32)
 
-    def biased(x, b, h, i, j):
-        return x + biases[h, (i - j).clamp(-128, 128) + 128]
-
     def near(b, h, i, j):
         return ((i // 64 - j // 64).abs() <= 6) & ((i % 64 - j % 64).abs() <= 6)
 
@@ -151,6 +150,12 @@ def _mods(heads, length, name):
     return dict(zip(("score_mod", "mask_mod"), _variants(heads, length)[name], strict=True))
 
 
+def _flex_variant(mods, name, head_size):
+    """Its own tiles for heads of 64 leave no shared memory for a table's values."""
+    options = _NARROW_STEPS if (name, head_size) == ("relative_bias", 64) else None
+    return partial(flex, **mods, kernel_options=options)
+
+
 def _draw_variant(draw):
     sizes = draw.size(1, 4), draw.size(8, 32), draw.size(512, 8192), draw.choice([64, 128])
     return *sizes, draw.choice(list(_variants(1, 1)))
@@ -161,7 +166,7 @@ def variant(batch, heads, length, head_size, name):
     """With a `score_mod` and a `mask_mod`. We look at the mask in each call, and the peer once."""
     mods = _mods(heads, length, name)
     ours = {"operators": eager(partial(ops.attention, **mods))}
-    peers = {"FlexAttention": Contender(partial(flex, **mods))}
+    peers = {"FlexAttention": Contender(_flex_variant(mods, name, head_size))}
     inputs = inputs_of(batch, heads, 1, length, length, head_size)
     return Case(inputs, partial(by_heads, **mods), ours, peers, TOLERANCE)
 
@@ -171,9 +176,10 @@ def variant_backward(batch, heads, length, head_size, name):
     """Forward and backward."""
     mods = _mods(heads, length, name)
     ours = {"operators": eager(partial(step, partial(ops.attention, **mods)), _ROUNDINGS)}
-    peers = {"FlexAttention": Contender(lambda _, *inputs: partial(step, flex(*inputs, **mods)))}
+    peer = _flex_variant(mods, name, head_size)
+    peers = {"FlexAttention": Contender(lambda _, *inputs: partial(step, peer(*inputs)))}
     inputs = inputs_of(batch, heads, 1, length, length, head_size)
     reference = partial(step, partial(by_heads, **mods))
     inputs = [normal(*inputs[0].shape), *inputs]
-    theirs = partial(step, flex(*inputs[1:], **mods)) if inputs[0].is_cuda else None
+    theirs = partial(step, peer(*inputs[1:])) if inputs[0].is_cuda else None
     return Case(inputs, reference, ours, peers, TOLERANCE, yardstick=theirs)
