@@ -8,6 +8,8 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tvm_tirx import tile
+from tvm_tirx.ir import collect
+from tvm_tirx.ir import dtype_of as dtype_in
 from tvm_tirx.torch.attention.mods import mods_of, record
 from tvm_tirx.torch.kernels import dtype_of, launch
 
@@ -147,6 +149,18 @@ def test_attention_and_its_gradients_with_reductions(device):
         return (i.unsqueeze(-1) >= ends).sum(-1) == (j.unsqueeze(-1) >= ends).sum(-1)
 
     check_batched([q, k, v], score_mod=score_mod, mask_mod=mask_mod)
+
+
+def test_a_slope_stays_in_float32():
+    options, _ = recorded(lambda x, *_: (x * 0.3).exp() * x, "slope")
+    products = collect(program(None, *options).body, tirx.Mul)
+    assert {dtype_in(x) for x in products} - {"int32"} == {"float32"}
+
+
+def test_a_clamped_index_takes_no_choice():
+    table = torch.zeros(9)
+    options, _ = recorded(lambda x, b, h, i, j: x + table[(i - j).clamp(-4, 4) + 4], "score")
+    assert "Select" not in program(None, *options).script()
 
 
 def test_positions_stay_in_32_bits():

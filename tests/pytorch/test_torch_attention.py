@@ -288,6 +288,22 @@ def test_mods(draw, name):
     check_batched(qkv(draw, 2, 4, 2, 290, 300), **mods(draw)[name])
 
 
+@pytest.mark.parametrize("device", [ELSEWHERE[0]], indirect=True)
+@pytest.mark.parametrize("name", ["mods", "booleans", "floats"])
+def test_blackwell_takes_empty_whole_and_cut_tiles(draw, name):
+    table, document = draw(1, 9, dtype=torch.float32), torch.arange(144) // 130
+    is_seen = document[:, None] == document
+    options = {
+        "mods": {
+            "score_mod": lambda x, b, h, i, j: x.tanh() * table[h, (i - j).clamp(-4, 4) + 4],
+            "mask_mod": lambda b, h, i, j: document[i] >= document[j] + (j > 99),
+        },
+        "booleans": {"attn_mask": is_seen},
+        "floats": {"attn_mask": draw(144, 144).where(is_seen, -math.inf)},
+    }
+    check_batched(qkv(draw, 1, 1, 1, 144, 144, 32), **options[name])
+
+
 @mostly_on_the_gpu
 def test_a_mod_sees_what_it_captures_now(draw):
     inputs = qkv(draw, 1, 2, 2, 70, 70)

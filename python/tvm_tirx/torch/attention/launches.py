@@ -31,7 +31,9 @@ from ...workloads.attention.variant import Mods, Variant
 from ..kernels import compact, dtype_of, launch, target_of
 from ..programs import for_tiles
 from .arguments import Arguments
-from .mods import mods_of
+from .mods import gathers, mods_of
+
+type Launch = tuple[Any, ...]  # the arguments of `_Call.launch`
 
 
 class _Form(NamedTuple):
@@ -81,7 +83,7 @@ class _Call:
             )
             sizes = given.q.shape[3], given.v.shape[3]
             mask_bytes = sum(x.element_size() for x in masks if 1 not in x.shape[2:])
-            heads = Heads(*sizes, dtype_of(given.q), is_heavy, mask_bytes)
+            heads = Heads(*sizes, dtype_of(given.q), is_heavy, mask_bytes, gathers(given.mods))
             forms = tuple(map(_captured_form, captured)), _captured_form(*masks) if masks else None
             memo["as they are"] = all(map(operator.is_, inputs, given))
             memo["arch"] = architecture(for_tiles(target_of(device)))
@@ -166,28 +168,32 @@ def differentiate(
     terms = stats.new_empty(*out.shape[:2], call.sizes.items(QUERIES, TERM_ROWS), 3, TERM_ROWS)
     summarised = call.k, compact(stats), d_out, _addressable(out), *d_lses, terms
     call.launch(row_terms, Tiles(TERM_ROWS, TERM_ROWS), (bool(d_lses),), *summarised)
+    # The gradients' kernels overlap, so nothing is allocated, freed or listed between them.
+    kernels: list[Launch] = []
     if dq is not None:
         chosen = tiles.query_gradient_tiles(heads, call.arch)
-        lists = call.lists(chosen, QUERIES)
-        call.launch(query_gradient, chosen, (), call.q, call.k, call.v, *lists, d_out, terms, dq)
+        inputs = call.q, call.k, call.v, *call.lists(chosen, QUERIES), d_out, terms
+        kernels.append((query_gradient, chosen, (), *inputs, dq))
     for pair in [(dk, dv)] if tiles.holds_both_gradients(heads) else [(dk, None), (None, dv)]:
-        _key_gradients(call, (d_out, terms), *pair)
+        kernels += _key_gradients(call, (d_out, terms), pair, is_beside=bool(kernels))
+    for kernel in sorted(kernels, key=lambda x: x[0] is sum_of_parts):
+        call.launch(*kernel)
 
 
-def _key_gradients(call: _Call, given: Sequence[Tensor], dk: Any, dv: Any) -> None:
-    """Fills those that are not None."""
-    if not (outputs := [x for x in (dk, dv) if x is not None]):
-        return
-    if (wanted := (dk is not None, dv is not None)) not in call.memo:
+def _key_gradients(call: _Call, given: Any, pair: Any, is_beside: bool) -> list[Launch]:
+    """The launches that fill those of the `pair` that are not None."""
+    if not (outputs := [x for x in pair if x is not None]):
+        return []
+    if (wanted := tuple(x is not None for x in pair)) not in call.memo:
         call.memo[wanted] = call.sizes.by_keys(*call.kind, wanted)
     chosen, splits = call.memo[wanted]
     inputs = call.q, call.k, call.v, *call.lists(chosen, KEYS), *given
+    first = key_gradients, chosen, (*wanted, splits > 1, is_beside), *inputs
     if splits == 1:
-        call.launch(key_gradients, chosen, wanted, *inputs, *outputs)
-        return
+        return [(*first, *outputs)]
     parts = [x.new_empty(splits * len(x), *x.shape[1:], dtype=torch.float32) for x in outputs]
-    call.launch(key_gradients, chosen, (*wanted, True), *inputs, splits, *parts)
-    call.launch(sum_of_parts, chosen, tuple(x.shape[3] for x in outputs), *outputs, splits, *parts)
+    widths = tuple(x.shape[3] for x in outputs)
+    return [(*first, splits, *parts), (sum_of_parts, chosen, widths, *outputs, splits, *parts)]
 
 
 def _program(_: Target, make: Callable, form: _Form, chosen: Tiles, *options: Any) -> tirx.PrimFunc:

@@ -129,8 +129,20 @@ def mods_of(text: str, forms: tuple[Captured, ...], has_slope: bool) -> Mods:
         None if score is None or not has_slope else of_tiles(slope),
         None if mask is None else partial(of_tiles(seen), 0.0),
         (_feeds(batch, mask), _feeds(head, mask)),
-        tuple(buffers),
+        captured=tuple(buffers),
+        clamped=tuple(buffers),
     )
+
+
+def gathers(text: str) -> bool:
+    """Whether a recorded mod reads a tensor afresh for each score."""
+    if text not in _RECORDINGS:
+        return False
+    graph, fixed = _RECORDINGS[text]
+    score, _, _, query, key = list(graph.nodes)[: len(_ARGUMENTS)]
+    reads = (x for x in graph.nodes if x.target in _INDEXING)
+    own = [x for x in reads if _feeds(score, x) or (_feeds(query, x) and _feeds(key, x))]
+    return bool(fixed or own)
 
 
 def _feeds(source: fx.Node, result: Any) -> bool:
@@ -140,10 +152,19 @@ def _feeds(source: fx.Node, result: Any) -> bool:
     return isinstance(result, fx.Node) and result in reached
 
 
+def _is_of_score(x: Any) -> bool:
+    return isinstance(x, fx.Node) and _feeds(next(iter(x.graph.nodes)), x)
+
+
 class _Player(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
+        """A copy gives a tangent its value's dtype. Beside a number, it would become a float64."""
+        x = self._value(node)
+        return x.to(x.dtype, copy=True) if _is_of_score(node) and isinstance(x, Tensor) else x
+
+    def _value(self, node: fx.Node) -> Any:
         """A score is divided by a number as PyTorch does that on a GPU, by the reciprocal."""
-        if node.target is operator.truediv and _feeds(next(iter(node.graph.nodes)), node.args[0]):
+        if node.target is operator.truediv and _is_of_score(node.args[0]):
             x, divisor = self.fetch_args_kwargs_from_env(node)[0]
             if isinstance(divisor, int | float) and divisor:
                 return x * (1 / divisor)

@@ -12,6 +12,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from ... import tile
+from ...tile_ir.program import BESIDE_PREVIOUS
 from .sequences import KEYS, QUERIES, Span, size
 from .shape import INVERSE_SUM, ROW_MAX, Item, Shape, parts_of
 from .steps import lists_of, place_of, sees, steps_of
@@ -61,8 +62,8 @@ def query_gradient(shape: Shape) -> tirx.PrimFunc:
     def differentiate(item: Item, span: Span) -> None:
         b, head, m = T.meta_var((item.batch, item.head, span.block))
         steps = T.meta_var(steps_of(shape, lists, item, span, QUERIES))
-        keys = T.meta_var(shape.loader(k, b, shape.key_head(head), span, KEYS))
-        values = T.meta_var(shape.loader(v, b, shape.key_head(head), span, KEYS))
+        keys = T.meta_var(shape.loader(k, b, span, KEYS))
+        values = T.meta_var(shape.loader(v, b, span, KEYS))
         query = shape.load(q, b, head, span, QUERIES)
         d_result = shape.load(d_out, b, head, span, QUERIES)
         largest = tile.load(terms, _term(shape, span, b, head, m, _LARGEST), (shape.rows,))[:, None]
@@ -72,29 +73,30 @@ def query_gradient(shape: Shape) -> tirx.PrimFunc:
         for step in range(steps.first, steps.end):
             entry = steps.entry(step)
             n = steps.block(entry)
-            key = keys(n)
-            value = values(n)
+            key = keys(shape.key_head(head), n)
+            value = values(shape.key_head(head), n)
             place = T.meta_var(place_of(shape, span, head, m, n))
             dots = tile.dot(query, key.T)
             d_probs = tile.dot(d_result, value.T)
             scores = variant.scores(dots, place)
+            d_dots = T.meta_var(variant.d_dots(d_probs, delta, dots, place))
             if steps.is_cut(entry):
                 scores = tile.where(sees(shape, span, place, n), scores, -math.inf)
             probs = tile.exp2((scores - largest) * variant.to_base_two - log_sum)
-            d_dots = variant.d_dots(probs, d_probs, delta, dots, place)
-            total = tile.dot(d_dots.astype(shape.dtype), key, total)
+            total = tile.dot(d_dots(probs).astype(shape.dtype), key, total)
         shape.store(dq, b, head, span, QUERIES, total * variant.scale)
 
     return shape.program(differentiate, QUERIES, [q, k, v, *lists, d_out, terms, dq])
 
 
 def key_gradients(
-    shape: Shape, of_keys: bool, of_values: bool, is_split: bool = False
+    shape: Shape, of_keys: bool, of_values: bool, is_split: bool = False, is_beside: bool = False
 ) -> tirx.PrimFunc:
     """It takes `q`, `k`, `v`, any lists, `d_out`, `terms`, and `dk` or `dv` or both.
 
     Its scores are transposed, so that they and their gradients are the left operands of the sums.
     If it `is_split`, a count follows the terms, and so many parts each take a share of the queries.
+    If it `is_beside` the kernel of another gradient, it takes each SM as that one leaves it.
     """
     (q, k, v), variant, lists = shape.inputs, shape.variant, lists_of(shape)
     d_out, terms = _common(shape)
@@ -112,16 +114,16 @@ def key_gradients(
             d_key = tile.zeros((shape.columns, shape.widths[0]), "float32")
         if of_values:
             d_value = tile.zeros((shape.columns, shape.widths[1]), "float32")
+        queries = T.meta_var(shape.loader(q, b, span, QUERIES))
+        d_results = T.meta_var(shape.loader(d_out, b, span, QUERIES))
         for head in range(item.head * group, (item.head + 1) * group):
             every = T.meta_var(steps_of(shape, lists, item._replace(head=head), span, KEYS))
             steps = T.meta_var(every.part(item.split, *splits))
-            queries = T.meta_var(shape.loader(q, b, head, span, QUERIES))
-            d_results = T.meta_var(shape.loader(d_out, b, head, span, QUERIES))
             for step in range(steps.first, steps.end):
                 entry = steps.entry(step)
                 m = steps.block(entry)
-                query = queries(m)
-                d_result = d_results(m)
+                query = queries(head, m)
+                d_result = d_results(head, m)
                 # The hint has TMA load them ahead. Threads would hold them through the dots.
                 origin = T.meta_var(_term(shape, span, b, head, m, 0))
                 own = tile.load(terms, origin, (4, shape.rows), eviction="last")
@@ -130,16 +132,19 @@ def key_gradients(
                 if of_keys:
                     d_probs = tile.dot(value, d_result.T)
                 scores = variant.scores(dots, place)
+                if of_keys:
+                    d_dots = T.meta_var(variant.d_dots(d_probs, own[_DELTA], dots, place))
                 if steps.is_cut(entry):
                     seen = sees(shape, span, place, n) & (place.query < span.lengths[QUERIES])
                     scores = tile.where(seen, scores, -math.inf)
                 probs = tile.exp2((scores - own[_LARGEST]) * variant.to_base_two - own[_LOG_SUM])
+                if of_keys:
+                    d_scores = d_dots(probs).astype(shape.dtype)
                 if of_values:
                     weights = variant.survivors(probs, place).astype(shape.dtype)
                     d_value = tile.dot(weights, d_result, d_value)
                 if of_keys:
-                    d_dots = variant.d_dots(probs, d_probs, own[_DELTA], dots, place)
-                    d_key = tile.dot(d_dots.astype(shape.dtype), query, d_key)
+                    d_key = tile.dot(d_scores, query, d_key)
         part = T.meta_var(shape.part(item, is_split))
         if of_keys:
             shape.store(dk, part, item.head, span, KEYS, d_key * variant.scale)
@@ -147,7 +152,8 @@ def key_gradients(
             shape.store(dv, part, item.head, span, KEYS, d_value * variant.gain)
 
     tensors = q, k, v, *lists, d_out, terms, *splits, *[dk] * of_keys, *[dv] * of_values
-    return shape.program(differentiate, KEYS, tensors, *splits)
+    func = shape.program(differentiate, KEYS, tensors, *splits)
+    return func.with_attr(BESIDE_PREVIOUS, True) if is_beside else func
 
 
 def sum_of_parts(shape: Shape, *widths: int) -> tirx.PrimFunc:

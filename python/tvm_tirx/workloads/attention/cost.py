@@ -12,7 +12,7 @@ from ...tile_ir.registers import CONSUMER_ROWS
 
 # Of one consumer in a step: its waits, and for each column a unit of its dots' depth and a softmax.
 _WAITS, _DOT, _SOFTMAX = 0.33, 1.64e-5, 0.0035
-_LOADED_BYTE, _GATHERED_ROW = 7.0e-6, 0.0036  # by TMA, and by threads
+_LOADED_BYTE, _GATHERED_ROW = 7.0e-6, 0.008  # by TMA, and by threads
 _ITEM, _STORED_VALUE = 0.83, 1.05e-4
 _JOIN, _JOINED_ITEM, _JOINED_VALUE = 2.4, 0.004, 1.2e-6
 _OVERLAP = 2.5  # the power of the norm that combines the times of things that overlap

@@ -50,8 +50,8 @@ def forward(shape: Shape, keeps_stats: bool = False, is_split: bool = False) -> 
     @T.inline
     def attend(item: Item, span: Span) -> None:
         steps = T.meta_var(steps_of(shape, lists, item, span, QUERIES).part(item.split, *splits))
-        keys = T.meta_var(shape.loader(k, item.batch, shape.key_head(item.head), span, KEYS))
-        values = T.meta_var(shape.loader(v, item.batch, shape.key_head(item.head), span, KEYS))
+        keys = T.meta_var(shape.loader(k, item.batch, span, KEYS))
+        values = T.meta_var(shape.loader(v, item.batch, span, KEYS))
         query = shape.load(q, item.batch, item.head, span, QUERIES)
         row_max = tile.full((shape.rows,), LOWEST, "float32")
         row_sum = tile.zeros((shape.rows,), "float32")
@@ -63,8 +63,8 @@ def forward(shape: Shape, keeps_stats: bool = False, is_split: bool = False) -> 
         for step in range(steps.first, steps.end):
             entry = steps.entry(step)
             n = steps.block(entry)
-            key = keys(n)
-            value = values(n)
+            key = keys(shape.key_head(item.head), n)
+            value = values(shape.key_head(item.head), n)
             place = T.meta_var(place_of(shape, span, item.head, span.block, n))
             scores = variant.scores(tile.dot(query, key.T), place)
             if steps.is_cut(entry):

@@ -20,7 +20,7 @@ from ...tile.values import mapped
 QUERIES, KEYS = 0, 1  # the two sides
 
 type Shape = tuple[int, int]
-type Loader = Callable[[Any], Tile]
+type Loader = Callable[[Any, Any], Tile]  # of a head and a place along it
 
 
 class Span(NamedTuple):
@@ -72,9 +72,9 @@ class Batched:
         """Whether a work item's tile has any of its sequence's rows."""
         return True
 
-    def loader(self, x: tirx.Buffer, at: list[Any], span: Span, side: int, shape: Shape) -> Loader:
-        """What loads the tile from a row on, in the batch and head that `at` names."""
-        return lambda row: tile.load(x, [*at, row, 0], shape)
+    def loader(self, x: tirx.Buffer, batch: Any, span: Span, side: int, shape: Shape) -> Loader:
+        """What loads a head's tile from a row on."""
+        return lambda head, row: tile.load(x, [batch, head, row, 0], shape)
 
     def store(
         self, x: tirx.Buffer, at: list[Any], span: Span, side: int, row: Any, y: Tile
@@ -109,11 +109,11 @@ class Packed(Batched):
     def holds(self, span: Span, side: int, height: int) -> Any:
         return span.block * height < span.lengths[side]
 
-    def loader(self, x: tirx.Buffer, at: list[Any], span: Span, side: int, shape: Shape) -> Loader:
-        start, length = span.starts[side], span.lengths[side]
-        sizes, strides = [length, x.shape[3]], [x.strides[2], 1]
-        rows = tile.make_tensor_descriptor(x.ptr_to([*at, start, 0]), sizes, strides, shape)
-        return lambda row: rows.load([row, 0])
+    def loader(self, x: tirx.Buffer, batch: Any, span: Span, side: int, shape: Shape) -> Loader:
+        start, sizes = x.ptr_to([batch, 0, span.starts[side], 0]), list(x.shape)[1:]
+        sizes[1] = span.lengths[side]
+        rows = tile.make_tensor_descriptor(start, sizes, list(x.strides)[1:], (1, *shape))
+        return lambda head, row: rows.load([head, row, 0]).reshape(shape)
 
     def store(
         self, x: tirx.Buffer, at: list[Any], span: Span, side: int, row: Any, y: Tile
@@ -155,27 +155,30 @@ class Paged(Batched):
         keys = _named("keys", tirx.min(tirx.max(self.tables[1][batch], 0), self.rows[KEYS]))
         return Span(batch, item, (0, 0), (self.rows[QUERIES], keys))
 
-    def loader(self, x: tirx.Buffer, at: list[Any], span: Span, side: int, shape: Shape) -> Loader:
-        pages, (batch, head) = self.pages[x.name], at
+    def loader(self, x: tirx.Buffer, batch: Any, span: Span, side: int, shape: Shape) -> Loader:
+        pages = self.pages[x.name]
 
-        def row_of(key: ir.Expr) -> ir.Expr:
+        def row_of(head: ir.Expr, key: ir.Expr) -> ir.Expr:
             page, slot = divide(key, self.slots)
             row = self.tables[0][batch, page] * pages.page_stride + slot * pages.slot_stride
             return tirx.if_then_else(key < span.lengths[KEYS], row + head * pages.head_stride, -1)
 
-        def load(first: ir.Expr) -> Tile:
-            rows = mapped(lambda offset: row_of(first + offset), "int32", tile.arange(shape[0]))
+        def load(head: ir.Expr, first: ir.Expr) -> Tile:
+            rows = mapped(
+                lambda offset: row_of(head, first + offset), "int32", tile.arange(shape[0])
+            )
             return tile.gather(x, rows, 0, shape[1])
 
         return load
 
 
-@T.inline
 def _store_rows(x: tirx.Buffer, origin: list[Any], value: Tile, count: ir.Expr) -> None:
-    if count >= value.shape[0]:
-        tile.store(x, origin, value)
-    else:
-        tile.store(x, origin, value, tile.arange(value.shape[0])[:, None] < count)
+    """Each branch computes the value as it stores it, so that it is never held whole."""
+    with T.If(count >= value.shape[0]):
+        with T.Then():
+            tile.store(x, origin, value)
+        with T.Else():
+            tile.store(x, origin, value, tile.arange(value.shape[0])[:, None] < count)
 
 
 def _named(name: str, value: ir.Expr) -> ir.Expr:

@@ -15,6 +15,8 @@ from ...ir.host_queries import check
 from ...ir.powers import next_power_of_2
 from ...plan import PLAN_ATTRIBUTE
 from ...tile import Tile
+from ...tile_ir.program import READ_WITHIN
+from ...tile_ir.tensors import SECTOR_BYTES
 from ...tiling.activations import with_quick_tanh
 from .sequences import KEYS, QUERIES, Batched, Loader, Packed, Span
 from .variant import Band, Variant
@@ -119,11 +121,11 @@ class Shape:
         beyond = self.sequences.rows[QUERIES]
         return head * self.group + member, tile.where(member < self.group, query, beyond)
 
-    def loader(self, x: tirx.Buffer, batch: Any, head: Any, span: Span, side: int) -> Loader:
-        """What loads a step's tile of one head, given its number."""
+    def loader(self, x: tirx.Buffer, batch: Any, span: Span, side: int) -> Loader:
+        """What loads a step's tile, given its head and its number."""
         height, width = self.height(side), padded(int(x.shape[-1]))
-        load = self.sequences.loader(x, [batch, head], span, side, (height, width))
-        return lambda block: load(block * height).astype(self.dtype)
+        load = self.sequences.loader(x, batch, span, side, (height, width))
+        return lambda head, block: load(head, block * height).astype(self.dtype)
 
     def load(self, x: tirx.Buffer, batch: Any, head: Any, span: Span, side: int) -> Any:
         """The work item's own tile. Rows past its sequence may hold anything: none is stored."""
@@ -195,7 +197,9 @@ class Shape:
         aligned = [tirx.all(step % unit == 0, step >= 0) for step, unit in steps]
         checks = [check(x, "A stride is no multiple of 16 bytes.") for x in aligned]
         body = main.body if self.dtype == "float32" else with_quick_tanh(main.body)
-        return tirx.PrimFunc(params, seq(checks, body), attrs=main.attrs)
+        func = tirx.PrimFunc(params, seq(checks, body), attrs=main.attrs)
+        clamped = [x.name for x in self.variant.mods.clamped]
+        return func.with_attr(READ_WITHIN, clamped) if clamped else func
 
 
 def parts_of(x: tirx.Buffer, splits: tirx.Var | None = None) -> tirx.Buffer:
@@ -206,4 +210,6 @@ def parts_of(x: tirx.Buffer, splits: tirx.Var | None = None) -> tirx.Buffer:
 
 
 def padded(size: int) -> int:
-    return -(-size // _PANEL) * _PANEL
+    """Rows that straddle L2's sectors cost more in narrow panels than the zeros of wide ones do."""
+    panel = 2 * _PANEL if size > 2 * _PANEL and size * 2 % SECTOR_BYTES else _PANEL
+    return -(-size // panel) * panel

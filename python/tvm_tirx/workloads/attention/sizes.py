@@ -117,15 +117,16 @@ def _divided(
             resident = resident_ctas(heads, arch, chosen)
             each = head + value, loaded, value, size_bytes, rows * value, resident, is_paged
             work = Work(items, chosen.rows, chosen.columns, steps, longest, *each)
-            for splits in _splits(sizes, items, work.longest, arch):
+            for splits in _splits(sizes, items, work.longest, arch, is_paged):
                 time = estimate_us(work, splits, machine_of(arch))
                 yield time * (_GROUPED if chosen.group > 1 else 1), chosen, splits
 
     return min(candidates(), key=lambda x: x[0])[1:]
 
 
-def _splits(sizes: Sizes, items: int, steps: int, arch: str) -> list[int]:
+def _splits(sizes: Sizes, items: int, steps: int, arch: str, is_paged: bool = False) -> list[int]:
     """The counts that are worth comparing: a few, and those that give each SM a few work items."""
-    filling = (int(machine_of(arch).sms * x / max(items, 1)) for x in (0.5, 1, 2, 3))
+    shares = (0.5, 1, 2) if is_paged else (0.5, 1, 2, 3)  # Three that gather slow one another.
+    filling = (int(machine_of(arch).sms * x / max(items, 1)) for x in shares)
     most = min(steps, MOST_SPLITS) if sizes.packed is None else 1
     return sorted({max(min(x, most), 1) for x in (1, 2, 3, 4, *filling)})

@@ -5,6 +5,7 @@ then `listing`, so that empty tiles are skipped and whole ones pay nothing.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tvm import ir, tirx
@@ -20,6 +21,7 @@ from .variant import Place
 
 EMPTY, WHOLE, CUT = range(3)
 _LISTED_AT_ONCE = 128
+_SURVEYED_AT_ONCE = 16  # keys, which divide those of any tile
 
 
 class Steps(NamedTuple):
@@ -89,17 +91,22 @@ def survey(shape: Shape, side: int) -> tirx.PrimFunc:
     kinds = tirx.decl_buffer(sizes, "int32", "kinds")
     # These give the sizes, and are not read.
     inputs = shape.inputs[:2]
+    # A few keys at a time take few registers, so that an SM holds many tiles' threads at once.
+    strip, strips = replace(shape, columns=_SURVEYED_AT_ONCE), shape.columns // _SURVEYED_AT_ONCE
 
     @T.inline
-    def classify(at: list[Any], span: Span, place: Place, n: Any) -> None:
+    def classify(at: list[Any], span: Span, head: Any, m: Any, n: Any) -> None:
+        place = T.meta_var(place_of(shape, span, head, m, n))
         exists = T.meta_var(place.query < span.lengths[QUERIES])
         always, ever = T.meta_var(always_and_ever(sees(shape, span, place, n) & exists))
         if always or not ever:
             tile.store(kinds, at, tile.where(always, WHOLE, EMPTY))
         else:
-            seen = T.meta_var(sees(shape, span, place, n))
-            # A query past the end must be masked only if it would add to a sum.
-            flags = tile.where(exists, 2 - seen.astype("int32"), 2 * (side != QUERIES))
+            flags = tile.zeros((shape.rows, strip.columns), "int32")
+            for part in range(n * strips, (n + 1) * strips):
+                seen = T.meta_var(sees(strip, span, place_of(strip, span, head, m, part), part))
+                # A query past the end must be masked only if it would add to a sum.
+                flags |= tile.where(exists, 2 - seen.astype("int32"), 2 * (side != QUERIES))
             found = tile.reduce_or(tile.reduce_or(flags, 0), 0)
             tile.store(kinds, at, tile.where(found == 3, CUT, tile.where(found == 1, WHOLE, EMPTY)))
 
@@ -111,9 +118,9 @@ def survey(shape: Shape, side: int) -> tirx.PrimFunc:
                     for block in T.parallel(blocks):
                         span = T.meta_var(shape.span(b, item, side))
                         m, n = T.meta_var((span.block, block)[:: 1 if side == QUERIES else -1])
-                        classify([b, head, item, block], span, place_of(shape, span, head, m, n), n)
+                        classify([b, head, item, block], span, head, m, n)
 
-    main = main.with_attr(PLAN_ATTRIBUTE, {"threads": 256, "split_k": 1})
+    main = main.with_attr(PLAN_ATTRIBUTE, {"threads": 128, "split_k": 1})
     return shape.function(main, [*inputs, kinds])
 
 

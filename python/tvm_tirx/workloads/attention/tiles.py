@@ -31,6 +31,7 @@ class Heads(NamedTuple):
     dtype: str
     is_heavy: bool = False
     mask_bytes: int = 0  # of each score in an explicit mask, whose tiles TMA loads too
+    gathers: bool = False  # Mods read a value for each score, and those take registers too.
 
     @property
     def row_bytes(self) -> Pair:
@@ -57,7 +58,8 @@ def widest(heads: Heads, arch: str, is_grouped: bool = False) -> Tiles:
         return Tiles(_USUAL, 64 if max(heads[:2]) < _USUAL else 32)
     rows, columns = chain_tile(heads.value_size, arch)
     if heads.is_heavy:
-        rows, columns = _USUAL, min(columns, 64 if has_tensor_memory(arch) else _USUAL)
+        is_tight = has_tensor_memory(arch) or (heads.gathers and heads.value_size > 64)
+        rows, columns = _USUAL, min(columns, 64 if is_tight else _USUAL)
     elif _USUAL < heads.value_size <= 192 and not has_tensor_memory(arch):
         columns = 96
     head, value = heads.row_bytes

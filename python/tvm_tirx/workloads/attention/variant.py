@@ -12,6 +12,7 @@ from tvm import ir, tirx
 
 from ... import tile
 from ...tile import Tile
+from ...tile.storage import stored
 from .dropout import Dropout
 
 ALIGNMENTS = "top_left", "bottom_right"
@@ -53,6 +54,7 @@ class Mods:
         mask: Of a `Place`, whether the query sees the key.
         mask_axes: Whether `mask` depends on the batch, and on the head.
         captured: The tensors that they load.
+        clamped: Those of them whose every index is kept within its axis.
     """
 
     score: Callable[..., Tile] | None = None
@@ -60,6 +62,7 @@ class Mods:
     mask: Callable[..., Tile] | None = None
     mask_axes: tuple[bool, bool] = True, True
     captured: tuple[tirx.Buffer, ...] = ()
+    clamped: tuple[tirx.Buffer, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -120,17 +123,26 @@ class Variant:
     def survivors(self, x: Tile, place: Place) -> Any:
         return self.dropout.survivors(x, *place) if self.dropout else x
 
-    def d_dots(self, probs: Any, d_probs: Tile, delta: Tile, dots: Tile, place: Place) -> Tile:
-        """The gradient of the dots over `scale`, given those of the survivors and their mean."""
+    def d_dots(self, d_probs: Tile, delta: Tile, dots: Tile, place: Place) -> Callable[[Any], Tile]:
+        """What takes the probabilities to the gradient of the dots over `scale`.
+
+        It is given the gradients of the survivors, and their mean. Whatever needs the dots is done
+        at once, so that they do not stay in registers beside the scores.
+        """
         d_all = self.survivors(d_probs, place) * self.gain if self.dropout else d_probs
-        gradient = probs * (d_all - delta)
+        slope: Any = self.mods.slope(self._scaled(dots), *place) if self.mods.slope else None
+        if not self.soft_cap and (slope is None or not slope.shape):
+            even = d_all - delta if slope is None else (d_all - delta) * slope
+            return lambda probs: probs * even
+        factor = d_all - delta
         if self.soft_cap:
             capped = self._capped(dots)
-            gradient *= 1 - capped * capped
-        if not self.mods.slope:
-            return gradient
+            factor *= 1 - capped * capped
+        factor = stored(factor if slope is None else factor * slope)
+        if slope is None:
+            return lambda probs: probs * factor
         # Where a key is hidden, the slope may be anything.
-        return tile.where(probs == 0, 0.0, gradient * self.mods.slope(self._scaled(dots), *place))
+        return lambda probs: tile.where(probs == 0, 0.0, probs * factor)
 
     def exponent(self, best: Any) -> Tile:
         """The largest of a row's `scores`, in base two."""
