@@ -41,6 +41,10 @@ class Draw(random.Random):
         size = math.exp(self.uniform(math.log(least), math.log(most)))
         return max(round(size / multiple), 1) * multiple
 
+    def among[T](self, sizes: Sequence[T]) -> T:
+        """Each is as likely. The smallest comes first."""
+        return self.choice(sizes)
+
     def mnk(self, multiple: int = 8, most: int = 16384) -> tuple[int, int, int]:
         """The sizes of a product. N and K are multiples of 256, or as often only of `multiple`."""
         multiple = self.choice([multiple, 256])

@@ -26,6 +26,9 @@ class Smallest(Draw):
     def size(self, least, most, multiple=1):
         return max(least, 3)
 
+    def among(self, sizes):
+        return sizes[0]
+
 
 SMALL = [
     Spec(family, name, kind.draw(Smallest(0)))

@@ -81,8 +81,13 @@ _NETWORKS = _resnet, _convnext, _mobilenet, _unet, _volumes
 
 
 def _drawn(networks, draw, least_channels=1):
-    layers = [x for x in dict.fromkeys(draw.choice(networks)()) if x[0] >= least_channels]
-    return draw.choice(["first", "last"]), draw.choice([1, 64]), *draw.choice(layers)
+    layers = (x for x in dict.fromkeys(draw.choice(networks)()) if x[0] >= least_channels)
+    layer = draw.among(sorted(layers, key=lambda x: _multiplications(*x)))
+    return draw.choice(["first", "last"]), draw.among([1, 64]), *layer
+
+
+def _multiplications(channels, filters, side, taps, stride, groups, axes):
+    return channels * filters // groups * (side // stride * taps) ** axes
 
 
 def _maths(layout, images, channels, filters, side, taps, stride, groups, axes):
@@ -177,8 +182,8 @@ def weight_gradient(layout, images, channels, filters, side, taps, stride, group
 
 
 def _draw_transposed(draw):
-    width, side, axes = draw.size(32, 512, 32), draw.size(4, 32, 2), draw.choice([2, 2, 3])
-    side //= axes - 1
+    axes = draw.choice([2, 2, 3])
+    width, side = draw.size(32, 512, 32), draw.size(4, 32 // (axes - 1))
     return draw.choice(["first", "last"]), draw.size(1, 32), width, side, draw.choice([2, 4]), axes
 
 
@@ -196,6 +201,11 @@ def transposed(layout, images, channels, side, taps, axes):
     return _case(maths, maths.images, (maths.w, maths.y), maths.x, peer, ours)
 
 
-@kind(("last", 64, 256, 14, 32), ("first", 8, 128, 28, 2))
+def _draw_grouped(draw):
+    layout, groups = draw.choice(["first", "last"]), draw.size(2, 32, 2)
+    return layout, draw.size(1, 64), groups * draw.size(4, 64, 4), draw.size(7, 56), groups
+
+
+@kind(("last", 64, 256, 14, 32), ("first", 8, 128, 28, 2), draw=_draw_grouped)
 def grouped(layout, images, channels, side, groups):
     return _forward(layout, images, channels, channels, side, 3, 1, groups, 2)
