@@ -66,13 +66,14 @@ def _arguments(node: Node, given: dict[str, Any], keeps_stats: bool) -> Argument
     # FlashAttention aligns its mask with the last key, and the others with the first.
     is_flash = is_call(node, aten._scaled_dot_product_flash_attention)
     causal = ("bottom_right" if is_flash else "top_left") if given["is_causal"] else None
-    tensors = given["query"], given["key"], given["value"], None, mask, None, None, None, []
-    return Arguments(*tensors, "batched", causal, None, given["scale"], None, 0.0, "", keeps_stats)
+    tensors = given["query"], given["key"], given["value"], None, mask, None, None, None
+    options = "batched", causal, None, given["scale"], None, 0.0, "", keeps_stats
+    return Arguments(*tensors, [], *options)
 
 
 def _as_booleans(mask: Node | None) -> Node | None:
     """The booleans that PyTorch has made the mask of, by which our kernel can skip tiles."""
-    source = mask
+    source: Any = mask
     while is_call(source, aten.expand, aten.alias):
         source = source.args[0]
     if not is_call(source, aten.where):

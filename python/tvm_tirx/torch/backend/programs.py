@@ -19,8 +19,10 @@ from ..importing.refusals import objection
 from ..importing.scalars import integer
 from ..importing.sizes import Sizes
 from ..kernels import dtype_of
-from .nodes import tensors_of, value_of
+from .nodes import prims, tensors_of, value_of
 from .regions import Region
+
+_OF_INDUCTOR = {prims.fma.default: lambda a, b, c: a * b + c}
 
 
 def key_of(region: Region) -> Hashable:
@@ -54,8 +56,9 @@ def program_of(region: Region, known: Container[Any]) -> tirx.PrimFunc:
     if not all(x in known for x in symbols_of(region)):
         raise Unsupported("the graph gives one of its sizes only within a tensor")
     module, importer = _decomposed(region), GraphImporter({})
-    for reason in filter(None, (objection(x, ()) for x in module.graph.nodes)):
-        raise Unsupported(reason)
+    for node in module.graph.nodes:
+        if reason := objection(node, ()):
+            raise Unsupported(f"{node.target}: {reason.partition('. ')[0]}")
     builder, sizes = importer.block_builder, importer.sizes
     symbols = [sizes.declare_symbol(x) for x in symbols_of(region)]
     tensors = {
@@ -84,6 +87,6 @@ def _decomposed(region: Region) -> GraphModule:
     graph.output([copies[x] for x in region.outputs])
     examples = [value_of(x) for x in region.inputs]
     with detect_fake_mode(examples), torch.no_grad():
-        module = make_fx(GraphModule({}, graph), decompositions())(*examples)
+        module = make_fx(GraphModule({}, graph), decompositions() | _OF_INDUCTOR)(*examples)
     module.graph.eliminate_dead_code()
     return module
