@@ -92,7 +92,7 @@ def tables_of(prologue: Prologue, rows: ProblemAxis) -> dict[tirx.Buffer, Table]
     forms = {x: {y and (y.along, y.packing) for y in each} for x, each in found.items()}
     tables = {x: each[0] for x, each in found.items() if each[0] and len(forms[x]) == 1}
     for load in loads:
-        if load.source not in tables and rows.var in variables(load):
+        if load.source not in tables and variables(load) & {rows.var, *prologue.groups}:
             raise Unsupported(
                 f"each weight has a value of its own from {load.source.name}, which is no table "
                 f"of at most {TMA.max_box} groups by aligned rows"
