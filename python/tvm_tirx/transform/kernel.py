@@ -14,6 +14,7 @@ from ..target import architecture
 from ..tile_ir.ops import TileOp, tile_ops
 from ..tile_ir.program import mapped_tensors
 
+_FEW_SHARED_TILES = 12
 DEVICE_ENTRY = "tirx.device_entry"
 
 
@@ -81,6 +82,11 @@ class Kernel:
     @cached_property
     def mapped(self) -> set[tirx.Buffer]:
         return mapped_tensors(seq(self.device))
+
+    @cached_property
+    def is_crowded(self) -> bool:
+        """Whether a thread could not keep the addresses of all its shared tiles' elements."""
+        return sum(tile.scope() == "shared" for tile in self.allocations) > _FEW_SHARED_TILES
 
     def notes(self, tile: tirx.Buffer) -> Mapping[str, Any]:
         return self.allocations[tile].annotations

@@ -18,7 +18,6 @@ from ..layouts import SharedLayout
 
 _WIDE_UNSIGNED = "uint32", "uint64"  # A `reinterpret` marks what is read as data, not an index.
 _FEW_READS = 4
-_FEW_SHARED_TILES = 12  # whose elements' addresses a thread can keep in registers
 PAIR_TYPES = {"float16": "f16x2", "bfloat16": "bf16x2"}
 _INTEGERS = {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"}
 _SUMS = {"float16": "noftz.f16", "bfloat16": "noftz.bf16", "float32": "f32", "float64": "f64"}
@@ -169,8 +168,7 @@ def shared_element(
 ) -> ir.Expr:
     """The address of an element, in the slot of `tile` that the filler or the drainer holds."""
     layout = SharedLayout.of(kernel.allocations[tile])
-    is_crowded = sum(x.scope() == "shared" for x in kernel.allocations) > _FEW_SHARED_TILES
-    within = (layout.factored_offset if is_crowded else layout.swizzled_offset)(row, column)
+    within = (layout.factored_offset if kernel.is_crowded else layout.swizzled_offset)(row, column)
     return kernel.shared_address(held_offset(kernel, tile, filling) + within)
 
 

@@ -23,7 +23,10 @@ def recompute(op: Recompute, cores: TensorCores, memory: GlobalMemory) -> Code:
     """It takes a subtile at a time, to need few registers."""
     layout, elements = FragmentLayout(cores.kernel, *shape(op.tile)), ElementReader(cores, memory)
     repair = partial(_repair, op, elements)
-    strips = unrolled(layout.strips, lambda strip: subtiles_of(layout, strip, 16, repair), "strip")
+    bits = 32 if cores.kernel.is_crowded else 16  # which set a subtile's width
+    strips = unrolled(
+        layout.strips, lambda strip: subtiles_of(layout, strip, bits, repair), "strip"
+    )
     return strips, T.cuda.warp_sync()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm import ir
 
-from ...backend.cuda.warps import SUBTILE_ROW_BYTES
+from ...backend.cuda.warps import SUBTILE_ROW_BYTES, WARP_THREADS
 from ...ir import Code, constant, pinned, unrolled
 from ..layouts import FragmentLayout
 
@@ -48,8 +48,13 @@ class Subtile:
 
     def pinned_lane(self) -> tuple[Code, ir.Expr]:
         """Code and the lane. Without it, all subtiles' addresses are computed first, and spill."""
-        lane = self.layout.kernel.lane
-        return pinned("lane", lane) if self.layout.columns > _FEW_COLUMNS else (None, lane)
+        kernel = self.layout.kernel
+        pin, lane = pinned("lane", kernel.lane)
+        if self.layout.columns > _FEW_COLUMNS:
+            return pin, lane
+        if kernel.is_crowded and kernel.plan.consumers > 1:
+            return pin, lane % WARP_THREADS  # With no bounds, TVM would take a minute to simplify.
+        return None, kernel.lane
 
     def for_each_value(self, body: Callable[[ir.Expr, ir.Expr, ir.Expr], Code]) -> Code:
         """An unrolled loop of `body(value, row, column)` over the thread's values."""

@@ -74,7 +74,8 @@ def widest(heads: Heads, arch: str, is_grouped: bool = False) -> Tiles:
 
 def forward_tiles(heads: Heads, arch: str, group: int) -> Iterator[Tiles]:
     """Those to choose from, if `group` heads of queries could share a tile."""
-    for shared in dict.fromkeys((1, group)):
+    is_full = heads.dtype == "float32" and has_tensor_memory(arch) and max(heads[:2]) > 64
+    for shared in dict.fromkeys((1, 1 if is_full else group)):  # The parts take a group's room.
         most, unit = widest(heads, arch, shared > 1), mma_rows(arch)
         for rows in range(most.rows, 0, -unit):
             narrower = [] if has_tensor_memory(arch) else [_USUAL, 64]
