@@ -88,6 +88,15 @@ def test_groups_and_orders(name, device):
     check_layer(checkpoint(format, 40 if format == "awq" else 37, k, **options), device)
 
 
+def test_a_group_size_that_the_shapes_leave_open_is_not_guessed():
+    layer = checkpoint("awq", 40, 448, group=128)
+    with pytest.raises(ValueError, match="may be of 112 steps, or of 128"):
+        loaded(layer)
+    check_layer(layer, "cpu", group_size=128)
+    with pytest.raises(ValueError, match="group_size must be 128, as in g_idx, not 112"):
+        loaded(checkpoint("gptq", 40, 448, group=128), group_size=112)
+
+
 @on_each_device
 def test_scales_are_rounded_to_the_dtype_of_x(device):
     layer = checkpoint("awq", 40, 384)

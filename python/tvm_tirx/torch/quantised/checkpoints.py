@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ir.powers import next_power_of_2
 from ..kernels import check
 from .weight import Layer, QuantisedWeight
 
@@ -190,16 +191,24 @@ def _grouping(
             f"but for the last. It has values from {int(ordered.min())} to {int(ordered.max())}, "
             f"and {first} zeros. Load the whole layer, and not a shard along K."
         )
-    return _group_size(name, k, groups, size or first), None if (order == steps).all() else order
+    check(
+        size in (None, first) or groups == 1,
+        lambda: f"group_size must be {first}, as in {name}, not {size}. Leave it out.",
+    )
+    return _group_size(name, k, groups, first), None if (order == steps).all() else order
 
 
 def _group_size(name: str, k: int, groups: int, size: int | None) -> int:
     """Where K is no multiple of it, it is taken to be a power of two."""
     if size is None:
-        size = -(-k // groups)
-        size = (
-            size if k % groups == 0 and size % _LEAST_GROUP == 0 else 1 << (size - 1).bit_length()
-        )
+        even, size = k // groups, next_power_of_2(-(-k // groups))
+        if k % groups == 0 and even % _LEAST_GROUP == 0:
+            if groups > 1 and even != size and -(-k // size) == groups:
+                raise ValueError(
+                    f"{name} has {groups} groups for K = {k}, which may be of {even} steps, or of "
+                    f"{size} with a short last one. Pass the checkpoint's group_size."
+                )
+            size = even
     size = k if size == -1 else size
     if size < 1 or -(-k // size) != groups or (groups > 1 and size % _LEAST_GROUP):
         raise ValueError(
