@@ -156,6 +156,26 @@ def test_convolution(machine, case):
     assert_rounded(y, np.maximum(exact + wide(bias), 0) if fused else exact, depth=w[0].size)
 
 
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda y: y - tile.max(y, axis=1)[:, None],
+        lambda y: y - y[:, 0][:, None],
+        lambda y: y + tile.arange(y.shape[1])[None, :],
+    ],
+)
+def test_the_activation_of_a_convolution_is_elementwise(activation):
+    with pytest.raises(ValueError, match="activation must be elementwise"):
+        workloads.convolution((1, 6, 16), (16, 3, 16), activation=activation)
+
+
+def test_a_convolution_of_fp8_sums_in_float32():
+    x, w = drawn("float8_e4m3fn", (1, 6, 32), (8, 3, 32))
+    y = poisoned("float8_e4m3fn", (1, 4, 8))
+    CPU.run(workloads.convolution(x.shape, w.shape, dtype="float8_e4m3fn"), [x, w, y])
+    assert_rounded(y, convolved(x, w, [1], [0], [1]), depth=w[0].size)
+
+
 GROUPS = [  # sizes, rows, n, k
     ([194, 0, 3, 0], 210, 136, 72),
     ([162, 0, 2577, 446, 0, 83], 3268, 512, 200),

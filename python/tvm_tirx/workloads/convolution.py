@@ -11,8 +11,9 @@ from typing import NamedTuple
 from tvm import ir, te, tirx
 
 from .. import tile
-from ..arithmetic.number_formats import HALVES
-from ..ir import constant
+from ..arithmetic.number_formats import HALVES, is_narrow
+from ..errors import ScheduleError
+from ..ir import constant, variables
 from ..plan import PLAN_ATTRIBUTE
 from ..schedule import define_tensor
 from ..tile.values import converted
@@ -114,7 +115,7 @@ def _padded(x: te.Tensor, form: Form, index: Index, conditions: Index) -> ir.Exp
 
 def _wide(value: ir.Expr) -> ir.Expr:
     value = tirx.convert(value)
-    return value.astype("float32") if str(value.ty) in HALVES else value
+    return value.astype("float32") if str(value.ty) in HALVES or is_narrow(str(value.ty)) else value
 
 
 def convolution(
@@ -152,12 +153,31 @@ def convolution(
 
     def element(*at: ir.Var) -> ir.Expr:
         value = sum((_wide(b[at[-1]]) for b in biases), _wide(total[at]))
-        as_tile = tile.Tile((1, 1), str(value.ty), lambda _: value)
-        return converted(activation(as_tile), dtype).element((0, 0))
+        return _activated(activation, value, dtype)
 
     func = te.create_prim_func([x, w, *biases, te.compute(total.shape, element, "y")])
     plan = block and {"tile_m": block[0], "tile_n": block[1], "swap": False}
     return func.with_attr(PLAN_ATTRIBUTE, plan) if plan else func
+
+
+def _activated(activation: Callable[[tile.Tile], tile.Tile], value: ir.Expr, dtype: str) -> ir.Expr:
+    """What it makes of one element. The tile has others, so that any use of them shows."""
+    place = tuple(tirx.Var(name, "int32") for name in "ij")
+    rule = "activation must be elementwise; do anything else in a kernel of its own"
+
+    def element(indices: Index) -> ir.Expr:
+        if not all(own.same_as(at) for own, at in zip(place, indices, strict=True)):
+            raise ScheduleError("it reads another element")
+        return value
+
+    try:
+        result = converted(activation(tile.Tile((2, 2), str(value.ty), element)), dtype)
+        activated = result.element(place[: result.ndim])
+    except ScheduleError as error:
+        raise ValueError(f"{rule} ({error})") from error
+    if not variables(activated).isdisjoint(place):
+        raise ValueError(f"{rule} (it depends on the element's place)")
+    return activated
 
 
 def output_size(size: int, taps: int, stride: int, padding: int, dilation: int) -> int:
