@@ -17,7 +17,16 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from tvm_tirx.torch.backend import Report, claim_regions, claims, explain, launches, replace
+from tvm_tirx.torch.attention.operators import ATTENTION
+from tvm_tirx.torch.backend import (
+    Report,
+    claim_attention,
+    claim_regions,
+    claims,
+    explain,
+    launches,
+    replace,
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -141,11 +150,91 @@ def test_an_update_in_place_is_not_moved_past_a_product_that_reads_the_tensor():
     assert_as_close_as_eager(module(x.clone(), w), lambda x, w: function(x.clone(), w), x, w)
 
 
+def test_products_are_not_joined_across_an_update_in_place():
+    def function(x, first, second):
+        h = x.flip(0)
+        y = h @ first
+        first.mul_(2)
+        return y, h @ second
+
+    x, w, other = tensors((20, 16), (16, 16), (16, 16))
+    module, _ = claimed(function, x, w.clone(), other)
+    torch.testing.assert_close(module(x, w.clone(), other), function(x, w, other))
+
+
+def test_regions_share_no_program_where_one_has_a_number_for_the_other_s_tensor():
+    def function(a, b, c, d):
+        y = a @ b
+        return y * y, c @ d * 2
+
+    module, report = claimed(function, *(inputs := tensors(*[(16, 16)] * 4)))
+    assert steps_of(report) == ["mm mul"] * 2
+    assert_as_close_as_eager(module(*inputs), function, *inputs)
+
+
+def test_a_row_kernel_closes_no_cycle_through_two_epilogues():
+    def function(a, b, c, d, e):
+        scale, first = e.exp(), a @ b
+        sums = (scale * first[:1]).sum(1)
+        second = c @ d
+        return sums, first + second[:1], second * scale
+
+    module, _ = claimed(function, *(inputs := tensors(*[(20, 20)] * 5)))
+    assert_as_close_as_eager(module(*inputs), function, *inputs)
+
+
+def test_an_axis_of_one_element_may_have_any_stride():
+    (x,) = tensors((4, 1, 32))
+    module, report = claimed(lambda x: x.softmax(2), x[:, :, :16])
+    assert report.claimed
+    other = x.as_strided((4, 1, 16), (32, 7, 1))
+    assert_as_close_as_eager(module(other), lambda x: x.softmax(2), other)
+
+
+def test_a_step_with_two_results_is_no_epilogue():
+    _, report = claimed(lambda a, b: (a @ b).frexp(), *tensors((16, 16), (16, 16)))
+    assert steps_of(report) == ["mm"]
+
+
+@pytest.mark.parametrize(
+    ("after", "mode"), [(lambda y: y.view(torch.int32), "fake"), (torch.relu, "symbolic")]
+)
+def test_channels_stay_where_strides_are_relied_on(after, mode):
+    inputs = tensors((2, 8, 4, 6), (16, 8, 1, 1))
+    module, _ = claimed(lambda x, w: after(F.conv2d(x, w)), *inputs, mode=mode)
+    assert module(*inputs).is_contiguous()
+
+
+def test_attention_takes_a_joint_graph_out_of_order_and_keeps_its_checkpoint():
+    def joint(q, dy):
+        return torch.autograd.grad(F.scaled_dot_product_attention(q, q, q), q, dy * 2)
+
+    q, dy = tensors(*[(1, 2, 8, 16)] * 2)
+    module = make_fx(joint, select_decomp_table(), "fake")(q.requires_grad_(), dy)
+    forward, backward = (x for x in module.graph.nodes if "scaled_dot" in str(x.target))
+    forward.meta["recompute"] = policy = torch.utils.checkpoint.CheckpointPolicy.PREFER_RECOMPUTE
+    backward.append(backward.args[0])
+    claim_attention(module.graph, Report())
+    (ours,) = module.graph.find_nodes(op="call_function", target=ATTENTION)
+    assert [x.meta["recompute"] for x in (ours, *ours.users)] == [policy] * 3
+
+
+def test_attention_whose_sizes_depend_on_data_is_left():
+    def function(q):
+        kept = q[q[:, 0, 0, 0] > 0]
+        return torch.ops.aten._scaled_dot_product_flash_attention(kept, kept, kept)[0]
+
+    module = make_fx(function, select_decomp_table(), "fake")(*tensors((3, 2, 8, 16)))
+    claim_attention(module.graph, report := Report())
+    assert [x.reason for x in report.left] == ["its sizes depend on data"]
+
+
 @pytest.mark.parametrize(
     ("function", "dtype", "reason"),
     [
         (torch.mm, torch.float64, "it is in torch.float64"),
         (lambda a, b: a[:0] @ b, torch.bfloat16, "it has no elements"),
+        (lambda a, b: torch.ones(8, 8) @ torch.ones(8, 8), torch.bfloat16, "it reads no tensor"),
         (lambda a, b: (a * b).sum(0), torch.bfloat16, "Inductor is as fast"),
         (lambda a, b: a.softmax(1).cumsum(1), torch.bfloat16, "can fuse it with a neighbour"),
         (lambda a, b: (a @ b).to(torch.float8_e5m2), torch.bfloat16, "float8_e5m2 is not supp"),

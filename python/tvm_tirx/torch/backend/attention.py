@@ -5,8 +5,13 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import (
+    has_free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
 
+from ...compat.inductor import stable_topological_sort
 from ...workloads.attention.tiles import WIDEST_SUM
 from ..attention.arguments import Arguments
 from ..attention.operators import ATTENTION, GRADIENTS
@@ -20,9 +25,11 @@ _FORWARDS, _BACKWARDS = (
     [getattr(aten, f"_scaled_dot_product_{name}{suffix}") for name in _KERNELS]
     for suffix in ("", "_backward")
 )
+_TAGS = "recompute", "ac_graph_id"  # of activation checkpointing
 
 
 def claim_attention(graph: Graph, report: Report) -> None:
+    stable_topological_sort(graph)  # Inductor's patterns put both passes where the first was.
     calls = [x for x in graph.nodes if x.target is not operator.getitem]
     backwards = {x: path_to(arguments_of(x)["out"])[-1] for x in calls if is_call(x, *_BACKWARDS)}
     for node in [x for x in calls if is_call(x, *_FORWARDS)]:
@@ -42,6 +49,8 @@ def _objection(node: Node, backwards: list[Node]) -> str | None:
         return "our dropout would drop other probabilities"
     if not all(isinstance(x, int) for x in (q.shape[3], v.shape[3])):
         return "its heads have a dynamic size"
+    if has_free_unbacked_symbols([value_of(x) for x in node.all_input_nodes]):
+        return "its sizes depend on data"
     if backwards and (q.dtype not in HALVES or max(q.shape[3], v.shape[3]) > WIDEST_SUM):
         return f"our backward pass is for 16-bit heads of up to {WIDEST_SUM}"
     if any(_result(x, 3) for x in backwards):
@@ -88,6 +97,7 @@ def _fill(node: Node) -> Any:
 
 
 def _replace(graph: Graph, node: Node, backwards: list[Node]) -> None:
+    added, tags = node.prev, {name: node.meta[name] for name in _TAGS if name in node.meta}
     with graph.inserting_before(node):
         given = arguments_of(node)
         repeated = [_repeated(given[x]) for x in ("key", "value")]
@@ -102,6 +112,8 @@ def _replace(graph: Graph, node: Node, backwards: list[Node]) -> None:
         out, stats = (call(graph, operator.getitem, both, at) for at in range(2))
         old = _result(node, 0)
         old.replace_all_uses_with(_laid_out_as(graph, out, value_of(old)))
+    while (added := added.next) is not node:
+        added.meta |= tags
     for backward, olds in results.items():
         with graph.inserting_before(backward):
             d_out, needs = backward.args[0], [bool(x) for x in olds]

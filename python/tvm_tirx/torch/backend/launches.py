@@ -45,10 +45,9 @@ def build_all(programs: Sequence[tuple[str, Target]]) -> list[str | None]:
         return [build.result() for build in builds]
 
 
-def _new_outputs(
-    _: str, __: Any, inputs: list[Tensor], dtypes: list[str], ranks: list[int], layouts: list[int]
-) -> list[Tensor]:
+def _new_outputs(*arguments: Any) -> list[Tensor]:
     """`layouts` has each output's shape and then its strides."""
+    _, _, inputs, _, dtypes, ranks, layouts = arguments
     numbers = iter(layouts)
     return [
         inputs[0].new_empty_strided(
@@ -58,15 +57,25 @@ def _new_outputs(
     ]
 
 
-def _run(program: str, sizes: list[int], inputs: list[Tensor], *forms: Any) -> list[Tensor]:
-    outputs = _new_outputs(program, sizes, inputs, *forms)
+def _run(*arguments: Any) -> list[Tensor]:
+    program, sizes, inputs, strides = arguments[:4]
+    outputs, numbers = _new_outputs(*arguments), iter(strides)
+    inputs = [_restrided(x, tuple(islice(numbers, x.ndim))) for x in inputs]
     launch(_from_text, (program,), *sizes, *inputs, *outputs)
     return outputs
 
 
+def _restrided(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Inductor promises no stride for an axis of one element, and a program checks them all."""
+    if x.stride() == strides:
+        return x
+    axes = zip(x.shape, x.stride(), strides, strict=True)
+    return x.as_strided(x.shape, [own if n > 1 else wanted for n, own, wanted in axes])
+
+
 REGION = define(
-    "region(str program, SymInt[] sizes, Tensor[] inputs, str[] dtypes, int[] ranks, "
-    "SymInt[] layouts) -> Tensor[]",
+    "region(str program, SymInt[] sizes, Tensor[] inputs, SymInt[] strides, str[] dtypes, "
+    "int[] ranks, SymInt[] layouts) -> Tensor[]",
     _run,
     _new_outputs,
 )

@@ -67,6 +67,11 @@ def is_view(node: Node) -> bool:
     return is_call(node, *RESHAPES, *_VIEWS) and node.target is not aten.view.dtype
 
 
+def is_update(node: Node) -> bool:
+    """Whether it changes a tensor in place."""
+    return hasattr(node.target, "overloadpacket") and schema_of(node.target).is_mutable
+
+
 def is_free(node: Node) -> bool:
     """Whether each reader can work it out at no cost: a view, a constant, or a widening cast."""
     if is_call(node, prims.convert_element_type):

@@ -27,14 +27,14 @@ _OF_INDUCTOR = {prims.fma.default: lambda a, b, c: a * b + c}
 
 def key_of(region: Region) -> Hashable:
     """What regions share if they have the same program, as the layers of a model do."""
-    numbers = {x: number for number, x in enumerate([*region.inputs, *region.nodes])}
+    names = {x: f"%{number}" for number, x in enumerate([*region.inputs, *region.nodes])}
 
     def form(node: Node) -> Any:
         forms = [(x.shape, x.stride(), x.dtype, x.device) for x in tensors_of(node)]
         return forms or value_of(node)
 
-    calls = [(x.target, map_arg((x.args, x.kwargs), numbers.get)) for x in region.nodes]
-    edges = [(numbers[x], form(x)) for x in (*region.inputs, *region.outputs)]
+    calls = [(x.target, map_arg((x.args, x.kwargs), names.get)) for x in region.nodes]
+    edges = [(names[x], form(x)) for x in (*region.inputs, *region.outputs)]
     return repr((calls, edges))
 
 
@@ -53,6 +53,8 @@ def program_of(region: Region, known: Container[Any]) -> tirx.PrimFunc:
 
     It raises `Unsupported` for a step with no conversion, or a symbol that is not `known`.
     """
+    if not tensor_inputs(region):
+        raise Unsupported("it reads no tensor")
     if not all(x in known for x in symbols_of(region)):
         raise Unsupported("the graph gives one of its sizes only within a tensor")
     module, importer = _decomposed(region), GraphImporter({})

@@ -51,6 +51,10 @@ class Region:
     def products(self) -> list[Node]:
         return [x for x in self.steps if is_call(x, *PRODUCTS)]
 
+    @property
+    def kind(self) -> str:
+        return "product" if self.products else "rows"
+
     @cached_property
     def outputs(self) -> list[Node]:
         return [x for x in self.steps if not set(readers_of(x)).issubset(self.steps)]
@@ -118,15 +122,20 @@ def chained(regions: list[Region]) -> list[Region]:
 
 def _grown(graph: Graph, joined: Joining, taken: Iterable[Region] = ()) -> list[Group]:
     """`joined` says which of the groups that a node reads it joins, or None for no group."""
-    homes = {x: list(region.steps) for region in taken for x in region.steps}
+    ahead = sorted((list(region.steps) for region in taken), reverse=True)
+    homes = {x: group for group in ahead for x in group}
     others, growing = set(homes), set[Node]()
+    latest = next(iter(graph.nodes))
     for node in graph.nodes:
+        latest = max(latest, node)  # No path from a later node leads back, even through a group.
+        while ahead and ahead[-1][0] <= latest:
+            latest = max(latest, ahead.pop()[-1])
         if node.is_impure():  # It may overwrite what a group reads.
             growing.clear()
         if is_free(node) or node in others or not (operands_of(node) and tensors_of(node)):
             continue
         read = {id(homes[x]): homes[x] for x in sources_of(node) if x in growing}.values()
-        groups = joined(node, [x for x in read if not _has_detour(x, node, homes)])
+        groups = joined(node, [x for x in read if not _has_detour(x, node, homes, latest)])
         if groups is not None:
             group = sorted([node, *(x for group in groups for x in group)])
             homes |= dict.fromkeys(group, group)
@@ -134,11 +143,10 @@ def _grown(graph: Graph, joined: Joining, taken: Iterable[Region] = ()) -> list[
     return list({id(group): group for x, group in homes.items() if x not in others}.values())
 
 
-def _has_detour(group: Group, node: Node, homes: dict[Node, Group]) -> bool:
+def _has_detour(group: Group, node: Node, homes: dict[Node, Group], latest: Node) -> bool:
     """Whether a path leaves the group and leads to the node, where each group is one step."""
     seen = set(group)
     todo = [x for step in group for x in readers_of(step) if x is not node and x not in seen]
-    latest = max([node, *(x[-1] for x in homes.values() if x[0] < node)])
     while todo:
         if (step := todo.pop()) is node:
             return True
@@ -150,7 +158,7 @@ def _has_detour(group: Group, node: Node, homes: dict[Node, Group]) -> bool:
 
 def _is_epilogue(node: Node, group: Group) -> bool:
     """Whether it takes the product's elements in their order, and splits none of its axes."""
-    if not (is_fusible(node) and is_pointwise(node)):
+    if not (is_fusible(node) and is_pointwise(node) and len(tensors_of(node)) == 1):
         return False
     own = [path for path in map(path_to, operands_of(node)) if path[-1] in group]
     if any(is_view(x) and not is_call(x, *RESHAPES, aten.permute) for path in own for x in path):

@@ -18,7 +18,7 @@ from ..kernels import dtype_of, target_of
 from . import claims
 from .launches import REGION, as_text, build_all
 from .layouts import put_channels_last
-from .nodes import call, evaluated, is_view, value_of
+from .nodes import call, evaluated, is_update, is_view, value_of
 from .programs import key_of, program_of, symbols_of, tensor_inputs
 from .regions import Region, chained, products_of, rows_of
 from .report import Report
@@ -44,7 +44,7 @@ def claim_regions(graph: Graph, report: Report) -> None:
     failures = build_all([(texts[key], target_of(devices[key])) for key in texts])
     reasons |= zip(texts, failures, strict=True)
     for region, key in keys.items():
-        report.add("product" if region.products else "rows", region.steps, reasons[key])
+        report.add(region.kind, region.steps, reasons[key])
     claimed = {region: texts[key] for region, key in keys.items() if not reasons[key]}
     moves = [move for region in claimed for move in _insert(region, claimed[region], sizes)]
     for old, new in moves:
@@ -76,7 +76,13 @@ def _offered(graph: Graph, report: Report) -> list[Region]:
             report.add("rows", region.steps, reason)
         else:
             regions.append(region)
-    return [region for region in chained(regions) if region.outputs]
+    updates, offered = list(filter(is_update, graph.nodes)), []
+    for region in chained(regions):
+        if any(region.nodes[0] < x < region.nodes[-1] for x in updates):
+            report.add(region.kind, region.steps, "a tensor is updated between its steps")
+        elif region.outputs:
+            offered.append(region)
+    return offered
 
 
 def _is_size(node: Node) -> bool:
@@ -96,8 +102,9 @@ def _insert(region: Region, program: str, sizes: Sizes) -> list[tuple[Node, Node
     """Call the region's program. Returns each of its outputs, with the node to take its place."""
     graph, results = region.steps[0].graph, [value_of(x) for x in region.outputs]
     with graph.inserting_before(region.steps[-1]):
-        symbols = [sizes[x] for x in symbols_of(region)]
+        symbols, inputs = [sizes[x] for x in symbols_of(region)], tensor_inputs(region)
+        strides = [_size_node(graph, n, sizes) for x in inputs for n in value_of(x).stride()]
         layouts = [_size_node(graph, n, sizes) for x in results for n in (*x.shape, *x.stride())]
         forms = [dtype_of(x) for x in results], [x.ndim for x in results], layouts
-        node = call(graph, REGION, program, symbols, tensor_inputs(region), *forms)
+        node = call(graph, REGION, program, symbols, inputs, strides, *forms)
         return [(x, call(graph, operator.getitem, node, at)) for at, x in enumerate(region.outputs)]
