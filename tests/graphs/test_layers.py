@@ -190,3 +190,21 @@ def test_what_is_computed_from_the_padding_is_not_taken_for_zero(machine):
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]) + np.float16(1)
     exact = torch.conv2d(*(torch.tensor(array.astype("float64")) for array in (padded, w)))
     assert_rounded(y, exact.numpy(), 32 * 9)
+
+
+@pytest.mark.parametrize("machine", [pytest.param(SIMULATOR, id="sim"), ON_GPU])
+def test_an_infinite_pixel_reaches_only_its_own_images_gradient(machine):
+    x, dy = (te.placeholder((2, side, side, 64), "bfloat16") for side in (11, 9))
+    p, q = (te.reduce_axis((0, 9), name) for name in "pq")
+
+    def element(n, k, r, s, c):
+        factors = x[n, p + r, q + s, c], dy[n, p, q, k]
+        return te.sum(factors[0].astype("float32") * factors[1].astype("float32"), [p, q])
+
+    func = te.create_prim_func([x, dy, te.compute((2, 64, 3, 3, 64), element)])
+    x, dy, dw = arguments(func, {})
+    x[1, :2] = np.inf
+    poison(dw)
+    machine.run(func, [x, dy, dw])
+    windows = np.lib.stride_tricks.sliding_window_view(x[0].astype(float), (3, 3), (0, 1))
+    assert_rounded(dw[0], np.einsum("pqcrs,pqk->krsc", windows, dy[0].astype(float)), 81)

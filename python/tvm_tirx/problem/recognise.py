@@ -31,11 +31,14 @@ def recognise(func: PrimFunc) -> Problem:
 
 
 def product_of(
-    func: PrimFunc, writes: Sequence[Write], guarded: Set[SymbolicTensor] = frozenset()
+    func: PrimFunc,
+    writes: Sequence[Write],
+    guarded: Set[SymbolicTensor] = frozenset(),
+    is_part: bool = False,
 ) -> Problem:
     """The problem that makes the writes. A condition may have kept loads of `guarded` in bounds."""
     writes = [replace(w, value=w.value.rewrite(without_tail_guard)) for w in _as_sums(writes)]
-    writes = [replace(w, value=with_windows(w.value)) for w in writes]
+    writes = [replace(w, value=with_windows(w.value, is_part)) for w in writes]
     check_writes(writes, needs_a_sum=True, guarded=guarded)
     space = space_with_maxima(writes)
     check_operands(space)

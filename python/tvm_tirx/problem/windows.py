@@ -66,11 +66,13 @@ def channel_unit(bits: int) -> int:
     return 8 * TMA.alignment_bytes // min(bits, 16)
 
 
-def with_windows(root: Value) -> Value:
-    return root.replaced({x: _windowed(x) for x in root.down_to(Sum) if isinstance(x, Sum)})
+def with_windows(root: Value, is_part: bool) -> Value:
+    """With `is_part`, the results of several images will be added up."""
+    totals = (x for x in root.down_to(Sum) if isinstance(x, Sum))
+    return root.replaced({x: _windowed(x, is_part) for x in totals})
 
 
-def _windowed(total: Sum) -> Sum:
+def _windowed(total: Sum, is_part: bool) -> Sum:
     bare, factors, guards = bare_sum(total)
     graph, loads = bare.term.nodes(), bare.term.find(Element)
     if any(isinstance(node, Sum | Unknown) for node in graph) or any(x.bit_pairs for x in loads):
@@ -84,13 +86,16 @@ def _windowed(total: Sum) -> Sum:
         raise Unsupported(f"both {load.tensor} and {others[0].tensor} are read in windows")
     weights = [x for x in operands if x is not load]
     if backwards := _backwards(weights, bare.over):
-        return _windowed(total.substitute(backwards))
+        return _windowed(total.substitute(backwards), is_part)
     axes = padded_axes(load, guards)
     is_summed = bool(load.indices[-1].loops) and load.indices[-1].loops.isdisjoint(bare.over)
     columns = load.loops.difference(*(x.loops for x in weights)) if is_summed else set(bare.over)
     _check_form(load, columns, factors, are_all_padding(axes[:-1], guards))
     if not all(axis.is_safe for axis in axes):
         return total  # for the check of bounds to refuse
+    if is_summed and not is_part and not load.loops.issubset({*columns, *bare.over}):
+        # The last tile would run on into the next image, and multiply any infinity there by zero.
+        raise _refusal(load, "each image has a sum of its own")
     walks = [_walk(load, number, axes, columns) for number in range(len(axes))]
     changes = {load: _from_matrix(load, walks, is_summed)}
     changes |= {} if is_summed else {x: _by_taps(x, walks) for x in weights}

@@ -27,6 +27,7 @@ from ..value import Element, Sum, Value, conjunction
 from ..windows import channel_unit
 from .layers import Layer
 from .operands import fits
+from .products import IMAGE_PART
 from .stages import (
     Graph,
     Output,
@@ -206,7 +207,7 @@ class _Speller:
         outer, *inner = layer.rows
         order = [outer, *layer.groups, *layer.filters, *columns]
         if in_parts:
-            part = self.table.read("part", Sum(total.dtype, tuple(inner), total.term), order)
+            part = self.table.read(IMAGE_PART, Sum(total.dtype, tuple(inner), total.term), order)
             total = Sum(total.dtype, (outer,), part)
         return self.table.read(self.name, total, order)
 

@@ -14,13 +14,16 @@ from .online import DECAY
 from .stages import Graph, Output, Peak, Scan, Stage, loads_in
 from .streams import even_cut
 
+IMAGE_PART = "image.part"  # the name of a stage that is then summed over the images
+
 
 def as_product(graph: Graph, members: Set[Stage], outputs: Sequence[Output]) -> Problem:
     if HAS_IMAGES in graph.func.attrs:
         outputs = [_by_groups(output, members) for output in outputs]
     writes = [_write(target, _expanded(value, members)) for target, value in outputs]
     func = signature(graph, (x for write in writes for x in (write.target, write.value)))
-    return product_of(func, writes, graph.guarded)
+    is_part = all(target.tensor.buffer.name == IMAGE_PART for target, _ in outputs)
+    return product_of(func, writes, graph.guarded, is_part)
 
 
 def signature(graph: Graph, values: Iterable[Value]) -> tirx.PrimFunc:
