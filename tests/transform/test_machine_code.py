@@ -1,11 +1,12 @@
 """Every target's kernel assembles, with the instructions that we mean it to have."""
 
 import pytest
-from binaries import assert_lean, sass_of
+from binaries import assert_lean, early_uses_of_sums, sass_of
 from programs import matmul
 from tvm import tirx
 
 import tvm_tirx
+from tvm_tirx.transform.lower_tiles import memory, stores
 
 BLACKWELLS = ["sm_100a", "sm_103a", "sm_110a"]
 LARGE = (8192, 8192, 8192)
@@ -79,3 +80,20 @@ def test_an_option_shows_in_the_code(arch, field, on, off, instruction):
 def test_no_load_may_pass_the_wait_for_an_earlier_kernel(arch):
     ptx = tvm_tirx.explain(tvm_tirx.workloads.grouped_matmul(4, 256, 256), arch).ptx
     assert "griddepcontrol.wait" in ptx and "ld.global" in ptx and "ld.global.nc" not in ptx
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_float32_sums_of_stream_k_are_not_copied_while_their_wgmma_runs(swap, monkeypatch):
+    plan = {"tile_m": 128, "tile_n": 32, "swap": swap, "ping_pong": True, "stream_k": 4}
+    func = matmul(1024, 2048, 8192, out_dtype="float32").with_attr("tvm_tirx.plan", plan)
+    assert_lean(tvm_tirx.explain(func, "sm_90a"))
+
+    # Stored as bits, they are copied. Then each wgmma must be awaited at once.
+    def store_as_bits(address, words):
+        return memory.store_shared(address, list(map(memory.as_bits, words)))
+
+    monkeypatch.setattr(stores, "store_shared", store_as_bits)
+    report = tvm_tirx.explain(func, "sm_90a")
+    assert "C7517" in report.assembler_log
+    assert all("gsb0" in line for line in sass_of(report).splitlines() if "HGMMA" in line)
+    assert not early_uses_of_sums(report)

@@ -1,10 +1,13 @@
-"""Rewrites the PTX that ptxas miscompiles, negations and nested min or max, and assembles it.
+"""Rewrites the PTX that ptxas miscompiles, and assembles it.
 
 ptxas folds `neg.s32` into the instructions that use it, as a sign on their operand. For sm_90, CUDA
 13.0 then drops the sign when it merges two `max`, so that `max(max(-a, -b), c)` uses `b`. And
 where a loop's bound is a negation, it may read the operand before the instruction that sets it.
 It treats `0 - x` and `x * -1` in the same way, but leaves `~x + 1` alone. It also finds negations
 by itself, as in `a - x - a`, so we keep it from merging a min or max into the next.
+
+Where the PTX copies the sums of a running wgmma, ptxas adds waits of its own, and may put a copy
+ahead of its wait. Such a kernel is assembled again, with each wgmma awaited at once.
 
 NVVM makes negations of its own, so they are replaced in the PTX. NVRTC takes none back, and
 nvJitLink ignores `setmaxnreg`, so ptxas itself assembles it.
@@ -20,6 +23,12 @@ _NEGATION = re.compile(r"\bneg\.s(?P<bits>16|32|64)\s+(?P<result>[^,]+), (?P<ope
 _COMPLEMENT = r"{ not.b\g<bits> \g<result>, \g<operand>; add.s\g<bits> \g<result>, \g<result>, 1; }"
 _EXTREME = re.compile(r"\b(?:min|max)\.[su]32\s+([^,]+), [^;]+;")
 _OPERANDS = re.compile(r"\b(?:min|max|mov)\.[sub]32\s+[^,]+, ([^;]+);")
+_ADDED_WAIT = re.compile(r"\(C7517\).* in function '(\w+)'")
+_WGMMA = re.compile(r"wgmma\.mma_async[^;]*;")
+_AWAITED = (
+    r"wgmma.fence.sync.aligned; \g<0> "
+    "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+)
 _TARGET = re.compile(r"^\.target (\w+)", re.MULTILINE)
 
 
@@ -36,7 +45,21 @@ def without_hazards(ptx: str) -> str:
 
 
 def assemble(ptx: str, *options: str) -> tuple[bytes, str]:
-    """Run ptxas, and return the cubin and its report."""
+    """The cubin and ptxas's report, which still names the waits that it first added."""
+    cubin, log = _run(ptx, *options)
+    if not (unsafe := set(_ADDED_WAIT.findall(log))):
+        return cubin, log
+    kernels = (
+        _WGMMA.sub(_AWAITED, x) if x.partition("(")[0] in unsafe else x
+        for x in ptx.split(".entry ")
+    )
+    cubin, second_log = _run(".entry ".join(kernels), *options)
+    if _ADDED_WAIT.search(second_log):
+        raise RuntimeError(f"ptxas cannot assemble a kernel's wgmma safely:\n{second_log}")
+    return cubin, "".join(re.findall(r".*\(C7517\).*\n", log)) + second_log
+
+
+def _run(ptx: str, *options: str) -> tuple[bytes, str]:
     from cuda.pathfinder import find_nvidia_binary_utility
 
     program = find_nvidia_binary_utility("ptxas") or shutil.which("ptxas")

@@ -174,7 +174,8 @@ def shared_element(
 
 def store_shared(address: ir.Expr, words: Sequence[ir.Expr]) -> Code:
     vector = f".v{len(words)}" if len(words) > 1 else ""
-    return ptx(f"st.shared{vector}.b32", address, *words)
+    kind = "f32" if words[0].ty.dtype == "float32" else "b32"
+    return ptx(f"st.shared{vector}.{kind}", address, *words)
 
 
 def pack_pair(word: ir.TensorLoad, low: ir.Expr, high: ir.Expr, dtype: str) -> Code:

@@ -190,7 +190,9 @@ def _stage_elements(op: Store, registers: tirx.Buffer, subtile: Subtile, address
     def stage(group: ir.Expr) -> Code:
         first = group * together
         values = (registers[subtile.register(first + i)] for i in range(together))
-        words = [as_bits(value.astype(op.tensor.dtype)) for value in values]
+        words = [value.astype(op.tensor.dtype) for value in values]
+        if op.tensor.dtype != "float32":  # As bits, the sums would be copied while a wgmma runs.
+            words = list(map(as_bits, words))
         at = address(*subtile.layout.position(subtile.layout.kernel.lane, first))
         if bits == 32:
             return store_shared(at, words)
