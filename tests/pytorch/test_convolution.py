@@ -71,7 +71,7 @@ def test_tangents_and_gradients_of_gradients():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_one_build_serves_every_batch(device):
+def test_one_build_serves_every_batch_but_that_of_one_image(device):
     x, weight = drawn((70, 32, 6, 6), (32, 32, 3, 3), dtype=torch.float32, device=device)
     ops.convolution(x[:2], weight)
     builds = ops.kernels._kernel.cache_info().misses
@@ -80,7 +80,7 @@ def test_one_build_serves_every_batch(device):
         torch.testing.assert_close(
             ops.convolution(x[:images], weight).double(), exact, rtol=0, atol=1e-4
         )
-    assert ops.kernels._kernel.cache_info().misses == builds
+    assert ops.kernels._kernel.cache_info().misses == builds + 1
 
 
 def test_a_step_of_training_compiles_whole():

@@ -168,7 +168,8 @@ def _fill(
     memo = memo_for(*map(form_of, tensors), made, geometry, activation, bias is None)
     if "options" not in memo:
         forms = tuple(Form(tuple(x.shape[1:]), _has_channels_last(x)) for x in tensors)
-        memo["options"] = forms, len(tensors[_WEIGHTS]), made, geometry, dtype_of(out)
+        counts = len(tensors[_IMAGES]) == 1, len(tensors[_WEIGHTS])
+        memo["options"] = forms, *counts, made, geometry, dtype_of(out)
     pairs = zip(tensors, memo["options"][0], strict=True)
     stored = [x.movedim(1, -1) if form.has_channels_last else x for x, form in pairs]
     result = stored.pop(made)
@@ -179,6 +180,7 @@ def _fill(
 def program(
     _: Target,
     forms: tuple[Form, ...],
+    is_one_image: bool,
     filters: int,
     made: int,
     geometry: _Geometry,
@@ -186,8 +188,8 @@ def program(
     has_bias: bool,
     activation: str | None,
 ) -> tirx.PrimFunc:
-    """For any number of images. The `forms` lack their first size."""
-    images = tirx.Var("images", "int64")
+    """For one image, which is best cut otherwise, or else any number. `forms` lack that size."""
+    images = 1 if is_one_image else tirx.Var("images", "int64")
     firsts = images, filters, images
     x, w, y = whole = [
         Form([first, *form.sizes], form.has_channels_last)
