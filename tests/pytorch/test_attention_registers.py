@@ -58,7 +58,7 @@ CALLS = {
     "float32-64": (batched, 64, "causal", torch.float32),
     "float32-decode": (decode, 128, 128, torch.float32),
 }
-ALWAYS = ("sm_90a", "packed-128"), ("sm_90a", "cap-64"), ("sm_100a", "decode-576")
+ALWAYS = ("sm_90a", "packed-256"), ("sm_90a", "cap-64"), ("sm_100a", "decode-576")
 CASES = [(arch, name) for arch in ("sm_90a", "sm_100a") for name in CALLS]
 CALLS["float32-128"] = batched, 128, "causal", torch.float32
 CASES.append(("sm_90a", "float32-128"))  # Blackwell has no backward pass for these.

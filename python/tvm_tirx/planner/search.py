@@ -100,7 +100,8 @@ def _rings(plan: Plan, work: Work, space: PlanSpace, chosen: Fields) -> dict[str
     if work.macs and _has_one_item(plan, work, space.arch):  # The next kernel may fit beside it.
         enough = min(enough, max(ceil_div(work.steps, plan.split_k), plan.stages))
     spare = resources.shared_limit(plan, space.arch) - resources.shared_bytes(plan, work)
-    added = 0 if "stages" in chosen else min(max(spare, 0) // stage_bytes, enough - plan.stages)
+    least = 0 if work.macs or not work.stage_bytes else -1  # With no dot, one stage will do.
+    added = 0 if "stages" in chosen else min(max(spare // stage_bytes, least), enough - plan.stages)
     subtiles = 1 + (spare - added * work.stage_bytes) // resources.store_stage_bytes(plan)
     two_fit = 2 * work.ring_columns + work.other_columns <= limits.tensor_memory_columns
     return {
