@@ -450,3 +450,13 @@ def test_keys_are_split_only_where_the_parts_are_few(queries, is_split):
 def test_queries_are_split_only_where_the_keys_leave_sms_idle(key_heads, is_split):
     form = Heads(128, 128, "bfloat16"), Variant(1.0), "sm_90a", (True, True)
     assert (Sizes(1, 32, key_heads, 2048, 2048).by_keys(*form)[1] > 1) == is_split
+
+
+@pytest.mark.parametrize("device", ELSEWHERE, indirect=True)
+def test_packed_heads_of_256_train(draw, device):
+    def ours(*inputs):
+        cuts, tokens = torch.tensor([0, 70], device=device), (x[0].transpose(0, 1) for x in inputs)
+        out, lse = ops.varlen_attention(*tokens, cuts, cuts, return_lse=True)
+        return out.transpose(0, 1)[None], lse[None]
+
+    check(ours, defined, [draw(1, 1, 70, 256) for _ in "qkv"])
