@@ -16,6 +16,7 @@ from tvm_tirx.ir import collect
 from tvm_tirx.simulation.arguments import aligned
 from tvm_tirx.tile_ir.addressing import row_parts, tma_refusal
 from tvm_tirx.tile_ir.ops import Box, Load, Row, Store, new_tile
+from tvm_tirx.tile_ir.runs import with_runs
 
 
 def integers(*shape, dtype=ml_dtypes.bfloat16, seed=0):
@@ -155,6 +156,75 @@ def test_rows_beyond_a_matrix_are_gathered_as_zeros_and_not_scattered(machine):
     expected, kept = poisoned(300, 128), (targets >= 0) & (targets < 300)
     expected[targets[kept]] = (rows @ wide(w).T)[kept]
     check(machine, shuffle, [x, w, sources, targets], [poisoned(300, 128)], [expected], cluster_n=2)
+
+
+def gather_in_runs(length, step):
+    @T.prim_func
+    def main(
+        X: T.Buffer((300, 128), "bfloat16"),
+        W: T.Buffer((128, 128), "bfloat16"),
+        Starts: T.Buffer((8, 32), "int32"),
+        Counts: T.Buffer((8,), "int32"),
+        Y: T.Buffer((8 * 128, 128), "float32"),
+    ):
+        for m in T.parallel(8):
+            for n in T.parallel(2):
+                total = tile.zeros((128, 64), "float32")
+                weights = tile.load(W, [n * 64, 0], (64, 128))
+                for k in range(2):
+                    j = k * 128 + tile.arange(128)
+                    rows = tile.load(Starts, [m, j // length]) + j % length * step
+                    x = tile.gather(X, tile.where(j < Counts[m], rows, -1), 0, 128)
+                    total += tile.dot(x, weights.T)
+                tile.store(Y, [m * 128, n * 64], total)
+
+    return main
+
+
+@on_each_machine
+@pytest.mark.parametrize("length, step, cluster", [(16, 1, 1), (24, 3, 1), (128, 1, 2)])
+def test_runs_of_rows_end_at_any_row_and_at_the_matrix(machine, length, step, cluster):
+    x, w, j = integers(300, 128), integers(128, 128), np.arange(256)
+    starts = np.random.default_rng(0).integers(-20, 310, (8, 32), np.int32)
+    starts[0, :2], starts[1, :2], starts[2, 0] = (-3, 295), (2**31 - 1, -(2**31)), -1
+    counts = np.array([256, 999, 11, 0, 1, 143, 160, 198], np.int32)
+    sources = starts[:, j // length].astype(np.int64) + j % length * step
+    exists = (j < counts[:, None]) & (sources >= 0) & (sources < 300)
+    rows = np.where(exists[..., None], wide(x)[sources % 300], 0)
+    expected = (rows[:, :128] + rows[:, 128:]).reshape(-1, 128) @ wide(w).T
+    func, inputs = gather_in_runs(length, step), [x, w, starts, counts]
+    check(machine, func, inputs, [poisoned(1024, 128)], [expected], cluster_n=cluster)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_tma_takes_runs_of_rows_whole(arch):
+    cuda = tvm_tirx.explain(gather_in_runs(16, 1), arch).cuda
+    assert "gather4" not in cuda and "cp.async.cg" not in cuda
+
+
+TABLE = tirx.decl_buffer((99,), "int32", "table")
+COUNT, STEP = tirx.Var("count", "int32"), tirx.Var("step", "int32")
+
+
+@pytest.mark.parametrize(
+    "rows, run, step",
+    [
+        (lambda j: TABLE[j // 16] * 64 + j % 16, 16, 1),
+        (lambda j: TABLE[j // 48] + 2 * (j % 48), 16, 2),
+        (lambda j: tirx.Select(j < COUNT, COUNT + j * 8, -1), 32, 8),
+        (lambda j: TABLE[j // 12] + j % 12, 0, 1),
+        (lambda j: TABLE[(j + 4) // 16] + (j + 4) % 16, 0, 1),
+        (lambda j: TABLE[j // 16] - j % 16, 0, 1),
+        (lambda j: TABLE[j // 16] + j % 16 * 9, 0, 1),
+        (lambda j: TABLE[j % 16] + j, 0, 1),
+        (lambda j: tirx.Select(j >= COUNT, j, -1), 0, 1),
+        (lambda j: tirx.Select(j % 16 < COUNT, j, -1), 0, 1),
+        (lambda j: tirx.Select(j < COUNT, j, 0), 0, 1),
+    ],
+)
+def test_which_rows_lie_in_runs(rows, run, step):
+    found = with_runs(copy_of(rows=rows(STEP * 64 + Row().call())), sym.Analyzer())
+    assert (found.run, found.run_step) == (run, step)
 
 
 @T.prim_func

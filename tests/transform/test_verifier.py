@@ -37,6 +37,19 @@ def gathered(
     made.store([0, 0], tile.dot(x, tile.load(W, [0, 0], (64, 64))).astype("float16"))
 
 
+@T.prim_func
+def in_runs(
+    X: T.Buffer((512, 64), "float16"),
+    starts: T.Buffer((9,), "int32"),
+    W: T.Buffer((64, 64), "float16"),
+    Y: T.Buffer((128, 64), "float16"),
+):
+    row = tile.arange(128)
+    rows = tile.where(row < starts[8], tile.load(starts, [row // 16]) + row % 16, -1)
+    x = tile.gather(X, rows, 0, 64)
+    tile.store(Y, [0, 0], tile.dot(x, tile.load(W, [0, 0], (64, 64))).astype("float16"))
+
+
 PROGRAMS = {
     "multicast": lambda: product(OPTIONS["cluster_of_four"]),
     "ping_pong": lambda: product(OPTIONS["ping_pong"]),
@@ -44,6 +57,7 @@ PROGRAMS = {
     "copied": lambda: product({}, k=255),
     "a_by_threads": lambda: product({"read_a": "ldmatrix"}),
     "gathered": lambda: gathered,
+    "in_runs": lambda: in_runs,
     "attention": lambda: workloads.attention(64, block=(128, 128)),
 }
 ON_BLACKWELL = {

@@ -227,7 +227,7 @@ def gathered_by_threads(load: Load, arch: str, mapped: set[tirx.Buffer]) -> bool
     """Whether it is a gather that the target's TMA would take row by row, and threads can make."""
     as_it_lies = load.box.padding == "zero" and not load.box.round_to_tf32
     plain = as_it_lies and load.tensor not in mapped and load.eviction == "normal"
-    return load.rows is not None and plain and not has_gather4(arch)
+    return load.rows is not None and not load.run and plain and not has_gather4(arch)
 
 
 def has_gather4(arch: str) -> bool:

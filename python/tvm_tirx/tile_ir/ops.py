@@ -100,6 +100,9 @@ class Load(Operation):
             zeros.
         prefetch: For so many steps of its loop, a CTA asks L2 for its first work item's tiles as it
             starts. The origin and the loop's bounds must not depend on any memory.
+        run, run_step, present: What `runs.py` has proved of a gather. Its `rows` come in runs of so
+            many, each `run_step` after the last. They are negative from the first `Row()` on that
+            is not `present`.
     """
 
     tile: tirx.Buffer
@@ -117,6 +120,9 @@ class Load(Operation):
     clipped: bool = False
     prefetch: int = 0
     taps: tuple[int, ...] = ()
+    run: int = 0
+    run_step: int = 1
+    present: ir.Expr = None
 
 
 class Store(Operation):

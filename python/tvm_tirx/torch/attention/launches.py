@@ -24,7 +24,7 @@ from ...workloads.attention.backward import (
 from ...workloads.attention.forward import forward, join
 from ...workloads.attention.masks import Captured, with_mask
 from ...workloads.attention.sequences import KEYS, QUERIES, Batched, Packed, Paged, Pages
-from ...workloads.attention.shape import Shape
+from ...workloads.attention.shape import Shape, padded
 from ...workloads.attention.sizes import Sizes
 from ...workloads.attention.tiles import WIDEST_SUM, Heads, Tiles
 from ...workloads.attention.variant import Mods, Variant
@@ -51,6 +51,15 @@ class _Form(NamedTuple):
         kind, *options = self.sequences
         variant = replace(self.variant, mods=self.all_mods)
         return Shape(*self.heads[:3], variant, kind(*options), *chosen)
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether its keys or values are copied row by row."""
+        if self.sequences[0] is not Paged:
+            return False
+        _, slots, _, *pages = self.sequences
+        widths = map(padded, self.heads[:2])
+        return not all(x.suit_tma(slots, width) for x, width in zip(pages, widths, strict=True))
 
     @property
     def all_mods(self) -> Mods:
@@ -141,7 +150,7 @@ def attend(given: Arguments, memo: dict[Any, Any], out: Tensor, stats: Tensor) -
         return
     call = _Call(given, memo)
     if "tiles" not in call.memo:
-        call.memo["tiles"] = call.sizes.divided(*call.kind, given.layout == "paged")
+        call.memo["tiles"] = call.sizes.divided(*call.kind, call.form.is_gathered)
     chosen, splits = call.memo["tiles"]
     sinks = [] if given.sinks is None else [compact(given.sinks.float())]
     inputs = _grouped(call.q, chosen), call.k, call.v, *call.lists(chosen, QUERIES), *sinks

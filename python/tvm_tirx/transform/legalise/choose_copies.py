@@ -3,7 +3,8 @@
     a = load(A, [i0, j0])        becomes, where A's rows are not a multiple of 16 bytes,
     a[i, j] = A[i0 + i, j0 + j]
 
-A load that names its `copy` keeps it. TMA's rules are in `tile_ir/addressing.py`.
+A load that names its `copy` keeps it, and a gather notes any runs among its rows.
+TMA's rules are in `tile_ir/addressing.py`.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...backend.cuda.warps import STAGED_DTYPES, STRIP_ROWS
-from ...ir import Code, substitute
+from ...ir import Code, substitute, variables
 from ...tile_ir.addressing import tma_refusal
 from ...tile_ir.copies import Copy, at_element, block_of, loaded_value
 from ...tile_ir.ops import (
@@ -37,6 +38,7 @@ from ...tile_ir.ops import (
 )
 from ...tile_ir.program import Program, Uses, map_ops, mapped_tensors
 from ...tile_ir.registers import sums_fit
+from ...tile_ir.runs import with_runs
 from ...tile_ir.scalars import knowing_scalars
 from ...tile_ir.tensors import MAX_EXTENT
 
@@ -68,7 +70,7 @@ def choose_copies(program: Program, arch: str) -> tirx.Stmt:
     ops, mapped = list(tile_ops(program.body)), mapped_tensors(program.body)
     stored = {op.tensor for op in ops if isinstance(op, Store)} & program.owners.keys()
     analyzer = knowing_scalars(program.nest, stored)
-    dots = [op for op in ops if isinstance(op, Dot)]
+    outputs, dots = program.stored_by(program.body), [op for op in ops if isinstance(op, Dot)]
     operands = {tile for dot in dots for tile in (dot.a, dot.b)}
     loads = (op for op in ops if isinstance(op, Load) and op.tile in operands and not op.copy)
     needs_threads = any(tma_refusal(load, arch, analyzer) for load in loads)
@@ -86,7 +88,10 @@ def choose_copies(program: Program, arch: str) -> tirx.Stmt:
             )
         if isinstance(op, Load):
             is_free = op.tensor not in mapped and op.tensor.dtype.bits >= 8
-            return load_by_threads(op) if refusal or (only_threads and is_free) else op
+            if refusal or (only_threads and is_free):
+                return load_by_threads(op)
+            may_run = op.rows is not None and is_free and outputs.isdisjoint(variables(op.rows))
+            return with_runs(op, analyzer) if may_run else op
         if refusal:
             return _store_by_threads(op)
         # A part of the tile must not start beyond 2^31, which TMA would take to be negative.

@@ -30,6 +30,7 @@ from ...tile_ir import ops
 from ..channels import Acquire, Release, Wait, channels_of
 from ..kernel import Kernel
 from ..layouts import FragmentLayout
+from ..read_ahead import marked_ahead, read_ahead
 from ..specialise_warps.prefetch import Prefetch
 from ..specialise_warps.roles import WarpRole, role_of
 from ..work_sources import Pinned
@@ -59,7 +60,8 @@ def lower_tiles(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if tile.scope() in ("fragment", "tmem", "packed")
     }
     cores = (Blackwell if kernel.has_tensor_memory else Hopper)(kernel, registers)
-    lowered = kernel.with_device(_lower(seq(cores.prepare(kernel.device)), cores, memory))
+    body = seq(_lower(seq(cores.prepare(kernel.device)), cores, memory))
+    lowered = kernel.with_device(read_ahead(body))
     checks = [alignment_checks(tensor) for tensor in _read_by_vectors(kernel)]
     lowered = replace(lowered, host=statements([kernel.host, checks]))
     return renew_definitions(lowered.with_preamble(memory.declarations).to_func())
@@ -124,6 +126,8 @@ def _lower(block: tirx.Stmt, cores: TensorCores, memory: GlobalMemory) -> Iterat
         if isinstance(op, ops.Load | ops.Store):
             # A cluster that overhangs the grid may look up an origin beyond the end of a table.
             op = replace(op, origin=tuple(map(memory.read_all, op.origin)))
+            if isinstance(op, ops.Load) and op.run:
+                op = replace(op, rows=marked_ahead(op.rows), present=memory.read_all(op.present))
             op = op if op.rows is None else replace(op, rows=memory.read_all(op.rows))
         if isinstance(stmt, tirx.AllocBuffer) and stmt.buffer in cores.registers:
             # A ring in tensor memory stays, since its slots are still to be resolved.

@@ -27,6 +27,7 @@ from ..kernel import Kernel
 from ..layouts import SharedLayout
 from ..lower_descriptors import ScatterRows
 from ..multicast import multicast_group
+from .runs import Runs
 
 type Issue = Callable[..., Code]  # of a box's shared address, its map, its coordinates and offsets
 
@@ -77,7 +78,8 @@ def load_by_tma(kernel: Kernel, load: Load) -> Iterator[Code]:
     multicast = multicast_group(kernel.plan, load.shared_along)
     boxes = _Boxes.of(kernel, load, multicast.size, multicast.place(kernel.rank))
     channel = channel_of(kernel, load.tile)
-    in_fours = load.rows is not None and addressing.has_gather4(kernel.arch)
+    in_runs = load.run and boxes.layout.span_bytes % TMA.shared_alignment_bytes == 0
+    in_fours = load.rows is not None and not in_runs and addressing.has_gather4(kernel.arch)
 
     name = f"cp.async.bulk.tensor.{len(load.tensor.shape)}d.shared::cluster.global"
     name += ".im2col" if load.box.lower_corner else ".tile::gather4" if in_fours else ""
@@ -99,6 +101,8 @@ def load_by_tma(kernel: Kernel, load: Load) -> Iterator[Code]:
     yield boxes.find_map()
     if load.rows is None:
         yield elected(setup, boxes.each(issue), boxes.report_clipped(barrier))
+    elif in_runs:
+        yield setup, boxes.in_runs(load, issue)
     else:
         yield setup, boxes.gathered(TMA.gathered_rows if in_fours else 1, issue)
 
@@ -206,6 +210,13 @@ class _Boxes:
             numbers = [Invariant(self._number(row + i)).call() for i in range(together)]
             whole = first + WARP_THREADS * together <= self.rows
             yield when(whole or row < self.rows, self._across(row, self.address, numbers, issue))
+
+    def in_runs(self, load: Load, issue: Issue) -> Code:
+        def copy(row: ir.Expr, tensor_map: ir.Expr, number: ir.Expr) -> Code:
+            return self._across(row, tensor_map, [number], issue)
+
+        runs = Runs(load, self.first_row, self.rows, self.tensor_map, copy)
+        return runs.gathered(self.kernel.lane)
 
     def scattered(self, issue: Issue) -> Code:
         def four(group: ir.Expr) -> Iterator[Code]:

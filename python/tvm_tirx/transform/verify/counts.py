@@ -31,7 +31,7 @@ def unbalanced_counts(listing: Listing) -> Iterator[str]:
     rings: list[tuple[set[int], int]] = []  # the offsets of some barriers, and their count
     arrivals: dict[int, set[int]] = defaultdict(set)  # A thread may arrive from several places.
     awaited: set[int] = set()
-    owed_bytes: Counter[int] = Counter()
+    promised: list[tuple[Instruction, int, int]] = []  # with a barrier and bytes, less any sent
     for instruction in listing.instructions:
         kind = instruction.kind
         if kind not in (Kind.BARRIER_INIT, Kind.BARRIER_WAIT, *_ARRIVALS, *_DELIVERIES):
@@ -41,9 +41,11 @@ def unbalanced_counts(listing: Listing) -> Iterator[str]:
             if kind in _ARRIVALS:
                 arrivals[barrier] |= senders
             if kind == Kind.EXPECT_BYTES:
-                owed_bytes[barrier] += times * instruction.operands[1].value
+                promised.append((instruction, barrier, times * instruction.operands[1].value))
             elif kind in _DELIVERIES:
-                owed_bytes[barrier] -= times * _delivered_bytes(instruction, listing)
+                promised.append(
+                    (instruction, barrier, -times * _delivered_bytes(instruction, listing))
+                )
         offsets = {barrier & _OFFSET_MASK for barrier in signals}
         if kind == Kind.BARRIER_INIT:
             rings.append((offsets, instruction.operands[1].value))
@@ -57,9 +59,31 @@ def unbalanced_counts(listing: Listing) -> Iterator[str]:
             yield f"the barrier at {min(offsets)} waits for {count} arrivals, and gets {seen}"
         elif counts and not offsets & awaited:
             yield f"nothing waits for the barrier at {min(offsets)}"
-    for barrier, size in owed_bytes.items():
-        if size:
-            yield f"the barrier at {barrier & _OFFSET_MASK} is told of {size:+} bytes too many"
+    yield from _unbalanced_bytes(promised, listing)
+
+
+def _unbalanced_bytes(
+    promised: list[tuple[Instruction, int, int]], listing: Listing
+) -> Iterator[str]:
+    """Where data chooses between two ways to send a barrier's bytes, each must send them all."""
+    paths = [
+        {(x.around, x.is_else) for x in step.block.outwards() if not listing.picks_threads(x)}
+        for step, _, _ in promised
+    ]
+    forks = {x for path in paths for x, _ in path if getattr(x, "else_case", None) is not None}
+    # Each way is the set of branches at which it takes the `else`. One may hold no instruction.
+    ways: set[frozenset[tirx.Stmt]] = set()
+    for path in paths:
+        way = frozenset(branch for branch, is_else in path if is_else)
+        ways |= {way, *(way ^ {branch} for branch, _ in path if branch in forks)}
+    for taken in ways:
+        owed_bytes: Counter[int] = Counter()
+        for path, (_, barrier, size) in zip(paths, promised, strict=True):
+            if all(is_else == (branch in taken) for branch, is_else in path if branch in forks):
+                owed_bytes[barrier] += size
+        for barrier, size in owed_bytes.items():
+            if size:
+                yield f"the barrier at {barrier & _OFFSET_MASK} is told of {size:+} bytes too many"
 
 
 def _delivered_bytes(instruction: Instruction, listing: Listing) -> int:

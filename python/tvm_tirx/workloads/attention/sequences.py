@@ -6,16 +6,19 @@ a step's load gives zeros, whatever the memory holds, and a store writes nothing
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import gcd
 from typing import Any, NamedTuple
 
-from tvm import ir, tirx
+from tvm import DataType, ir, tirx
 from tvm.script import tirx as T
 
 from ... import tile
-from ...ir.build import assign, divide, local, seq, when
+from ...backend.cuda.hardware import TMA
+from ...ir.build import assign, local, seq, when
 from ...tile import Tile
 from ...tile.source import emit
 from ...tile.values import mapped
+from ...tile_ir.runs import SHORTEST_RUN, fits_a_box
 
 QUERIES, KEYS = 0, 1  # the two sides
 
@@ -131,6 +134,11 @@ class Pages:
     head_stride: int
     slot_stride: int
 
+    def suit_tma(self, slots: int, width: int) -> bool:
+        """Whether TMA takes runs of a page's slots. Otherwise it goes by rows, or threads do."""
+        is_wide = width * DataType(self.dtype).bits // 8 % TMA.shared_alignment_bytes == 0
+        return is_wide and fits_a_box(gcd(slots, SHORTEST_RUN), self.slot_stride)
+
 
 class Paged(Batched):
     """A table gives each sequence's pages of so many `slots`. Its length is read too."""
@@ -159,7 +167,7 @@ class Paged(Batched):
         pages = self.pages[x.name]
 
         def row_of(head: ir.Expr, key: ir.Expr) -> ir.Expr:
-            page, slot = divide(key, self.slots)
+            page, slot = key // self.slots, key % self.slots
             row = self.tables[0][batch, page] * pages.page_stride + slot * pages.slot_stride
             return tirx.if_then_else(key < span.lengths[KEYS], row + head * pages.head_stride, -1)
 

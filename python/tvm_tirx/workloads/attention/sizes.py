@@ -44,11 +44,11 @@ class Sizes(NamedTuple):
         return *outer, self.items(side, heights[side]), blocks
 
     def divided(
-        self, heads: Heads, variant: Variant, arch: str, is_paged: bool = False
+        self, heads: Heads, variant: Variant, arch: str, is_gathered: bool = False
     ) -> tuple[Tiles, int]:
         """The forward tiles, and the work items that share the keys of each. It needs numbers."""
         near = self._replace(keys=-(-self.keys // _KEY_STEP) * _KEY_STEP)
-        return _divided(near, heads, _Reach.of(variant), arch, is_paged)
+        return _divided(near, heads, _Reach.of(variant), arch, is_gathered)
 
     def by_keys(self, heads: Heads, variant: Variant, arch: str, wanted: Any) -> tuple[Tiles, int]:
         """The same for the `wanted` ones of the gradients of keys and values."""
@@ -103,7 +103,7 @@ class _Reach(NamedTuple):
 
 @lru_cache(4096)
 def _divided(
-    sizes: Sizes, heads: Heads, reach: _Reach, arch: str, is_paged: bool
+    sizes: Sizes, heads: Heads, reach: _Reach, arch: str, is_gathered: bool
 ) -> tuple[Tiles, int]:
     head, value = map(padded, heads[:2])
     loaded, rows = sum(heads.row_bytes), sizes.batch * sizes.heads * sizes.queries
@@ -115,18 +115,20 @@ def _divided(
             items = sizes.batch * sizes.heads // chosen.group * sizes.items(QUERIES, chosen.height)
             steps, longest = reach.steps(sizes._of_one, QUERIES, chosen.height, chosen.columns)
             resident = resident_ctas(heads, arch, chosen)
-            each = head + value, loaded, value, size_bytes, rows * value, resident, is_paged
+            each = head + value, loaded, value, size_bytes, rows * value, resident, is_gathered
             work = Work(items, chosen.rows, chosen.columns, steps, longest, *each)
-            for splits in _splits(sizes, items, work.longest, arch, is_paged):
+            for splits in _splits(sizes, items, work.longest, arch, is_gathered):
                 time = estimate_us(work, splits, machine_of(arch))
                 yield time * (_GROUPED if chosen.group > 1 else 1), chosen, splits
 
     return min(candidates(), key=lambda x: x[0])[1:]
 
 
-def _splits(sizes: Sizes, items: int, steps: int, arch: str, is_paged: bool = False) -> list[int]:
+def _splits(
+    sizes: Sizes, items: int, steps: int, arch: str, is_gathered: bool = False
+) -> list[int]:
     """The counts that are worth comparing: a few, and those that give each SM a few work items."""
-    shares = (0.5, 1, 2) if is_paged else (0.5, 1, 2, 3)  # Three that gather slow one another.
+    shares = (0.5, 1, 2) if is_gathered else (0.5, 1, 2, 3)  # Three that gather slow one another.
     filling = (int(machine_of(arch).sms * x / max(items, 1)) for x in shares)
     most = min(steps, MOST_SPLITS) if sizes.packed is None else 1
     return sorted({max(min(x, most), 1) for x in (1, 2, 3, 4, *filling)})
