@@ -341,20 +341,26 @@ def test_packed_sequences(draw, device, name):
 
 @on_each_device
 @pytest.mark.parametrize(
-    "slots, queries, dtype",
-    [(16, 1, torch.bfloat16), (48, 40, torch.bfloat16), (32, 2, torch.float8_e4m3fn)],
+    "slots, queries, size, dtype",
+    [
+        (16, 1, 128, torch.bfloat16),
+        (48, 40, 64, torch.bfloat16),
+        (12, 1, 64, torch.bfloat16),
+        (32, 2, 64, torch.float8_e4m3fn),
+        (64, 1, 128, torch.float8_e4m3fn),
+    ],
 )
-def test_pages_leak_nothing_from_unused_slots(draw, device, slots, queries, dtype):
+def test_pages_leak_nothing_from_unused_slots(draw, device, slots, queries, size, dtype):
     lengths, most = [45, 0, 900], 1000 // slots + 1
-    q, k, v = qkv(draw, 3, 8, 2, queries, most * slots)
+    q, k, v = qkv(draw, 3, 8, 2, queries, most * slots, size)
     k, v = (x.to(dtype).to(q.dtype) for x in (k, v))
     table = torch.randperm(3 * most, device=device).view(3, most)
-    cache = torch.full((3 * most, 2, slots, 2, 64), math.nan, device=device)
+    cache = torch.full((3 * most, 2, slots, 2, size), math.nan, device=device)
     for b, length in enumerate(lengths):
         for which, x in enumerate((k, v)):
             rows = x[b].transpose(0, 1).float().clone()
             rows[length:] = math.nan
-            cache[table[b], which] = rows.reshape(most, slots, 2, 64)
+            cache[table[b], which] = rows.reshape(most, slots, 2, size)
         table[b, -(-length // slots) :] = -1
     options = {"mask_mod": lambda b, h, i, j: j % 200 > 0} if queries > 2 else {}
     pages = cache.to(dtype).transpose(2, 3).unbind(1)
