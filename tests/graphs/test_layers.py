@@ -132,6 +132,10 @@ def test_a_layer_on_blackwell(name):
     assert_lean(tvm_tirx.explain(func, SIMULATOR.arch))
 
 
+def test_a_deep_gradient_of_one_wave_is_taken_to_read_its_operands_once():
+    assert kernels(Layer("w", "last", 512, 256, (28, 28), 1).program(64)) == "product"
+
+
 @pytest.mark.parametrize("sizes", [(131, 512), (56, 56)])
 def test_a_long_depthwise_sum_is_shared_among_threads(sizes):
     func = Layer("w", "last", 32, 32, sizes, 3, groups=32).program(4)

@@ -186,8 +186,9 @@ def _dram_reads(plan: Plan, work: Work, machine: Machine, waves: int) -> float:
     once = work.batch * sum(by_axes.values())
     if min(by_axes["m"], by_axes["n"]) < machine.l2_bytes / 2:
         return once
-    wave_side = (machine.sms * plan.tile_m * plan.tile_n) ** 0.5
-    return max(once, waves * wave_side * (by_axes["m"] / work.m + by_axes["n"] / work.n))
+    side = (machine.sms * plan.tile_m * plan.tile_n) ** 0.5  # of the square that a wave covers
+    a_wave = by_axes["m"] * min(side / work.m, 1) + by_axes["n"] * min(side / work.n, 1)
+    return max(once, waves * a_wave)
 
 
 def _dram_writes(plan: Plan, work: Work) -> float:
