@@ -1,6 +1,7 @@
 """4-bit checkpoints through `load_quantised` and `quantised_linear`, against float64."""
 
 import io
+import re
 from functools import partial
 
 import numpy as np
@@ -50,7 +51,7 @@ def wide(x):
 
 
 def rows_for(device):
-    return (1, 16, 40, 100, 300, 700, 2500) if device == "cuda" else (3,)
+    return (1, 16, 40, 100, 300, 700, 2500) if device == "cuda" else (3, 17)
 
 
 def check_layer(layer, device, dtype=F16, **options):
@@ -268,6 +269,7 @@ def test_each_kernel_reads_whole_words_and_converts_nothing(format, experts, arc
     assert (
         "LDSM" in (sass := sass_of(*reports)) and "I2F.F16" not in sass and "LDG.E.U16" not in sass
     )
+    assert experts or not re.search(r"HGMMA.*\n.*MEMBAR", sass)  # no fence between its dots
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])

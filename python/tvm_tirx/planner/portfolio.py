@@ -52,6 +52,11 @@ class Sample(NamedTuple):
     most_kernels: int = MOST_KERNELS
 
     @classmethod
+    def of_decoding(cls) -> "Sample":
+        """For narrow weights, whose main use is a few tokens, and where each column costs time."""
+        return cls((7, 14, *_SEARCHED[2:]), [*range(1, 17), *_WEIGHED], most_kernels=7)
+
+    @classmethod
     def of_images(cls, size_for: Callable[[int], int]) -> "Sample":
         """For a size that follows from the number of images in a batch."""
         counts = _SEARCHED_IMAGES, _WEIGHED_IMAGES, _TABULATED_IMAGES

@@ -171,7 +171,9 @@ def _product_variants(problem: Problem, product: ProductShape, fixed: Fields) ->
     # The launcher chooses by the first symbolic size. Any others are taken to be typical.
     name, size = next((x for x in sizes.items() if variables(x[1])), ("", None))
     if name:
-        choices = portfolio(partial(_space_at, product, name), fixed, _sample(problem.func, size))
+        is_quantised = any(x.decoding and x.bits < 16 for x in product.a + product.b)
+        sample = Sample.of_decoding() if is_quantised else _sample(problem.func, size)
+        choices = portfolio(partial(_space_at, product, name), fixed, sample)
     else:
         choices = [Choice(best_plan(ProductSpace(product), fixed), [], [])]
 

@@ -38,6 +38,7 @@ _COMPENSATING_STEPS = 5
 _IN_STEP = 2.5  # times the splitting, which consumers that fall into step add on average
 _HANDOVER_STEPS = 30_000  # for the consumers to pass the parts of a B to one another
 _LOOP_STEPS, _HIDING_COLUMNS = 5_000, 256  # for a decoder's waits, which so wide a dot hides
+_HALVING_COLUMNS = 192  # A dot so wide runs beside half of the decoding.
 _LEAST_MMA_COLUMNS = 24  # Fewer take as long, while the MMA reads its A from registers.
 
 
@@ -114,7 +115,7 @@ def work_of(plan: Plan, product: ProductShape) -> Work:
     if decodings and not on_blackwell:
         macs = work.macs * max(1, (1 + _LEAST_MMA_COLUMNS / n) / 2)
         exposed = max(0, 1 - n / _HIDING_COLUMNS) * plan.cooperating_consumers
-        decoding = work.before_dot + _LOOP_STEPS * exposed
+        decoding = work.before_dot / (1 + n / _HALVING_COLUMNS) + _LOOP_STEPS * exposed
         return replace(work, macs=macs, decoding=decoding, before_dot=0)
     return _in_parts(work, plan, product) if scheme.in_parts else work
 

@@ -32,6 +32,7 @@ from .weight import Layout, QuantisedWeight
 
 _FP4 = torch.float4_e2m1fn_x2
 _NARROW = {"mxfp4": (_FP4, *FP8), "nvfp4": (_FP4,), "int4": ()}
+_FEW_ROWS, _LONGEST_ROW = 16, 2**16  # to give an SM each, and to fit in one
 
 
 def quantised_linear(
@@ -206,7 +207,9 @@ def _widened(call: _Call) -> Tensor:
 def _reordered(x: Tensor, order: Tensor, sizes: Tensor | None) -> Tensor:
     out = torch.empty_like(x)
     if sizes is None:
-        launch(programs.reordered, (x.shape[1], dtype_of(x)), x, compact(order), out)
+        by_rows = len(x) > _FEW_ROWS and x.shape[1] <= _LONGEST_ROW
+        program = programs.reordered_by_rows if by_rows else programs.reordered
+        launch(program, (x.shape[1], dtype_of(x)), x, compact(order), out)
         return out
     rows = torch.arange(len(x), device=x.device)
     experts = torch.searchsorted(sizes.clamp(min=0).cumsum(0), rows, right=True)

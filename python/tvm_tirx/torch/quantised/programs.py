@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tvm import ir, te, tirx
+from tvm.script import tirx as T
 from tvm.target import Target
 
 from ... import tile
@@ -115,6 +116,20 @@ def reordered(_: Target, k: int, dtype: str) -> tirx.PrimFunc:
     """The columns of `x` in a weight's act-order."""
     x, order = define_tensor(("m", k), dtype, "x"), define_tensor((k,), "int32", "order")
     return define_function(x, order, te.compute(x.shape, lambda i, j: x[i, order[j]], "out"))
+
+
+def reordered_by_rows(_: Target, k: int, dtype: str) -> tirx.PrimFunc:
+    """The same through shared memory, which serves many scattered reads faster than L1 does."""
+
+    @T.prim_func
+    def by_rows(
+        x: T.Buffer(("m", k), dtype), order: T.Buffer((k,), "int32"), out: T.Buffer(("m", k), dtype)
+    ) -> None:
+        for i in T.parallel(x.shape[0]):
+            row, places = tile.load(x, [i, 0], (1, k)), tile.load(order, [0], (k,))
+            tile.store(out, [i, 0], tile.take_along_axis(row, places[None, :], 1))
+
+    return by_rows
 
 
 def widened(_: Target, coding: Coding, dtype: str) -> tirx.PrimFunc:

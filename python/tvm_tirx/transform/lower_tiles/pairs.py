@@ -7,7 +7,7 @@ from tvm import ir, sym, tirx
 from ...ir.build import Code, constant, local, ptx_result, unrolled
 from ...ir.rewrite import op_name, substitute
 from ...tile_ir.ops import Elementwise
-from .bits import ZERO, Bit, assembled, bits_of_number, traced
+from .bits import ZERO, Bits, assembled, bits_of_number, traced
 from .elements import ElementReader
 from .memory import PAIR_TYPES, halves_of, pack, pack_pair
 from .shared_reads import SharedReads
@@ -95,18 +95,24 @@ def _converted(low: ir.Expr, high: ir.Expr, dtype: str) -> Computed:
 def _counted(
     terms: Sequence[ir.Expr], zeros: Sequence[ir.Expr], dtype: str
 ) -> tuple[Computed, Computed] | None:
-    """Two pairs of magic floats that differ by `terms - zeros`, if those are small enough."""
+    """Two pairs of magic floats that differ by `terms - zeros`, if those are small enough.
+
+    A field that can keep its place in its byte does, in a smaller float, and so shares a shift.
+    """
     magic, base = _MAGIC_FLOATS[dtype]
-    width, words = base.bit_length() - 1, (list[Bit](), list[Bit]())
+    width, fields = base.bit_length() - 1, list[Bits]()
     for term, zero in zip(map(traced, terms), map(traced, zeros), strict=True):
         if term[-1] != ZERO and set(zero) == {ZERO}:  # A signed field counts from its least value.
             sign = max((at + 1 for at, bit in enumerate(term) if bit != term[-1]), default=0)
             term, zero = [*term[:sign], term[-1].inverse()], bits_of_number(2**sign, sign + 1)
-        for word, bits in zip(words, (term, zero), strict=True):
-            if set(bits[width:]) - {ZERO}:
-                return None
-            word += (bits + [ZERO] * width)[:width] + bits_of_number(magic, 16)[width:]
-    a, b = map(assembled, words)
+        fields += term, zero
+    used = max((at + 1 for bits in fields for at, bit in enumerate(bits) if bit != ZERO), default=0)
+    if used > width:
+        return None
+    place = own if used + (own := fields[0][0].place % 8) <= width else 0
+    exponent = bits_of_number(magic - (place << width), 16)[width:]
+    halves = [([ZERO] * place + bits + [ZERO] * width)[:width] + exponent for bits in fields]
+    a, b = assembled(halves[0] + halves[2]), assembled(halves[1] + halves[3])
     return (a, b) if a and b else None
 
 

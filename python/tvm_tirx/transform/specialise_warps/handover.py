@@ -1,8 +1,8 @@
 """Find the tiles that cross from one role to another, and put them in channels."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
+from itertools import accumulate, permutations
 from math import prod
 from typing import Any
 
@@ -43,6 +43,9 @@ class _Crossing:
     in_place: bool = False
 
 
+type _Group = tuple[_Crossing, list[tirx.Buffer]]  # tiles that share a slot
+
+
 class Handovers:
     """Builds a kernel's channels. Tiles that cross the same way at the same time share one.
 
@@ -72,7 +75,7 @@ class Handovers:
         before: dict[int, list[Code]] = defaultdict(list)
         after: dict[int, list[Code]] = defaultdict(list)
         groups = [(way, g) for way, tiles in by_way.items() for g in _in_phases(body, tiles)]
-        for way, tiles in groups:
+        for way, tiles in self._with_decoded_operands(body, groups):
             writes, reads = _uses(body, tiles)
             loads = _loads(body, tiles) if way.writer == WarpRole.PRODUCER else []
             name = self._declare(way, tiles, "".join(sorted({op.shared_along for op in loads})))
@@ -85,6 +88,28 @@ class Handovers:
         for way, tile in lent:
             code = with_loans(code, tile, self._declare(way, [tile], ""))
         return seq(code)
+
+    def _with_decoded_operands(self, body: list[tirx.Stmt], groups: list[_Group]) -> list[_Group]:
+        """Tiles that threads only decode for some wgmmas join the slot of those dots' B.
+
+        That spares a barrier and the fence before a release, since the reads end before the dots.
+        """
+        kept = list(groups)
+        for (way, tiles), (host_way, host) in permutations(groups, 2):
+            steps = [op for tile in tiles for op in self.uses.readers[tile]]
+            if not (
+                way.filler == "tma"
+                and replace(way, drainer="wgmma") == host_way != way
+                and all(isinstance(op, ops.Elementwise) and ops.is_decoded(op) for op in steps)
+            ):
+                continue
+            dots = [dot for op in steps for dot in self.uses.readers[ops.written_tile(op)]]
+            writes, reads = _uses(body, tiles + host)
+            are_fed = all(isinstance(dot, Dot) and dot.b in set(host) for dot in dots)
+            if dots and are_fed and max(writes) < min(reads):
+                host[:0] = tiles
+                kept = [group for group in kept if group[1] is not tiles]
+        return kept
 
     def _crossing_of(self, tile: tirx.Buffer) -> _Crossing:
         kernel, notes = self.kernel, self.kernel.allocations[tile].annotations
