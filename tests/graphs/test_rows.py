@@ -17,8 +17,11 @@ from dense import (
     program,
     results,
 )
+from machines import CPU, ON_GPU, SIMULATOR
 from tvm import relax, tirx, topi
 from tvm.script import tirx as T
+
+import tvm_tirx
 
 
 def moments(x, axes):
@@ -166,6 +169,39 @@ def test_an_operator_of_topi(machine, name):
     define, *tensors = MOVES[name]
     kinds = check(machine, program(define, *tensors), len(tensors), 1e-5, M=9, N=35)
     assert kinds in (["rows"], ["rows", "rows"])
+
+
+def padded(x):
+    return topi.nn.pad(x, (0, 1, 1), pad_value=5.0)
+
+
+SHIFTS = {
+    "rows of 24": (padded, (5, 6, 22)),
+    "rows of 18": (padded, (5, 7, 16)),
+    "rows of 17": (padded, (5, 7, 15)),
+    "slice": (lambda x: topi.strided_slice(x, [0, 3], [9, 163]), (9, 170)),
+    "every third": (lambda x: topi.strided_slice(x, [0, 1], [9, 120], [1, 3]), (9, 121)),
+    "reversed": (lambda x: topi.flip(x, 1), (9, 48)),
+    "concatenate": (lambda *x: topi.concatenate(x, 1), (9, 13), (9, 147)),
+}
+
+
+@pytest.mark.parametrize("machine", [pytest.param(SIMULATOR, id="sim"), ON_GPU])
+@pytest.mark.parametrize("name", SHIFTS)
+def test_reads_that_are_shifted_against_their_stores(machine, name):
+    define, *tensors = SHIFTS[name]
+    plan = {"tile_m": 1, "tile_n": 256, "threads": 32}  # so that each thread has several neighbours
+    func = program(define, *tensors, dtype=BF16)
+    inputs = drawn(func, len(tensors))
+    actual = results(machine, func.with_attr("tvm_tirx.plan", plan), inputs)
+    np.testing.assert_array_equal(actual[-1], results(CPU, func, inputs)[-1])
+
+
+@pytest.mark.parametrize("side", [62, 94, 104])
+def test_a_pad_stores_vectors_and_asks_early_for_its_lines(side):
+    ptx = tvm_tirx.explain(program(padded, (2048, side, side), dtype=BF16), "sm_90a").ptx
+    assert "st.global.v4" in ptx and "st.global.b16" not in ptx
+    assert ptx.index("prefetch.global.L2") < ptx.index("griddepcontrol.wait")
 
 
 @for_graphs

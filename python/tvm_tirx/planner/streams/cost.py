@@ -29,6 +29,7 @@ _LOAD, _DOT_STEP, _TAP = 0.6, 0.15, 0.06  # microseconds, of one step that waits
 _DOT_ITEM = 1.0  # microseconds, in which a work item with dots starts and ends
 _CTAS, _CTA_ELEMENTS = 8, 4096  # of one SM, and the least of a row that is one CTA's of a cluster
 _SHORT = 64  # An axis no longer, if it has digits, is scattered.
+_JOINED_STORES = 1.3  # the slowdown of a map whose work items each reduce a turned tile first
 _LATE_READ = 0.5  # the share of a long row's later reads that miss L2
 
 
@@ -59,7 +60,8 @@ def estimate_stream_us(shape: StreamShape) -> float:
     accesses = [*stream.targets, *(x for x in stream.nodes if isinstance(x, Element | Gather))]
     memory = (moved_bytes(accesses) + item.reread_bytes * _LATE_READ) / machine.dram_bytes
     starting = machine.launch + waves * _DOT_ITEM * bool(stream.dots)
-    return starting + machine.sharing(busy, waiting, memory)
+    slowdown = _JOINED_STORES if shape.is_turned and stream.bound and stream.free_column else 1
+    return starting + machine.sharing(busy, waiting, memory) * slowdown
 
 
 class _Item:

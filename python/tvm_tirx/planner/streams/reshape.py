@@ -2,6 +2,7 @@
 
 rows of 160      become 5 times as many rows of 32, so that no thread holds padding
 rows of 30       become one long row, so that its stores take 16 bytes at a time
+shifted rows     do too, as those of a pad or a pool, since no split would widen their loads
 """
 
 from dataclasses import replace
@@ -10,11 +11,12 @@ from math import gcd
 from ...ir.powers import next_power_of_2
 from ...problem.graph.stages import digits_of, extent_of
 from ...problem.graph.streams import MOST_POSITIONS, Stream
-from ...problem.index import Index, Loop
+from ...problem.index import ZERO, Index, Loop, Symbol
 from ...problem.space import contiguous_pair, strides_of
+from ...problem.value import Element
 from ...transform.tensor_runs import VECTOR_BYTES
 from ..work import ceil_div
-from .shape import StreamShape
+from .shape import StreamShape, step_along
 
 _WIDTH = 512  # of a usual tile
 _LEAST_WIDTH, _MOST_PADDING = 32, (1 / 16, 1 / 4)  # Narrower rows are slow, and must save more.
@@ -31,11 +33,34 @@ def reshaped(shape: StreamShape) -> Stream:
     if width * min(target.bits for target in stream.targets) < 8 * VECTOR_BYTES:
         return _joined(stream, column)
     padded = min(next_power_of_2(length), ceil_div(length, _WIDTH) * _WIDTH)
-    if padded - length <= _MOST_PADDING[width < _LEAST_WIDTH] * length:
+    is_even = padded - length <= _MOST_PADDING[width < _LEAST_WIDTH] * length
+    # Wide stores set each narrow load's lanes far apart, and L1 has time for few such loads.
+    is_wanted = _has_narrow_loads(shape, column) and not (is_even and _loads_several(shape))
+    if is_wanted and (joined := _joined(stream, column)).outer != stream.outer:
+        return joined
+    if is_even:
         return stream
     block, within = Loop("block", Index.of(length // width)), Loop(column.name, Index.of(width))
     split = stream.substituted({column: Index.of(block) * width + within})
     return replace(split, outer=(*stream.outer, block), columns=(within,))
+
+
+def _has_narrow_loads(shape: StreamShape, column: Loop) -> bool:
+    """Whether most of what it reads is strided or shifted, and so loaded an element at a time."""
+
+    def is_narrow(load: Element) -> bool:
+        if (step := step_along(load, column)) != 1:
+            return step is not None
+        terms = load.address.substitute({column: ZERO}).lightest().terms
+        is_static = not any(isinstance(atom, Symbol) for atoms in terms for atom in atoms)
+        return is_static and gcd(*terms.values()) % 2 == 1
+
+    return sum(x.bits if is_narrow(x) else -x.bits for x in shape.matrices) > 0
+
+
+def _loads_several(shape: StreamShape) -> bool:
+    """Whether an element reads several others, as a stencil's does."""
+    return len(shape.matrices) > 1 or any(map(shape.is_window, shape.matrices))
 
 
 def _joined(stream: Stream, column: Loop) -> Stream:

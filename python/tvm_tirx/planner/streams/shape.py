@@ -112,11 +112,20 @@ class StreamShape:
         column = self.stream.column_of(access)
         return column is not None and step_along(access, column) is None
 
+    def is_window(self, load: Element) -> bool:
+        """Whether it follows a loop of one element's own."""
+        return not load.loops <= {*self.stream.outer, *self.stream.columns}
+
     @cached_property
     def has_scattered_taps(self) -> bool:
-        own = {*self.stream.outer, *self.stream.columns}
-        taps = ((x, self.stream.column_of(x)) for x in self.stream.loads if x.loops - own)
+        taps = ((x, self.stream.column_of(x)) for x in self.stream.loads if self.is_window(x))
         return any(column and step_along(x, column) not in (0, 1, -1) for x, column in taps)
+
+    @cached_property
+    def has_many_loads(self) -> bool:
+        """Whether it is a map that loads each element by itself, or a window for each."""
+        is_map = self.stream.is_elementwise and not self.has_products
+        return is_map and any(self.is_scattered(x) or self.is_window(x) for x in self.matrices)
 
     @cached_property
     def _traffic(self) -> Counter[Loop]:

@@ -24,6 +24,7 @@ _USUAL_THREADS, _PART_THREADS, _RUN_THREADS = 256, 128, 128
 _SQUARE, _FEW_ROWS = 64, 4  # rows of a tile that is transposed, and of one that is not
 _EVEN_TILES = 16  # of which a partial last one wastes little
 _FEW_TOTALS = 2
+_LEAST_WIDE_TILES = 4  # across a deep dot's result, if they are to be wide
 _CTAS = 4  # that keep an SM's loads going
 _MMA_DEPTH, _DEPTH_STEP, _WIDTH_STEP = 16, 64, 128
 
@@ -80,6 +81,8 @@ def _block(shape: StreamShape, main: Loop | None) -> tuple[int, int, int]:
     rows, length = count_of(shape.outer), shape.length(main) if main else 1
     # A small problem has small tiles, so that each SM gets some.
     share = next_power_of_2(rows * length // (_CTAS * shape.sms) + 1)
+    if shape.has_many_loads and share > 2 * _LEAST:  # A thread would make them in several turns.
+        share //= 2
     usual = _PRODUCT if shape.has_products else _USUAL
     elements = min(max(share, _LEAST), _USUAL // 2 if shape.has_scattered_taps else usual)
     step = _USUAL if shape.is_divided else _STEP
@@ -172,7 +175,8 @@ def _suits_wide_tiles(shape: StreamShape, dot: Dot, height: int) -> bool:
     (depth,), across = dot.over, shape.length(dot.column) // SM.max_mma_columns
     if shape.is_within(depth, SM.max_mma_columns):
         return shape.is_within(depth, _WIDTH_STEP) and across >= _EVEN_TILES
-    return across >= _FEW_ROWS and across * ceil_div(count_of(shape.outer), height) >= shape.sms
+    down = ceil_div(count_of(shape.outer), height)
+    return across >= _LEAST_WIDE_TILES and across * down >= shape.sms
 
 
 def _in_lines(depth: int) -> int:

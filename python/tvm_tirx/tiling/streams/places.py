@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import prod
+from math import gcd, prod
 
 from tvm import ir, tirx
 
 from ...errors import Unsupported
 from ...ir import Code, constant
+from ...ir.build import divide
 from ...problem.emit import polynomial, size_of
 from ...problem.graph.stages import extent_of
 from ...problem.graph.streams import MOST_POSITIONS, Stream, walk_of
@@ -19,6 +20,8 @@ from ...problem.tensor import compact_strides, magnitude
 from ...problem.value import Element, Value
 from ...tile_ir.copies import digits
 from ...tile_ir.tensors import tile_count
+
+_LONGEST_RUN = 16  # of the neighbours that one thread holds
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +130,8 @@ class Place:
             return atom.var
         if not isinstance(atom, Division):
             raise Unsupported("an index outside a 2:4 product depends on two bits of a byte")
+        if (shared := self._shared_division(atom)) is not None:
+            return shared
         dividend, divisor = self.index(atom.dividend), size_of(atom.divisor)
         # A tile's padding is computed even where the loops are empty, and the divisor is zero.
         divisor = tirx.min(tirx.max(divisor, 1), tirx.max_value(str(dividend.ty.dtype)))
@@ -134,6 +139,22 @@ class Place:
             (tirx.Div, tirx.Mod) if atom.dividend.is_nonnegative else (tirx.FloorDiv, tirx.FloorMod)
         )
         return kinds[atom.is_remainder](dividend, divisor.astype(dividend.ty))
+
+    def _shared_division(self, atom: Division) -> ir.Expr | None:
+        """That of a column by a number, made once for each run of neighbours with one quotient.
+
+        A mask of the sign spares it the fix-ups of a signed division.
+        """
+        tiles, divisor = self.grid.tiles, atom.divisor.constant or 0
+        column = next((x for x in tiles.widths if atom.dividend == Index.of(x)), None)
+        is_short = self._is_short(atom.dividend) and 0 < divisor < 2**31
+        if self.grid.stream.dots or not (column and is_short):
+            return None
+        run = gcd(divisor, _LONGEST_RUN, 0 if column in tiles.whole else tiles.widths[column])
+        number, within = divide(self.column, run)
+        first = constant(self.scope.start(column)) + number * run
+        quotient, rest = divide(first & 2**31 - 1, divisor)
+        return rest + within if atom.is_remainder else quotient
 
 
 class Grid:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from math import gcd
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -21,6 +22,7 @@ from ....ir import (
     variables,
     when,
 )
+from ....ir.build import divide
 from ....tile_ir.ops import Elementwise, is_tile, shape
 from ....tile_ir.tensors import LINE_BYTES, all_of
 from ...blocked_layout import BlockedLayout, Place, Route, own_axes, route_of
@@ -126,6 +128,16 @@ class Element:
         axes = zip(self.indices, self.layout.axes, strict=True)
         return all_of([index < spread.extent for index, spread in axes if spread.is_padded])
 
+    def divided(self, axis: int, divisor: int) -> tuple[ir.Expr, ir.Expr] | None:
+        """Its index's quotient and remainder, spelt so that NVRTC sees which neighbours share."""
+        spread = self.layout.axes[axis]
+        if divisor < 1 or (run := gcd(spread.vector, divisor)) == 1:
+            return None
+        number, within = divide(self.within[axis], run)
+        first = spread.index(self.thread, self.repeats[axis], number * run)
+        quotient, rest = divide(first, divisor)
+        return quotient, rest + within
+
     def at(self, axis: int, repeat: ir.Expr | int, within: ir.Expr | int) -> "Element":
         repeats, places = list(self.repeats), list(self.within)
         repeats[axis], places[axis] = constant(repeat), constant(within)
@@ -198,13 +210,20 @@ class Reader:
         def read(load: ir.Expr, mutator: tvm_ffi.StructuralMutator) -> ir.Expr:
             if staged := self.staged.get(tvm_ffi.StructuralKey(load)):
                 return staged(element)
+            if isinstance(load, tirx.Div | tirx.Mod) and isinstance(load.b, tirx.IntImm):
+                for axis in (a for a in (0, 1) if load.a.same_as(self.place[a])):
+                    if parts := element.divided(axis, int(load.b)):
+                        return parts[isinstance(load, tirx.Mod)]
             if isinstance(load, ir.TensorLoad) and (tile := load.source) in self.team.registers:
                 source = self.team.layouts[tile]
                 axes = own_axes(load, source, self.place, self.layout) or ()
                 return self.team.registers[tile][source.register(*map(element.value, axes))]
             return mutator.default_mutate(load)
 
-        edits = [((ir.TensorLoad, tirx.Div), read), (ir.Var, lambda var, _: at.get(var, var))]
+        edits = [
+            ((ir.TensorLoad, tirx.Div, tirx.Mod), read),
+            (ir.Var, lambda var, _: at.get(var, var)),
+        ]
         results = tvm_ffi.structural_mutate(ir.Tuple(values), edits)
         results = tvm_ffi.structural_map(results, [(tirx.Cast, _by_shift), (tirx.Mul, _widening)])
         results = self.team.memory.read_all(results)

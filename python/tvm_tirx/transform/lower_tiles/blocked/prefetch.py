@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
+import numpy as np
 from tvm import ir, tirx
 
 from ....ir import (
@@ -27,6 +28,7 @@ from ....ir import (
     when,
 )
 from ....ir.build import after_previous_kernel, divide
+from ....ir.numeric import evaluate
 from ....ir.rewrite import map_operations, operations
 from ....tile_ir.copies import is_inside
 from ....tile_ir.ops import as_tile_op
@@ -37,6 +39,7 @@ from .elements import Team
 
 _FIRST_BYTES = 8 << 20  # More would still be on their way when they are loaded.
 _MOST_RUNS = 4
+_MOST_GAP = 8  # on average, between scattered elements whose lines are all asked for
 
 
 def next_iteration(loop: tirx.For, team: Team) -> Code:
@@ -93,16 +96,36 @@ def _later_runs(
 def _known_runs(block: Sequence[tirx.Stmt]) -> Iterator[TensorRun]:
     """The loads whose places are known before the block runs. Of a loop's, those of its start."""
     bound = {bind.var for bind in collect(list(block), tirx.Bind)}
+    covered = set[tirx.Buffer]()
     for stmt in block:
         runs: Iterator[TensorRun] = iter(())
         if op := as_tile_op(stmt):
-            runs = (run for run in runs_of(op) if _is_worth_asking(run))
+            runs = filter(_is_worth_asking, (_covering(run, covered) for run in runs_of(op)))
         elif isinstance(stmt, tirx.For):
             runs = (_at(x, stmt.loop_var, constant(0)) for x in _known_runs(statements(stmt.body)))
         for run in runs:
             is_known = not _reads(run.element.indices) and bound.isdisjoint(variables(run.element))
             if is_known and not _may_divide_by_zero(run.element):
                 yield run
+
+
+def _covering(run: TensorRun, covered: set[tirx.Buffer]) -> TensorRun:
+    """For a row of scattered elements that lie close, as a pad's do, one that spans them all.
+
+    Its length is that of the first work item's. One is enough for all the taps of a window.
+    """
+    is_flat = len(run.element.indices) == len(run.axes) == 1 and run.along is None
+    if run.store or not is_flat or run.tensor in covered:
+        return run
+    (index,), (axis,) = run.element.indices, run.axes
+    own, count = run.place[axis], run.extents[axis]
+    taken = evaluate(index, lambda x: np.arange(count) if x.same_as(own) else 0)
+    if not np.ndim(taken) or np.ptp(taken) >= _MOST_GAP * count or 2 * taken.argmin() > count:
+        return run
+    covered.add(run.tensor)
+    first, span = substitute(index, {own: constant(0)}), int(taken.max() - taken[0]) + 1
+    extents = (run.extents[0], span) if axis else (span, run.extents[1])
+    return TensorRun(run.tensor[first + own.astype(first.ty)], run.place, extents)
 
 
 def _is_worth_asking(run: TensorRun) -> bool:
