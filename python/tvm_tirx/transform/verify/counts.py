@@ -65,12 +65,14 @@ def unbalanced_counts(listing: Listing) -> Iterator[str]:
 def _unbalanced_bytes(
     promised: list[tuple[Instruction, int, int]], listing: Listing
 ) -> Iterator[str]:
-    """Where data chooses between two ways to send a barrier's bytes, each must send them all."""
+    """Where data chooses between two ways to load a barrier's bytes, each must load them all."""
     paths = [
         {(x.around, x.is_else) for x in step.block.outwards() if not listing.picks_threads(x)}
         for step, _, _ in promised
     ]
-    forks = {x for path in paths for x, _ in path if getattr(x, "else_case", None) is not None}
+    loads = (step for step, _, _ in promised if step.kind == Kind.TMA_LOAD)
+    around = (block.around for load in loads for block in load.block.outwards())
+    forks = {x for x in around if isinstance(x, tirx.IfThenElse) and x.else_case is not None}
     # Each way is the set of branches at which it takes the `else`. One may hold no instruction.
     ways: set[frozenset[tirx.Stmt]] = set()
     for path in paths:
