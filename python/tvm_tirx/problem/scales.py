@@ -22,7 +22,7 @@ from .value import Apply, Element, Integer, Scalar, Value
 Tiles = tuple[SymbolicTensor, Index, Strides]
 
 _ALL_OF_K = 2**30
-_LEAST_GROUP = 16
+LEAST_GROUP = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,7 @@ def decoder_of(dot: DotProduct, codes: Codes, m: Loop, n: Loop) -> Decoder:
     if packings.keys() - {rows}:
         raise Unsupported(f"an element of {codes.load.tensor} serves several matrices")
     loads = [x for x in codes.value.find(Element) if x is not codes.load]
-    loads = [x for x in loads if _block_of(x.map_indices(simplified), dot.k) % _LEAST_GROUP == 0]
+    loads = [x for x in loads if _block_of(x.map_indices(simplified), dot.k) % LEAST_GROUP == 0]
     names = {load: Var(f"group{i or ''}", load.dtype) for i, load in enumerate(loads)}
     groups = {var: _scale_of([x.map_indices(simplified)], rows, dot.k) for x, var in names.items()}
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from tvm import ir, tirx
 from tvm.target import Target
@@ -20,6 +19,7 @@ from .activations import activated, check_activation, slope
 from .backward import bias_gradient
 from .derivatives import Derivatives, Gradients, bilinear_tangent
 from .kernels import (
+    FLOATS,
     check,
     check_alike,
     compact,
@@ -33,7 +33,6 @@ from .kernels import (
 from .linear import autocast
 from .programs import ACTIVATIONS
 
-_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _IMAGES, _WEIGHTS, _RESULTS = range(3)
 _TYPICAL_BATCH = 32
 
@@ -81,7 +80,7 @@ def _output(
 ) -> Tensor:
     """Check the arguments, and allocate the output."""
     check_alike(x=x, weight=weight, bias=bias)
-    check(x.dtype in _DTYPES, lambda: f"x must be one of {_DTYPES}, not {x.dtype}")
+    check(x.dtype in FLOATS, lambda: f"x must be one of {FLOATS}, not {x.dtype}")
     check_activation(activation)
     extra = list(output_padding) or [0] * len(stride)
     ranks = {x.ndim - 2, weight.ndim - 2, *map(len, (stride, padding, dilation, extra))}

@@ -18,6 +18,7 @@ type Kernel = Callable[..., None]
 
 _ALIGNMENT_BYTES = TMA.alignment_bytes
 HALVES = torch.float16, torch.bfloat16
+FLOATS = *HALVES, torch.float32, torch.float64
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 LIBRARY = torch.library.Library("tvm_tirx", "FRAGMENT")
 # Users wrap their own functions in that namespace, so only these names are taken from them.

@@ -12,6 +12,7 @@ from .activations import check_activation, from_kept, from_products, gated_tange
 from .backward import bias_gradient, has_kernels, hidden_gradients
 from .derivatives import Derivatives, Gradients, bilinear_tangent
 from .kernels import (
+    FLOATS,
     Layout,
     addressable,
     as_rows,
@@ -25,7 +26,6 @@ from .kernels import (
     memo_for,
 )
 
-_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FREE_ROWS = 256  # Fewer take as long, while the weights are read.
 _MOST_MACS_IN_ONE_KERNEL = 2**33  # of each product of a gated input gradient, by timings on Hopper
 
@@ -94,7 +94,7 @@ def check_linear(
 ) -> tuple[int, ...]:
     """Check the arguments, and return the output's shape."""
     check_alike(x=x, weight=weight, bias=bias, residual=residual, up=up)
-    check(x.dtype in _DTYPES, lambda: f"x must be one of {_DTYPES}, not {x.dtype}")
+    check(x.dtype in FLOATS, lambda: f"x must be one of {FLOATS}, not {x.dtype}")
     check_activation(activation)
     fits = x.ndim > 0 and weight.ndim == 2 and x.shape[-1] == weight.shape[1]
     check(fits, lambda: f"a weight of {tuple(weight.shape)} does not fit x of {tuple(x.shape)}")

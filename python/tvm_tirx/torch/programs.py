@@ -191,8 +191,9 @@ def _unless(condition: Any, x: Any) -> Any:
     return tirx.Select(condition, tirx.const(0, x.ty.dtype), x)
 
 
-def _wide(value: te.TensorSlice) -> ir.Expr:
-    return value.astype("float64" if str(value.dtype) == "float64" else "float32")
+def _wide(value: te.TensorSlice | ir.Expr) -> ir.Expr:
+    value = tirx.convert(value)
+    return value.astype("float64" if str(value.ty) == "float64" else "float32")
 
 
 def _times(number: float, x: Any) -> Any:

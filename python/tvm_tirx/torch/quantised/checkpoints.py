@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ir.powers import next_power_of_2
+from ...problem.scales import LEAST_GROUP
 from ..kernels import check
 from .weight import Layer, QuantisedWeight
 
@@ -16,7 +17,6 @@ _WORDS, _BYTES = (torch.int32,), (torch.uint8, torch.float4_e2m1fn_x2)
 _SCALES = torch.float16, torch.bfloat16, torch.float32
 _INDICES = torch.int32, torch.int64
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight columns, in their word
-_LEAST_GROUP = 16
 
 
 def load_quantised(
@@ -202,7 +202,7 @@ def _group_size(name: str, k: int, groups: int, size: int | None) -> int:
     """Where K is no multiple of it, it is taken to be a power of two."""
     if size is None:
         even, size = k // groups, next_power_of_2(-(-k // groups))
-        if k % groups == 0 and even % _LEAST_GROUP == 0:
+        if k % groups == 0 and even % LEAST_GROUP == 0:
             if groups > 1 and even != size and -(-k // size) == groups:
                 raise ValueError(
                     f"{name} has {groups} groups for K = {k}, which may be of {even} steps, or of "
@@ -210,9 +210,9 @@ def _group_size(name: str, k: int, groups: int, size: int | None) -> int:
                 )
             size = even
     size = k if size == -1 else size
-    if size < 1 or -(-k // size) != groups or (groups > 1 and size % _LEAST_GROUP):
+    if size < 1 or -(-k // size) != groups or (groups > 1 and size % LEAST_GROUP):
         raise ValueError(
-            f"{name} must divide K = {k} into groups of a multiple of {_LEAST_GROUP}, or have one "
+            f"{name} must divide K = {k} into groups of a multiple of {LEAST_GROUP}, or have one "
             f"for the whole row, but it has {groups}, for groups of {size}. Check that the "
             "checkpoint has 4 bits, and pass its group_size if the last group is short."
         )

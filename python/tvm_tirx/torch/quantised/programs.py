@@ -18,7 +18,7 @@ from ...tile_ir.mma import E4M3, E8M0
 from ...tile_ir.tensors import FP4
 from ...workloads.grouped_plans import GroupedShape
 from ...workloads.quantised_experts import Projection, experts_program
-from ..programs import ACTIVATIONS, for_tiles
+from ..programs import ACTIVATIONS, _wide, for_tiles
 
 SCALE_DTYPES = {"mxfp4": E8M0, "nvfp4": E4M3}
 
@@ -145,7 +145,3 @@ def widened(_: Target, coding: Coding, dtype: str) -> tirx.PrimFunc:
         return (value * scale).astype("bfloat16")
 
     return define_function(x, scales, te.compute((x.shape[0], coding.k), element, "out"))
-
-
-def _wide(value: Any) -> ir.Expr:
-    return value.astype("float32")

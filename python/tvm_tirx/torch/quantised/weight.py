@@ -11,10 +11,11 @@ from torch.nn import functional
 
 from ...formats import four_bit, tiled_scale_count, tiled_scale_index
 from ...formats.four_bit import KINDS, SYMMETRIC_ZERO, VERSION, Coding
+from ...problem.scales import LEAST_GROUP
 from ..kernels import check
 
 _NAMES = "codes", "scales", "zeros", "factors", "order"
-_LARGEST_GROUP, _LEAST_GROUP = 256, 16  # A larger one is repeated, so that fewer kernels serve all.
+_LARGEST_GROUP = 256  # A larger one is repeated, so that fewer kernels serve all.
 _MOST_EXPONENT = 254
 
 
@@ -188,7 +189,7 @@ def _with_integers_ready(layer: Layer) -> Layer:
     """Groups of a power of two, each in one run of K, and zero points only if they differ."""
     k, codes, zeros = layer.codes.shape[-1], layer.codes, layer.zeros
     group = gcd(layer.group, _LARGEST_GROUP) if layer.group < k else _LARGEST_GROUP
-    group = even if (even := gcd(group, k)) >= _LEAST_GROUP else group
+    group = even if (even := gcd(group, k)) >= LEAST_GROUP else group
     own = torch.arange(0, k, group, device=codes.device) // layer.group
     zeros = None if zeros is None or (zeros == SYMMETRIC_ZERO).all() else zeros[..., own]
     if layer.order is not None:
