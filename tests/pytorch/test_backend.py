@@ -1,83 +1,34 @@
-"""`torch.compile(backend="tvm_tirx")`. The tests make it claim on the CPU as on a GPU."""
+"""`torch.compile(backend="tvm_tirx")`."""
 
 import subprocess
 import sys
-from copy import deepcopy
 
-import ml_dtypes
 import pytest
 import torch
 import torch.nn.functional as F
+from backend_checks import (  # noqa: F401
+    afresh,
+    assert_as_close_as_eager,
+    claimed,
+    claiming_the_cpu,
+    rms_norm,
+    simulated,
+    steps_of,
+    tensors,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from machines import SIMULATOR
 from relax_models import normal, on_each_device
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves
 
 from tvm_tirx.torch.attention.operators import ATTENTION
 from tvm_tirx.torch.backend import (
     Report,
     claim_attention,
-    claim_regions,
-    claims,
     explain,
     launches,
-    replace,
 )
-
-
-@pytest.fixture(scope="module", autouse=True)
-def claiming_the_cpu():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(claims, "device_objection", lambda _: None)
-        yield
-
-
-@pytest.fixture(autouse=True)
-def afresh():
-    torch.compiler.reset()
-    with torch._inductor.config.patch(fx_graph_cache=False):
-        yield
-
-
-def claimed(function, *inputs, mode="fake"):
-    """The function's ATen graph with our regions in it, which runs with no code of Inductor's."""
-    module, report = make_fx(function, select_decomp_table(), mode)(*inputs), Report()
-    view_to_reshape(module)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replace, "build_all", lambda programs: [None] * len(programs))
-        claim_regions(module.graph, report)
-    module.graph.lint()
-    module.recompile()
-    return module, report
-
-
-def steps_of(report):
-    return [" ".join(x for x in y.operators if x != "convert_element_type") for y in report.claimed]
-
-
-def assert_as_close_as_eager(actual, function, *inputs):
-    """`function` is a module, or takes only tensors."""
-    wide = deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
-    exact = wide(*(x.double() if x.is_floating_point() else x for x in inputs))
-    results = map(tree_leaves, (actual, function(*inputs), exact))
-    for ours, theirs, right in zip(*results, strict=True):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        rounding = torch.finfo(ours.dtype).eps * right.abs().max()
-        assert (ours - right).abs().max() <= 2 * (theirs - right).abs().max() + rounding
-
-
-def tensors(*shapes, device="cpu", dtype=torch.bfloat16):
-    made = (normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes))
-    return [(x * (x.shape[-1] ** -0.5 if at else 1)).to(device) for at, x in enumerate(made)]
-
-
-def rms_norm(x, gain):
-    wide = x.float() if x.element_size() < 4 else x
-    return (wide * torch.rsqrt(wide.square().mean(-1, True) + 1e-5)).to(x.dtype) * gain
 
 
 def gated_block(x, gain, gate, up, down):
@@ -280,15 +231,11 @@ def test_claiming_keeps_the_results_of_drawn_graphs(steps, other):
 
 
 def test_the_regions_of_a_block_are_right_in_the_simulator(monkeypatch):
-    def launch(program, options, *arguments):
-        arrays = [x.view(torch.int16).numpy().view(ml_dtypes.bfloat16) for x in arguments]
-        SIMULATOR.run(program(None, *options), arrays, check=True)
-
     def function(x, w, residual):
         return rms_norm(F.gelu(F.linear(x, w)) + residual, w[0])
 
     module, report = claimed(function, *(inputs := tensors((2, 20, 64), (64, 64), (2, 20, 64))))
-    monkeypatch.setattr(launches, "launch", launch)
+    monkeypatch.setattr(launches, "launch", simulated)
     assert len(report.claimed) == 2
     assert_as_close_as_eager(module(*inputs), function, *inputs)
 

@@ -47,7 +47,7 @@ def build_all(programs: Sequence[tuple[str, Target]]) -> list[str | None]:
 
 def _new_outputs(*arguments: Any) -> list[Tensor]:
     """`layouts` has each output's shape and then its strides."""
-    _, _, inputs, _, dtypes, ranks, layouts = arguments
+    _, _, inputs, _, dtypes, ranks, layouts, _ = arguments
     numbers = iter(layouts)
     return [
         inputs[0].new_empty_strided(
@@ -59,10 +59,28 @@ def _new_outputs(*arguments: Any) -> list[Tensor]:
 
 def _run(*arguments: Any) -> list[Tensor]:
     program, sizes, inputs, strides = arguments[:4]
-    outputs, numbers = _new_outputs(*arguments), iter(strides)
-    inputs = [_restrided(x, tuple(islice(numbers, x.ndim))) for x in inputs]
-    launch(_from_text, (program,), *sizes, *inputs, *outputs)
+    outputs = _new_outputs(*arguments)
+    tensors = *_as_declared(inputs, strides), *_in_parts(outputs, arguments[-1])
+    launch(_from_text, (program,), *sizes, *tensors)
     return outputs
+
+
+def _run_into(*arguments: Any) -> None:
+    """The outputs that are `written` by indices are taken whole."""
+    program, inputs, outputs, strides, written, parts = arguments
+    tensors = _as_declared([*inputs, *outputs], strides)
+    pairs = zip(tensors[len(inputs) :], written, strict=True)
+    pieces = (y for x, is_written in pairs for y in _in_parts([x], [] if is_written else parts))
+    launch(_from_text, (program,), *tensors[: len(inputs)], *pieces)
+
+
+def _in_parts(outputs: list[Tensor], parts: list[int]) -> list[Tensor]:
+    return [part for x in outputs for part in x.split(*parts)] if parts else outputs
+
+
+def _as_declared(tensors: list[Tensor], strides: list[int]) -> list[Tensor]:
+    numbers = iter(strides)
+    return [_restrided(x, tuple(islice(numbers, x.ndim))) for x in tensors]
 
 
 def _restrided(x: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -75,7 +93,13 @@ def _restrided(x: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 REGION = define(
     "region(str program, SymInt[] sizes, Tensor[] inputs, SymInt[] strides, str[] dtypes, "
-    "int[] ranks, SymInt[] layouts) -> Tensor[]",
+    "int[] ranks, SymInt[] layouts, int[] parts) -> Tensor[]",
     _run,
     _new_outputs,
+)
+REGION_INTO = define(
+    "region_into(str program, Tensor[] inputs, Tensor(a!)[] outputs, int[] strides, "
+    "bool[] written, int[] parts) -> ()",
+    _run_into,
+    lambda *_: None,
 )

@@ -1,5 +1,6 @@
 """Sorts the nodes of an ATen graph by the part that each can play in a region."""
 
+import math
 import operator
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import size_hint
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, size_hint
 
 from ...compat.inductor import detect_fake_mode
 from ...compat.pytorch import schema_of, tree_leaves
@@ -21,6 +22,7 @@ _CONSTANTS = aten.full, aten.scalar_tensor, prims.iota
 _REDUCTIONS = aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.var_mean
 _MOVES = aten.cat, aten.constant_pad_nd, aten.slice_scatter
 _UNKNOWN = 1024
+_MOST_WRITTEN = 1 << 17  # elements of a write by indices, which threads store one by one
 
 
 def is_call(node: Any, *packets: Any) -> bool:
@@ -67,6 +69,12 @@ def is_view(node: Node) -> bool:
     return is_call(node, *RESHAPES, *_VIEWS) and node.target is not aten.view.dtype
 
 
+def is_ours(node: Node) -> bool:
+    """Whether it calls an operator of ours, perhaps by way of Inductor's wrapper for updates."""
+    spaces = (str(getattr(x, "namespace", "")) for x in (node.target, *node.args[:1]))
+    return any(x.startswith("tvm_tirx") for x in spaces)
+
+
 def is_update(node: Node) -> bool:
     """Whether it changes a tensor in place."""
     return hasattr(node.target, "overloadpacket") and schema_of(node.target).is_mutable
@@ -96,6 +104,28 @@ def is_fusible(node: Node) -> bool:
     return is_known and len(devices) == 1 and not node.is_impure()
 
 
+def is_write(node: Node) -> bool:
+    """Whether it puts a few elements into an input, in place of which the graph then has it."""
+    if node.target is not aten.index_put.default or arguments_of(node)["accumulate"]:
+        return False
+    base, indices, _ = node.args[:3]
+    others = set(base.users) - {node}
+    is_own = base.op == "placeholder" and all(x.args == (base, node) for x in others)
+    values = [value_of(x) for x in node.all_input_nodes]
+    if not is_own or has_free_symbols(values) or len({x.device for x in values}) > 1:
+        return False
+    x, given = value_of(base), {axis: value_of(y) for axis, y in enumerate(indices) if y}
+    if not (x.is_contiguous() and 0 < x.numel() < 2**31):
+        return False
+    if not given or any(y.dtype not in (torch.int32, torch.int64) for y in given.values()):
+        return False
+    places = torch.broadcast_shapes(*(y.shape for y in given.values())).numel()
+    count = places * math.prod(n for axis, n in enumerate(x.shape) if axis not in given)
+    # Of two values for one place, either may stay.
+    is_free_to_race = places == 1 or not torch.are_deterministic_algorithms_enabled()
+    return is_free_to_race and 0 < count <= _MOST_WRITTEN
+
+
 def path_to(node: Node) -> list[Node]:
     """The node, and then those that it is freely made of, up to the first that is not free."""
     return [node, *path_to(x[0])] if is_free(node) and (x := operands_of(node)) else [node]
@@ -123,6 +153,6 @@ def evaluated(node: Node) -> Node:
     """The node, with its example value, and with the examples whose strides Inductor must keep."""
     if "val" not in node.meta:
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: value_of(evaluated(x)))
-        with detect_fake_mode(tree_leaves(args)) or nullcontext():
+        with detect_fake_mode(tree_leaves((args, kwargs))) or nullcontext():
             node.meta |= {"val": node.target(*args, **kwargs), "eager_input_vals": (args, kwargs)}
     return node

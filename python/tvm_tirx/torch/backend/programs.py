@@ -1,6 +1,7 @@
 """Writes a region as one function of plain loops, by the conversions that `to_relax` uses."""
 
-from collections.abc import Container, Hashable
+from collections.abc import Callable, Container, Hashable
+from itertools import count
 from typing import Any
 
 import torch
@@ -8,19 +9,25 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from tvm import relax, tirx
+from tvm.target import Target
 
 from ...compat.inductor import detect_fake_mode
+from ...compat.pytorch import tree_leaves
 from ...errors import Unsupported
 from ...relax.inlining import as_one_function
+from ...target import architecture
 from ..importing.conversions.views import copy
 from ..importing.decompositions import decompositions
 from ..importing.graph import GraphImporter
 from ..importing.refusals import objection
 from ..importing.scalars import integer
 from ..importing.sizes import Sizes
-from ..kernels import dtype_of
+from ..kernels import dtype_of, target_of
+from ..programs import for_tiles
 from .nodes import prims, tensors_of, value_of
+from .parts import Parts, equal_parts, is_stored_at_once
 from .regions import Region
+from .writes import Write, values_and_places, with_writes
 
 _OF_INDUCTOR = {prims.fma.default: lambda a, b, c: a * b + c}
 
@@ -48,8 +55,8 @@ def symbols_of(region: Region) -> list[Any]:
     return sorted(free_symbols(values), key=str)
 
 
-def program_of(region: Region, known: Container[Any]) -> tirx.PrimFunc:
-    """It takes the region's symbols, its tensor inputs and its outputs.
+def program_of(region: Region, known: Container[Any]) -> tuple[tirx.PrimFunc, Parts | None]:
+    """It takes the region's symbols, its tensor inputs and its outputs, which may be in parts.
 
     It raises `Unsupported` for a step with no conversion, or a symbol that is not `known`.
     """
@@ -57,7 +64,20 @@ def program_of(region: Region, known: Container[Any]) -> tirx.PrimFunc:
         raise Unsupported("it reads no tensor")
     if not all(x in known for x in symbols_of(region)):
         raise Unsupported("the graph gives one of its sizes only within a tensor")
-    module, importer = _decomposed(region), GraphImporter({})
+    whole = _decomposed(_module(region), region)
+    target = target_of(value_of(region.outputs[0]).device)
+    if parts := equal_parts([value_of(x) for x in whole.graph.output_node().args[0]]):
+        module = _decomposed(lambda *x: [y.split(*parts) for y in whole(*x)], region)
+        func = _function(region, module, parts, target)
+        if region.writes or is_stored_at_once(func, architecture(for_tiles(target))):
+            return func, parts
+    return _function(region, whole, None, target), None
+
+
+def _function(
+    region: Region, module: GraphModule, parts: Parts | None, target: Target
+) -> tirx.PrimFunc:
+    importer = GraphImporter({})
     for node in module.graph.nodes:
         if reason := objection(node, ()):
             raise Unsupported(f"{node.target}: {reason.partition('. ')[0]}")
@@ -72,8 +92,32 @@ def program_of(region: Region, known: Container[Any]) -> tirx.PrimFunc:
     with builder.function("main", [*symbols, *tensors.values()]):
         builder.emit_func_output([copy(builder, x) for x in importer.convert(module)])
     inputs = [_buffer(f"x{n}", value_of(x), sizes) for n, x in enumerate(tensors)]
-    outputs = [_buffer(f"y{n}", value_of(x), sizes) for n, x in enumerate(region.outputs)]
-    return as_one_function(builder.get(), [*symbols, *inputs], outputs)
+    outputs, writes = _outputs(region, parts, sizes)
+    func = as_one_function(builder.get(), [*symbols, *inputs], outputs)
+    return with_writes(func, writes, target) if writes else func
+
+
+def _outputs(
+    region: Region, parts: Parts | None, sizes: Sizes
+) -> tuple[list[tirx.Buffer], dict[tirx.Buffer, Write]]:
+    """One for each part of an output. A write has two outputs: its values, and their places."""
+    names, outputs, writes = (f"y{n}" for n in count()), [], {}
+
+    def buffers(x: torch.Tensor) -> list[tirx.Buffer]:
+        return [_buffer(next(names), y, sizes) for y in (x.split(*parts) if parts else [x])]
+
+    for node in region.outputs:
+        if node not in region.writes:
+            outputs += buffers(value_of(node))
+            continue
+        with (x := value_of(node)).fake_mode:
+            values, places = map(
+                buffers, values_and_places(x.shape, *map_arg(node.args[1:3], value_of))
+            )
+        tensor = _buffer(next(names), x, sizes)
+        writes |= {y: Write(tensor, z) for y, z in zip(values, places, strict=True)}
+        outputs += values + places
+    return outputs, writes
 
 
 def _buffer(name: str, x: torch.Tensor, sizes: Sizes) -> tirx.Buffer:
@@ -81,14 +125,24 @@ def _buffer(name: str, x: torch.Tensor, sizes: Sizes) -> tirx.Buffer:
     return tirx.decl_buffer(sizes.shape(x), dtype_of(x), name, strides=strides)
 
 
-def _decomposed(region: Region) -> GraphModule:
+def _module(region: Region) -> GraphModule:
     graph = Graph()
     copies = {x: graph.placeholder(x.name) for x in region.inputs}
     for node in region.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if node in region.writes:
+            given = tuple(value_of(node).shape), *map_arg(node.args[1:3], copies.__getitem__)
+            copies[node] = graph.call_function(values_and_places, given)
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[x] for x in region.outputs])
-    examples = [value_of(x) for x in region.inputs]
+    return GraphModule({}, graph)
+
+
+def _decomposed(function: Callable[..., Any], region: Region) -> GraphModule:
+    """The graph of a function of the region's inputs, with its results in one list."""
+    examples, table = [value_of(x) for x in region.inputs], decompositions() | _OF_INDUCTOR
     with detect_fake_mode(examples), torch.no_grad():
-        module = make_fx(GraphModule({}, graph), decompositions() | _OF_INDUCTOR)(*examples)
+        module = make_fx(lambda *x: tree_leaves(function(*x)), table)(*examples)
     module.graph.eliminate_dead_code()
+    module.recompile()
     return module

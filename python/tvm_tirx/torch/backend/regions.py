@@ -21,6 +21,7 @@ from .nodes import (
     is_pointwise,
     is_reduction,
     is_view,
+    is_write,
     memory_order,
     operands_of,
     path_to,
@@ -51,6 +52,10 @@ class Region:
     def products(self) -> list[Node]:
         return [x for x in self.steps if is_call(x, *PRODUCTS)]
 
+    @cached_property
+    def writes(self) -> list[Node]:
+        return list(filter(is_write, self.steps))
+
     @property
     def kind(self) -> str:
         return "product" if self.products else "rows"
@@ -77,8 +82,9 @@ class Region:
 
     @cached_property
     def inputs(self) -> list[Node]:
+        own = {*self.nodes, *(x.args[0] for x in self.writes)}
         read = (x for node in self.nodes for x in node.all_input_nodes)
-        return [x for x in dict.fromkeys(read) if x not in self.nodes]
+        return [x for x in dict.fromkeys(read) if x not in own]
 
 
 def products_of(graph: Graph, is_claimed: Callable[[Node], bool]) -> list[Region]:
@@ -98,6 +104,27 @@ def products_of(graph: Graph, is_claimed: Callable[[Node], bool]) -> list[Region
     regions = [_trimmed(x) for x in _grown(graph, joined)]
     taken = {x for region in regions for x in region.steps}
     return _with_siblings([_with_side_inputs(x, taken) for x in regions])
+
+
+def writes_after(graph: Graph, products: list[Region]) -> list[Region]:
+    """The maps and reductions that follow a region of products, where they end in a write.
+
+    They need not be connected, so the rotation of queries goes with the writes of keys and values.
+    """
+    if not any(map(is_write, graph.find_nodes(op="call_function", target=aten.index_put.default))):
+        return []
+
+    def joined(node: Node, groups: list[Group]) -> list[Group] | None:
+        is_step = is_write(node) or is_fusible(node)
+        if not (groups and is_step) or any(map(is_write, sources_of(node))):
+            return None
+        return [max(groups, key=lambda x: max(map(size_bytes, Region(x).products)))]
+
+    taken = {x for region in products for x in region.steps}
+    groups = _grown(graph, joined, products, is_open=True)
+    tails = [Region([x for x in group if x not in taken]) for group in groups]
+    taken = taken.union(*groups)
+    return [_with_own_inputs(x, x.steps, taken, is_fusible) for x in tails if x.writes]
 
 
 def rows_of(graph: Graph, taken: Iterable[Region]) -> list[Region]:
@@ -120,8 +147,13 @@ def chained(regions: list[Region]) -> list[Region]:
     return list(dict.fromkeys(homes.values()))
 
 
-def _grown(graph: Graph, joined: Joining, taken: Iterable[Region] = ()) -> list[Group]:
-    """`joined` says which of the groups that a node reads it joins, or None for no group."""
+def _grown(
+    graph: Graph, joined: Joining, taken: Iterable[Region] = (), is_open: bool = False
+) -> list[Group]:
+    """`joined` says which of the groups that a node reads it joins, or None for no group.
+
+    With `is_open`, the regions that are `taken` may grow too.
+    """
     ahead = sorted((list(region.steps) for region in taken), reverse=True)
     homes = {x: group for group in ahead for x in group}
     others, growing = set(homes), set[Node]()
@@ -132,6 +164,8 @@ def _grown(graph: Graph, joined: Joining, taken: Iterable[Region] = ()) -> list[
             latest = max(latest, ahead.pop()[-1])
         if node.is_impure():  # It may overwrite what a group reads.
             growing.clear()
+        if is_open and node in others:
+            growing.add(node)
         if is_free(node) or node in others or not (operands_of(node) and tensors_of(node)):
             continue
         read = {id(homes[x]): homes[x] for x in sources_of(node) if x in growing}.values()
@@ -191,15 +225,27 @@ def _trimmed(group: Group) -> Region:
 
 def _with_side_inputs(region: Region, taken: set[Node]) -> Region:
     """With the pointwise steps that only its epilogue reads, such as an activation's slope."""
-    steps = list(region.steps)
-    todo = [x for step in steps if step not in region.products for x in sources_of(step)]
+
+    def fits(node: Node) -> bool:
+        is_whole = size_bytes(node) * _GROWTH > size_bytes(region.products[0])
+        return is_whole and _is_epilogue(node, region.products)
+
+    epilogue = [x for x in region.steps if x not in region.products]
+    return _with_own_inputs(region, epilogue, taken, fits)
+
+
+def _with_own_inputs(
+    region: Region, readers: Iterable[Node], taken: set[Node], fits: Callable[[Node], bool]
+) -> Region:
+    """With the steps that lead to the `readers`, as far back as nothing else reads them."""
+    steps = set(region.steps)
+    todo = {x for step in readers for x in sources_of(step)}
     while todo:
         todo.remove(node := max(todo))
-        is_own = node not in steps and node not in taken and set(readers_of(node)) <= set(steps)
-        is_whole = is_own and size_bytes(node) * _GROWTH > size_bytes(region.products[0])
-        if is_whole and _is_epilogue(node, region.products):
-            steps.append(node)
-            todo += sources_of(node)
+        is_own = node not in steps and node not in taken and set(readers_of(node)) <= steps
+        if is_own and fits(node):
+            steps.add(node)
+            todo.update(sources_of(node))
     return Region(sorted(steps))
 
 
@@ -216,6 +262,8 @@ def _with_siblings(regions: list[Region]) -> list[Region]:
 
 
 def _is_chain(first: Region, second: Region) -> bool:
+    if first.writes or second.writes:
+        return False
     if any(is_call(x, aten.convolution) for x in (*first.products, *second.products)):
         return False
     if not first.products:
