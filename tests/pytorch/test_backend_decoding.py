@@ -13,10 +13,12 @@ from backend_checks import (  # noqa: F401
     steps_of,
     tensors,
 )
-from relax_models import on_each_device
+from relax_models import normal, on_each_device
 
+import tvm_tirx.torch as ops
 from tvm_tirx import explain
 from tvm_tirx.target import resolve_target
+from tvm_tirx.torch.attention.operators import ATTENTION, LISTED, LISTS
 from tvm_tirx.torch.backend import launches, programs
 
 HEAD, SLOTS = 16, 24
@@ -91,9 +93,27 @@ def test_a_step_takes_two_kernels_up_to_its_attention(monkeypatch):
 
 def test_a_step_is_right_in_the_simulator(monkeypatch):
     monkeypatch.setattr(programs, "target_of", lambda _: resolve_target("sm_100a"))
-    module, _ = claimed(functional(cached), *(inputs := step_inputs(1, 1)))
+    inputs = *step_inputs(1, 1)[:-1], torch.tensor([5])  # The simulator needs an axis.
+    module, _ = claimed(functional(cached), *inputs)
     monkeypatch.setattr(launches, "launch", simulated)
     assert_as_close_as_eager(on_copies(module)(*inputs), on_copies(cached), *inputs)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 150), (2, 4, 70, 150)])
+def test_layers_look_at_their_mask_once(shape):
+    def layers(attend, q, k, v, mask):
+        for one in mask, mask, mask.flip(3):
+            q = attend(q, k, v, attn_mask=one.expand(2, -1, -1, -1))
+        return q
+
+    mask = (normal(*shape) > 0) & (torch.arange(150) < 90)
+    inputs = *tensors((2, 4, shape[2], 16), *[(2, 2, 150, 16)] * 2), mask
+    module, _ = claimed(lambda *x: layers(ops.attention, *x), *inputs)
+    targets = [x.target for x in module.graph.nodes]
+    assert [targets.count(x) for x in (LISTS, LISTED, ATTENTION)] == [1, 2, 1]
+    (lists,) = module.graph.find_nodes(op="call_function", target=LISTS)
+    assert LISTS(*inputs[:3], None, mask, *lists.args[5:]).shape == lists.meta["val"].shape
+    assert torch.equal(module(*inputs), layers(ops.attention, *inputs))
 
 
 def index(*numbers):
@@ -107,7 +127,7 @@ def index(*numbers):
         ([index([0], [2]), index(4, -5, 1).int()], (2, 3, 6, 8)),
         ([None, index(3, 0), None, index(7, -2)], (2, 4, 6)),
         ([None, None, index([1, 2], [5, 0])], (5, 2, 2, 8)),
-        ([None, None, None, index(3)], (1, 4, 5, 6, 1)),
+        ([None, None, None, index(3)], (4, 5, 6, 1)),
     ],
 )
 def test_a_write_takes_any_advanced_index(indices, shape):

@@ -47,6 +47,18 @@ class _Form(NamedTuple):
     attn_mask: Captured | None
     is_backward: bool
 
+    @classmethod
+    def of(cls, given: Arguments, sequences: tuple[Any, ...], is_backward: bool) -> "_Form":
+        masks = [] if given.attn_mask is None else [_unexpanded(given.attn_mask)]
+        is_heavy = bool(given.mods or masks or given.dropout_p or given.k.dtype != given.q.dtype)
+        sizes = given.q.shape[3], given.v.shape[3]
+        mask_bytes = sum(x.element_size() for x in masks if 1 not in x.shape[2:])
+        heads = Heads(*sizes, dtype_of(given.q), is_heavy, mask_bytes, gathers(given.mods))
+        captured, mask = tuple(map(_captured_form, given.captured)), None
+        for dtype, is_long in map(_captured_form, masks):
+            mask = "uint8" if dtype == "bool" else dtype, is_long
+        return cls(heads, given.variant, sequences, given.mods, captured, mask, is_backward)
+
     def shape(self, chosen: Tiles) -> Shape:
         kind, *options = self.sequences
         variant = replace(self.variant, mods=self.all_mods)
@@ -75,7 +87,8 @@ class _Call:
     def __init__(self, given: Arguments, memo: dict[Any, Any], is_backward: bool = False) -> None:
         self.given, self.memo, device = given, memo, given.q.device
         captured = [compact(x.to(device)) for x in given.captured]
-        masks = [] if given.attn_mask is None else [_unexpanded(given.attn_mask)]
+        masks = [] if given.attn_mask is None else [compact(_unexpanded(given.attn_mask))]
+        masks = [x.view(torch.uint8) if x.dtype == torch.bool else x for x in masks]
         self.tables = [compact(x.int()) for x in given[5:7] if x is not None] + captured + masks
         self.tables += [] if given.seed is None else [compact(given.seed)]
         inputs = given[:3] if memo.get("as they are") else tuple(map(_addressable, given[:3]))
@@ -87,16 +100,9 @@ class _Call:
             if given.layout == "paged":
                 counts = given.q.shape[1], given.k.shape[1]
                 sequences = Paged, given.k.shape[2], counts, of_keys, of_values
-            is_heavy = bool(
-                given.mods or masks or given.dropout_p or given.k.dtype != given.q.dtype
-            )
-            sizes = given.q.shape[3], given.v.shape[3]
-            mask_bytes = sum(x.element_size() for x in masks if 1 not in x.shape[2:])
-            heads = Heads(*sizes, dtype_of(given.q), is_heavy, mask_bytes, gathers(given.mods))
-            forms = tuple(map(_captured_form, captured)), _captured_form(*masks) if masks else None
             memo["as they are"] = all(map(operator.is_, inputs, given))
             memo["arch"] = architecture(for_tiles(target_of(device)))
-            memo["form"] = _Form(heads, given.variant, sequences, given.mods, *forms, is_backward)
+            memo["form"] = _Form.of(given, sequences, is_backward)
         self.form: _Form = memo["form"]
         self.arch: str = memo["arch"]
         self._listed: dict[tuple[Tiles, int], Tensor] = {}
@@ -121,9 +127,14 @@ class _Call:
 
     @property
     def sizes(self) -> Sizes:
-        given, (batch, heads, queries, _) = self.given, self.q.shape
-        packed = len(given.q_table) - 1 if given.layout == "packed" else None
-        return Sizes(batch, heads, given.k.shape[1], queries, given.keys, packed)
+        return _sizes(self.given)
+
+    @property
+    def forward_tiles(self) -> tuple[Tiles, int]:
+        """With the count of work items that share the keys of each."""
+        if "tiles" not in self.memo:
+            self.memo["tiles"] = self.sizes.divided(*self.kind, self.form.is_gathered)
+        return self.memo["tiles"]
 
     def lists(self, chosen: Tiles, side: int) -> list[Tensor]:
         """The tiles that each work item visits, if a mask decides that."""
@@ -141,19 +152,46 @@ class _Call:
         return lists
 
 
-def attend(given: Arguments, memo: dict[Any, Any], out: Tensor, stats: Tensor) -> None:
-    """Fills `out`, and `stats` if they are kept."""
+def _sizes(given: Arguments) -> Sizes:
+    batch, heads, queries, _ = given.q.shape
+    packed = len(given.q_table) - 1 if given.layout == "packed" else None
+    return Sizes(batch, heads, given.k.shape[1], queries, given.keys, packed)
+
+
+def forward_lists(given: Arguments) -> Tensor:
+    """The tiles that a mask leaves to each work item, for `attend` of any call of this form."""
+    call = _Call(given, given.memo)
+    return call.lists(call.forward_tiles[0], QUERIES)[0]
+
+
+def new_forward_lists(given: Arguments) -> Tensor:
+    """An empty tensor like those of a batch, which takes only the arguments' static sizes."""
+    form, sizes = _Form.of(given, (Batched, True), is_backward=False), _sizes(given)
+    mods, arch = form.all_mods, architecture(for_tiles(target_of(given.q.device)))
+    chosen, _ = sizes.divided(form.heads, replace(form.variant, mods=mods), arch)
+    *items, blocks = sizes.surveyed(mods, chosen, QUERIES)
+    return given.q.new_empty(*items, blocks + 1, dtype=torch.int32)
+
+
+def attend(
+    given: Arguments, memo: dict[Any, Any], out: Tensor, stats: Tensor, lists: Sequence[Tensor] = ()
+) -> None:
+    """Fills `out`, and `stats` if they are kept. It makes the `forward_lists` if it lacks them."""
     if given.v.shape[3] > WIDEST_SUM:
         for v, piece in zip(given.v.split(WIDEST_SUM, 3), out.split(WIDEST_SUM, 3), strict=True):
             narrow = given._replace(v=v)
             attend(narrow, memo.setdefault((v.shape[3], "wide"), {}), piece, stats)
         return
     call = _Call(given, memo)
-    if "tiles" not in call.memo:
-        call.memo["tiles"] = call.sizes.divided(*call.kind, call.form.is_gathered)
-    chosen, splits = call.memo["tiles"]
+    chosen, splits = call.forward_tiles
     sinks = [] if given.sinks is None else [compact(given.sinks.float())]
-    inputs = _grouped(call.q, chosen), call.k, call.v, *call.lists(chosen, QUERIES), *sinks
+    inputs = (
+        _grouped(call.q, chosen),
+        call.k,
+        call.v,
+        *(lists or call.lists(chosen, QUERIES)),
+        *sinks,
+    )
     outputs = [stats] * given.keeps_stats
     if splits == 1:
         call.launch(forward, chosen, (given.keeps_stats,), *inputs, *outputs, _grouped(out, chosen))
@@ -218,10 +256,9 @@ def _captured_form(x: Tensor) -> Captured:
 
 
 def _unexpanded(mask: Tensor) -> Tensor:
-    """The mask with four axes, each of length 1 where it only repeats. Booleans become bytes."""
+    """The mask with four axes, each of length 1 where it only repeats."""
     mask = mask[(None,) * (4 - mask.ndim)]
-    mask = compact(mask[tuple(slice(None if step else 1) for step in mask.stride())])
-    return mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+    return mask[tuple(slice(None if step else 1) for step in mask.stride())]
 
 
 def _grouped(x: Tensor, chosen: Tiles) -> Tensor:

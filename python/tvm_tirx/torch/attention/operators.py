@@ -13,7 +13,7 @@ from ..derivatives import Derivatives, Gradients, refuse_tangents
 from ..kernels import define
 from ..linear import in_turn
 from .arguments import SCHEMA, Arguments
-from .launches import attend, differentiate
+from .launches import attend, differentiate, forward_lists, new_forward_lists
 
 
 def _new_outputs(given: Arguments) -> tuple[Tensor, Tensor]:
@@ -33,7 +33,7 @@ def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _new_outputs(given)
 
 
-def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _run(*arguments: Any, lists: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
     given = Arguments(*arguments)
     if "checked" not in (memo := given.memo):
         given.check()
@@ -45,7 +45,7 @@ def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
             sinks = None if given.has_keys else given.sinks
             stats.zero_()[LOG_SUM_EXP] = -torch.inf if sinks is None else sinks[:, None]
     if given.has_keys and out.numel():
-        attend(given, memo, out, stats)
+        attend(given, memo, out, stats, lists)
     return out, stats
 
 
@@ -116,6 +116,17 @@ GRADIENTS = define(
     "bool[] needs) -> (Tensor, Tensor, Tensor)",
     _run_gradients,
     _new_gradients,
+)
+# The layers of a compiled model look at their mask once, by these two.
+LISTS = define(
+    f"attention_lists({SCHEMA}) -> Tensor",
+    lambda *arguments: forward_lists(Arguments(*arguments)),
+    lambda *arguments: new_forward_lists(Arguments(*arguments)),
+)
+LISTED = define(
+    f"listed_attention({SCHEMA}, Tensor lists) -> (Tensor, Tensor)",
+    lambda *arguments: _run(*arguments[:-1], lists=arguments[-1:]),
+    lambda *arguments: _fake(*arguments[:-1]),
 )
 for _operator in ATTENTION, GRADIENTS:
     torch.library.register_vmap(_operator, partial(in_turn, _operator))

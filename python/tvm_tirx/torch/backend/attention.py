@@ -1,11 +1,13 @@
 """Puts our attention in the place of PyTorch's, in the joint graph of both passes."""
 
 import operator
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import (
+    has_free_symbols,
     has_free_unbacked_symbols,
     statically_known_true,
     sym_eq,
@@ -14,10 +16,20 @@ from torch.fx.experimental.symbolic_shapes import (
 from ...compat.inductor import stable_topological_sort
 from ...workloads.attention.tiles import WIDEST_SUM
 from ..attention.arguments import Arguments
-from ..attention.operators import ATTENTION, GRADIENTS
+from ..attention.operators import ATTENTION, GRADIENTS, LISTED, LISTS
 from ..kernels import HALVES
 from . import claims
-from .nodes import RESHAPES, arguments_of, aten, call, is_call, memory_order, path_to, value_of
+from .nodes import (
+    RESHAPES,
+    arguments_of,
+    aten,
+    call,
+    is_call,
+    is_update,
+    memory_order,
+    path_to,
+    value_of,
+)
 from .report import Report
 
 _KERNELS = "flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu"
@@ -38,6 +50,33 @@ def claim_attention(graph: Graph, report: Report) -> None:
         if not reason:
             _replace(graph, node, own)
     graph.eliminate_dead_code()
+
+
+def share_lists(graph: Graph) -> None:
+    """Calls of one form with one mask find once which of its tiles are empty."""
+    families, updates = defaultdict[str, list[Node]](list), 0
+    for node in graph.nodes:
+        updates += is_update(node)
+        if node.target is ATTENTION and _has_lists(given := Arguments(*node.args)):
+            forms = [(x.shape, x.dtype) for x in map(value_of, given[:3])]
+            families[repr((updates, forms, bool(given.sinks), given[4:]))].append(node)
+    for family in (x for x in families.values() if len(x) > 1):
+        with graph.inserting_before(family[0]):
+            lists = call(graph, LISTS, *family[0].args)
+        for node in family:
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(call(graph, LISTED, *node.args, lists))
+            graph.erase_node(node)
+
+
+def _has_lists(nodes: Arguments) -> bool:
+    given = Arguments(*torch.fx.map_arg(tuple(nodes), value_of))
+    is_masked = given.attn_mask is not None and given.attn_mask.dtype == torch.bool
+    if not is_masked or given.mods or given.layout != "batched":
+        return False
+    if has_free_symbols([*given[:3], given.attn_mask]):
+        return False
+    return bool(given.has_keys and given.q.numel()) and given.v.shape[3] <= WIDEST_SUM
 
 
 def _objection(node: Node, backwards: list[Node]) -> str | None:

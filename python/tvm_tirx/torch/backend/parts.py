@@ -35,9 +35,10 @@ def equal_parts(outputs: Sequence[Tensor]) -> Parts | None:
     ):
         return None
     sizes = list(zip(*(x.shape for x in outputs), strict=True))
-    axis, *others = [axis for axis, x in enumerate(sizes) if len(set(x)) > 1] or [None]
-    if axis is None or others:
+    axes = [axis for axis, x in enumerate(sizes) if len(set(x)) > 1]
+    if len(axes) != 1:
         return None
+    (axis,) = axes
     length = math.gcd(*sizes[axis])
     steps = (length * x.stride(axis) * x.element_size() for x in outputs if x.shape[axis] > length)
     is_aligned = not any(step % TMA.alignment_bytes for step in steps)

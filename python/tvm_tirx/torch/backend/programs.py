@@ -101,7 +101,8 @@ def _outputs(
     region: Region, parts: Parts | None, sizes: Sizes
 ) -> tuple[list[tirx.Buffer], dict[tirx.Buffer, Write]]:
     """One for each part of an output. A write has two outputs: its values, and their places."""
-    names, outputs, writes = (f"y{n}" for n in count()), [], {}
+    names, outputs = (f"y{n}" for n in count()), []
+    writes: dict[tirx.Buffer, Write] = {}
 
     def buffers(x: torch.Tensor) -> list[tirx.Buffer]:
         return [_buffer(next(names), y, sizes) for y in (x.split(*parts) if parts else [x])]

@@ -20,6 +20,7 @@ from ...compat.inductor import (
 )
 from ..kernels import dtype_of, target_of
 from . import claims
+from .attention import share_lists
 from .launches import REGION, REGION_INTO, as_text, build_all
 from .layouts import put_channels_last
 from .nodes import (
@@ -45,6 +46,7 @@ type Moves = list[tuple[Node, Node]]  # each output, and the node to take its pl
 def claim_regions(graph: Graph, report: Report) -> None:
     remove_noop_ops(graph)
     _share_views(graph)
+    share_lists(graph)
     put_channels_last(graph)
     sizes = {value_of(x).node.expr: x for x in reversed(graph.nodes) if _is_size(x)}
     keys = {region: key_of(region) for region in _offered(graph, report)}

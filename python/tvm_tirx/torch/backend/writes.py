@@ -60,7 +60,6 @@ def values_and_places(
         along[axis] = steps[:, *[None] * (len(sliced) - 1 - at + rank * (at < first))]
     places = reduce(lambda x, axis: x * shape[axis] + along[axis], range(1, len(shape)), along[0])
     places = places.where(is_inside, -1)
-    values = values.reshape(values.shape[max(values.ndim - places.ndim, 0) :])
     return values.expand(places.shape).contiguous(), places.contiguous()
 
 
