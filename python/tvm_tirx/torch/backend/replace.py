@@ -92,9 +92,8 @@ def _store_once(graph: Graph) -> None:
         if len(ours) > 1 and torch.is_tensor(x) and not has_free_symbols(x.stride()):
             with graph.inserting_after(node):
                 stored = call(graph, force_stride_order, node, list(x.stride()))
-            node.replace_all_uses_with(
-                stored, lambda user: user.op == "call_function" and user is not stored
-            )
+            for user in [y for y in node.users if y.op == "call_function" and y is not stored]:
+                user.replace_input_with(node, stored)
 
 
 def _share_views(graph: Graph) -> None:
