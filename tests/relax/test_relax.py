@@ -214,10 +214,11 @@ def test_folding_neither_multiplies_nor_widens_weights(unlinked):
     square, codes = constant(normal(64, 64)), constant(torch.ones(1024, 1024, dtype=torch.int8))
 
     def body(x):
-        weights = op.matmul(square, square), codes.astype("bfloat16"), op.exp(square)
+        weights = op.matmul(square, square), codes.astype("bfloat16"), op.exp(op.abs(square))
         return relax.Tuple([x, *weights])
 
-    assert unlinked(module(body, BIAS)) == {"matmul", "cast"}
+    # What a call returns is its own, so the last step is not folded.
+    assert unlinked(module(body, BIAS)) == {"matmul", "cast", "tir_exp"}
 
 
 def test_a_model_with_a_branch_is_exported(tmp_path):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import tvm
 from machines import RARELY
-from relax_models import assert_close, built, check, module, normal, with_tile_programs
+from relax_models import assert_close, built, check, module, normal, with_kernels
 from tvm import relax, tirx
 from tvm.relax import op
 
@@ -20,14 +20,6 @@ ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 in_each_way = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("tiles", marks=RARELY), ON_GPU], indirect=True
 )
-as_tiles = pytest.mark.parametrize("device", ["tiles", ON_GPU], indirect=True)
-
-
-@pytest.fixture
-def device(request, monkeypatch):
-    if request.param == "tiles":
-        with_tile_programs(monkeypatch)
-    return request.param.replace("tiles", "cpu")
 
 
 def attended(q, k, v, bias=None, scale=None, causal_mask=None, window_size=None):
@@ -95,7 +87,7 @@ def test_attention_with_scores_that_are_negative_or_pass_float16(key, size, devi
     check(attention_with(options), lambda *x: attended(*x, **options), inputs, device, 4)
 
 
-@as_tiles
+@with_kernels
 def test_one_build_decodes_any_batch_and_cache(device):
     """Its rows are hidden, filled with the least floats, given a NaN, and left alone."""
 
@@ -118,7 +110,7 @@ def test_one_build_decodes_any_batch_and_cache(device):
         assert_close(*main(*inputs_of(*sizes)), exact, 4)
 
 
-@as_tiles
+@with_kernels
 def test_symbolic_lengths_shift_by_their_distance(device):
     def inputs_of(queries, keys):
         return [normal(1, n, 2, 16, seed=i) for i, n in enumerate((queries, keys, keys))]

@@ -11,7 +11,7 @@ from tvm_ffi import structural_equal
 
 from .graphs import producer, rewritten
 
-_ELEMENTWISE, _BROADCAST = 0, 1
+_ELEMENTWISE, _BROADCAST, OPAQUE = 0, 1, 8  # TVM's patterns. Nothing fuses with the last.
 
 
 def with_op_patterns(mod: IRModule) -> IRModule:
@@ -52,6 +52,11 @@ def with_reshapes_as_views(mod: IRModule) -> IRModule:
     mod = relax.transform.RewriteDataflowReshape()(mod)
     mod.update(hidden)
     return mod
+
+
+def is_view(func: tirx.PrimFunc) -> bool:
+    """Whether it only reshapes a tensor, and so needs no kernel."""
+    return _is_analysable(func) and relax.analysis.has_reshape_pattern(func)
 
 
 def _is_analysable(func: tirx.PrimFunc) -> bool:

@@ -25,6 +25,11 @@ def is_call(value: object, name: str) -> bool:
     return isinstance(op, ir.Op) and op.name == f"relax.{name}"
 
 
+def is_tensor(x: ir.Expr) -> bool:
+    """Whether it is a tensor whose sizes are known, if only as symbols."""
+    return isinstance(x.ty, relax.TensorType) and isinstance(x.ty.shape, relax.ShapeExpr)
+
+
 def producer(builder: relax.BlockBuilder, x: ir.Expr, name: str) -> relax.Call | None:
     """The call of `relax.<name>` that gives `x`, if its first argument is still in scope."""
     value = builder.lookup_binding(x) if isinstance(x, ir.Var) else None

@@ -1,4 +1,4 @@
-"""Joins the calls of a Relax function into one PrimFunc, whose graph the compiler can cut anew."""
+"""Joins calls of a Relax function into one PrimFunc, whose graph the compiler can cut anew."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,11 @@ from tvm import IRModule, ir, relax, s_tir, tirx
 
 from ..errors import Unsupported
 from ..ir import collect, seq, substitute
-from .graphs import is_call
+from .graphs import is_call, is_tensor
 from .ops import LEGALISERS
+from .steps import Step
+
+_LONGEST_NAME = 80
 
 
 def as_one_function(
@@ -45,9 +48,46 @@ def as_one_function(
             places[var] = made[0] if is_one else made
         else:
             raise Unsupported(f"a step is no plain kernel: {value}")
+    return _function([*params, *outputs], temporaries, nests)
+
+
+def joined(steps: Sequence[Step], results: Sequence[ir.Var]) -> tuple[tirx.PrimFunc, list[ir.Expr]]:
+    """A function that runs the steps in order, and its arguments before the `results`.
+
+    Those are the tensors that the steps take from elsewhere, and the sizes that no shape gives.
+    """
+    made = [x for step in steps for x in step.results]
+    places = {x: _buffer(x, "y" if x in results else "tensor") for x in made}
+    taken = (x for step in steps for x in step.arguments if is_tensor(x) and x not in places)
+    inputs = list(dict.fromkeys(taken))
+    places |= {x: _buffer(x, "x") for x in inputs}
+    calls = [[places.get(x, x) for x in (*step.arguments, *step.results)] for step in steps]
+    roots = [_called(step.func, call) for step, call in zip(steps, calls, strict=True)]
+    temporaries = [places[x] for x in made if x not in results]
+    temporaries += [x for root in roots for x in root.alloc_buffers]
+    numbers = [list(x.shape) if tirx.is_buffer_var(x) else x for call in calls for x in call]
+    symbols = dict.fromkeys(collect(numbers, ir.Var))
+    given = {size for x in inputs for size in x.ty.shape}
+    arguments = [*inputs, *(x for x in symbols if x not in given)]
+    params = [places.get(x, x) for x in (*arguments, *results)]
+    func = _function(params, temporaries, [root.body for root in roots])
+    return substitute(func, {x: ir.Var(x.name, x.ty) for x in symbols}), arguments
+
+
+def joined_name(steps: Sequence[Step]) -> str:
+    return "_".join(["fused", *(x.name.removeprefix("fused_") for x in steps)])[:_LONGEST_NAME]
+
+
+def _buffer(x: ir.Expr, name: str) -> tirx.Buffer:
+    return tirx.decl_buffer(list(x.ty.shape), str(x.ty.dtype), name)
+
+
+def _function(
+    params: Sequence[ir.Var], temporaries: Sequence[tirx.Buffer], nests: Sequence[tirx.Stmt]
+) -> tirx.PrimFunc:
     root = s_tir.SBlock([], [], [], "root", seq(nests), alloc_buffers=temporaries)
     attrs = ir.make_node("ir.DictAttrs", **{"s_tir": True, "tirx.noalias": True})
-    return tirx.PrimFunc([*params, *outputs], s_tir.SBlockRealize([], True, root), attrs=attrs)
+    return tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root), attrs=attrs)
 
 
 def _called(func: tirx.PrimFunc, arguments: Sequence[ir.Expr]) -> s_tir.SBlock:

@@ -8,6 +8,7 @@ It relabels the axes of a PrimFunc's buffers, so it needs to know nothing of wha
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import tvm_ffi
@@ -15,31 +16,16 @@ from tvm import IRModule, ir, relax, s_tir, tirx
 
 from ..fallback.syntax import perfect_nest, wrap
 from ..ir import collect, map_accesses, seq, statements, substitute
-from .graphs import bindings, graphs, is_call, rewritten, transposed
+from .graphs import bindings, is_call, rewritten, transposed
 from .ops.definition import is_one
+from .sharing import without_repetition
 
 CONVOLUTIONS = [f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose")]
 
 
 def without_round_trips(mod: IRModule) -> IRModule:
-    """Merge transposes in a row, and make each transpose of a tensor once in a block."""
-    canonical = relax.transform.CanonicalizeBindings()
-    mod = canonical(rewritten(mod, "permute_dims", _merged)).clone()
-    for name, func in graphs(mod).items():
-        mod[name] = tvm_ffi.structural_map(func, (relax.DataflowBlock, _sharing_transposes))
-    return canonical(mod)
-
-
-def _sharing_transposes(block: relax.DataflowBlock) -> relax.DataflowBlock:
-    made: dict[tuple[ir.Expr, str], ir.Var] = {}
-
-    def shared(binding: relax.Binding) -> relax.Binding:
-        if not (isinstance(binding, relax.VarBinding) and is_call(binding.value, "permute_dims")):
-            return binding
-        first = made.setdefault((binding.value.args[0], str(binding.value.attrs.axes)), binding.var)
-        return binding if first.same_as(binding.var) else relax.VarBinding(binding.var, first)
-
-    return relax.DataflowBlock(list(map(shared, block.bindings)))
+    """Merge transposes in a row, and make each of a tensor once."""
+    return without_repetition(rewritten(mod, "permute_dims", _merged))
 
 
 def _merged(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
@@ -56,11 +42,14 @@ def with_channels_last(mod: IRModule) -> IRModule:
 
     All operators but the products and transposes must be `call_tir` already.
     """
-    if not any(is_call(x.value, name) for x in bindings(mod) for name in CONVOLUTIONS):
+    ranks = {
+        x.var.ty.ndim for x in bindings(mod) for name in CONVOLUTIONS if is_call(x.value, name)
+    }
+    if not ranks:
         return mod
     for name in CONVOLUTIONS:
         mod = rewritten(mod, name, _between_transposes)
-    return rewritten(mod, "call_tir", _after_transpose)
+    return rewritten(mod, "call_tir", partial(_after_transpose, ranks))
 
 
 def _between_transposes(_: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
@@ -98,13 +87,13 @@ def _kernel_layout(call: relax.Call, axes: str) -> str:
     return f"{axes}IO" if is_depthwise else f"O{axes}I"
 
 
-def _after_transpose(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
+def _after_transpose(ranks: set[int], builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
     """If an argument is a transpose from channels last, run the call channels last instead."""
     name, arguments = call.args[0], list(call.args[1].fields)
     rank = call.ty.ndim if isinstance(call.ty, relax.TensorType) else 0
     last, first = [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
     alike = [i for i, x in enumerate(arguments) if getattr(x.ty, "ndim", None) == rank]
-    if rank < 3 or all(transposed(builder, arguments[i])[1] != first for i in alike):
+    if rank not in ranks or all(transposed(builder, arguments[i])[1] != first for i in alike):
         return call
     func = builder.get()[name]
     if not _is_relabellable(func) or len(func.params) != len(arguments) + 1:

@@ -26,10 +26,14 @@ def export(function, *inputs, dynamic=None):
     return torch.export.export(Calls(function), inputs, dynamic_shapes=dynamic and (dynamic,))
 
 
-def compiled(mod, device):
+def machine_of(mod, device):
     target = device_target() if device == "cuda" else "llvm"
     built = tvm.compile(mod, target, relax_pipeline="tvm_tirx", tir_pipeline="tvm_tirx")
-    return tvm.relax.VirtualMachine(built, tvm.device(device))["main"]
+    return tvm.relax.VirtualMachine(built, tvm.device(device))
+
+
+def compiled(mod, device):
+    return machine_of(mod, device)["main"]
 
 
 def build(mod, device):

@@ -19,16 +19,26 @@ def test_an_operator_with_no_conversion_is_refused_with_its_place():
         to_relax(torch.export.export(model, (torch.ones(3, 3),)))
 
 
+class Renormed(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
 @pytest.mark.parametrize(
     "model, reason",
     [
         (torch.nn.Dropout(), "random numbers"),
-        (torch.nn.BatchNorm1d(4), "update .*running_mean.* in place"),
+        (Renormed(), "update the parameter weight in place"),
         (Calls(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)), "dropout_p=0.5"),
         (Calls(lambda x: torch.fft.fft(x).abs()), "complex64"),
         (Calls(lambda x: x.view(torch.int8)), "float32 to int8"),
     ],
-    ids=["dropout", "statistics", "argument", "complex", "width"],
+    ids=["dropout", "parameter", "argument", "complex", "width"],
 )
 def test_nothing_is_ignored(model, reason):
     with pytest.raises(NotImplementedError, match=reason):

@@ -9,7 +9,7 @@ import transformers
 import tvm
 from exports import build
 from machines import RARELY
-from relax_models import with_tile_programs
+from relax_models import launches_of, with_tile_programs
 from torch.utils._pytree import tree_leaves
 from transformers.integrations.executorch import register_dynamic_cache_export_support
 
@@ -60,6 +60,17 @@ def inputs_of(name, length, is_masked):
         inputs["attention_mask"] = torch.ones(2, length, dtype=torch.int64)
         inputs["attention_mask"][0, -3:] = inputs["attention_mask"][1, :2] = 0
     return inputs
+
+
+@pytest.mark.parametrize(
+    "name, most",
+    [("llama", 19), *(pytest.param(*x, marks=RARELY) for x in (("bert", 16), ("vit", 18)))],
+)
+def test_a_model_has_few_kernels_and_no_fallback(name, most):
+    options = {"use_cache": False} if name == "llama" else {}
+    program = torch.export.export(model_of(name, 256), (), inputs_of(name, 8, False) | options)
+    kinds = launches_of(to_relax(program))
+    assert "fallback" not in kinds and len(kinds) <= most
 
 
 def check(name, is_masked, is_dynamic, device, width):

@@ -13,6 +13,7 @@ from ..layouts import without_round_trips
 from ..linking import Functions
 from ..ops.attention import OPERATORS
 from .launches import Launches
+from .masks import without_plain_biases
 from .repeats import without_repeats
 
 
@@ -25,6 +26,7 @@ def with_attention_fused(kernels: Functions, target: Target, mod: IRModule) -> I
     mod = without_round_trips(transform.CanonicalizeBindings()(with_reshapes_merged(mod)))
     if not is_accelerated(target):
         return mod
+    mod = without_plain_biases(mod)
     launches = Launches(kernels, architecture(target), mod)
     mod = transform.DeadCodeElimination()(rewritten(mod, "permute_dims", launches.transposed))
     for name in OPERATORS:

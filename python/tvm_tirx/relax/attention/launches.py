@@ -21,7 +21,7 @@ from ..linking import Functions
 from ..ops.attention import OPERATORS, scale_of
 from ..ops.definition import Index, dtype_of, is_one, like, tensor
 from .forms import divided, variant_of
-from .views import Layout, with_layouts
+from .views import Layout, as_columns, with_layouts
 
 _DTYPES = *HALVES, "float32"
 _SWAP = [0, 2, 1, 3]  # between heads inside the positions and outside them
@@ -71,28 +71,32 @@ class Launches:
         heads = Heads(int(size), int(value_size), dtype_of(inputs[0]), bool(bias), mask_bytes)
         sizes = Sizes(batch, count, key_heads, queries, keys)
         chosen, most, splits = divided(sizes, heads, variant, self.arch, self.bounds)
-        tensors, layouts = list(bias), {}
+        tensors, layouts, columns = list(bias), {}, {}
         for which, x in enumerate(inputs):
             source, axes = transposed(builder, x)
             layouts[len(tensors)] = _layout(axes != _SWAP, which == 0 and chosen.group > 1)
+            if wider := as_columns(builder, x):
+                x, columns[len(tensors)] = wider
             tensors.append(source if axes == _SWAP else x)
         rows = [queries, count] if has_heads_inside else [count, queries]
         out = relax.TensorType([batch, *rows, value_size], heads.dtype)
         shape = Shape(*heads[:3], variant, Batched(), *chosen)
         if most == 1:
             layouts[-1] = _layout(has_heads_inside, chosen.group > 1)
-            return self._launch(builder, forward(shape), layouts, tensors, out)
+            return self._launch(
+                builder, with_layouts(forward(shape), layouts, columns), tensors, out
+            )
         layouts[-1] = _layout(False, chosen.group > 1)
         shapes = [splits, 3, batch, count, queries], [splits * batch, count, queries, value_size]
         types = [relax.TensorType(x, "float32") for x in shapes]
-        found = self._launch(builder, forward(shape, True, True), layouts, tensors, types)
+        parts = with_layouts(forward(shape, True, True), layouts, columns)
+        found = self._launch(builder, parts, tensors, types)
         shape = Shape(*heads[:3], Variant(variant.scale), Batched(), *chosen[:2])
         layouts = {-2: [[0, 1], [2], [3], [4]], -1: _layout(has_heads_inside, False)}
-        joined = join(shape, False, most_splits(most))
-        return self._launch(builder, joined, layouts, [found[0], found[1]], out)
+        joined = with_layouts(join(shape, False, most_splits(most)), layouts, {})
+        return self._launch(builder, joined, [found[0], found[1]], out)
 
-    def _launch(self, builder: Any, func: Any, layouts: Any, tensors: Any, out: Any) -> ir.Expr:
-        func = with_layouts(func, layouts)
+    def _launch(self, builder: Any, func: Any, tensors: Any, out: Any) -> ir.Expr:
         same = (name for name, known in self.kernels.items() if structural_equal(known, func))
         symbol = next(same, f"tvm_tirx_attention_{len(self.kernels)}")
         self.kernels.setdefault(symbol, func)

@@ -66,6 +66,10 @@ def dtype_of(value: ir.Expr) -> str:
     return str(value.ty.dtype)
 
 
+def bits_of(value: ir.Expr) -> int:
+    return DataType(dtype_of(value)).bits
+
+
 def is_float(value: ir.Expr) -> bool:
     return "float" in dtype_of(value)
 

@@ -1,9 +1,14 @@
 """Matmuls, which read a transposed operand where it lies and sum in float32."""
 
+import numpy as np
+import tvm
 from tvm import ir, relax, te
 
+from ...backend.cuda.hardware import TMA
 from ..graphs import transposed
-from .definition import Index, Legaliser, OpCall, broadcast, dtype_of, tensor, wide_dtype
+from .definition import Index, Legaliser, OpCall, bits_of, broadcast, dtype_of, tensor, wide_dtype
+
+_LEAST_PADDED = 64  # elements of a row
 
 
 def _matmul(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
@@ -27,7 +32,17 @@ def _matmul(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
         op = OpCall(call.attrs, shape, dtype_of(call))
         return totals if dtype == op.dtype else op.result(lambda at: totals(*at))
 
-    return builder.call_te(matmul, call.ty.shape, left, right)
+    return builder.call_te(matmul, call.ty.shape, left, _padded(right))
+
+
+def _padded(x: ir.Expr) -> ir.Expr:
+    """Give a constant matrix rows that TMA can address, so that no call need copy it."""
+    if not (isinstance(x, ir.GenericConst) and x.ty.ndim == 2 and bits_of(x) >= 8):
+        return x
+    rest = -int(x.ty.shape[1]) % (TMA.alignment_bytes * 8 // bits_of(x))
+    if not rest or int(x.ty.shape[1]) < _LEAST_PADDED:
+        return x
+    return relax.const(tvm.runtime.tensor(np.pad(x.value.numpy(), [(0, 0), (0, rest)])))
 
 
 def _last_two_swapped(builder: relax.BlockBuilder, x: ir.Expr) -> tuple[ir.Expr, list[int]]:

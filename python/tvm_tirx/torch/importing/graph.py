@@ -1,7 +1,7 @@
 """Walks a decomposed FX graph, and emits each node's conversion."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ...compat.pytorch import schema_of
 from ...errors import Unsupported
 from .conversions import CONVERSIONS
 from .conversions.creation import zeros
+from .conversions.views import written_slice
 from .refusals import called, is_size, refusal
 from .registry import Result
 from .scalars import DTYPES, is_zero
@@ -43,6 +44,7 @@ class GraphImporter(BaseFXGraphImporter):
         self.update_convert_map(custom)
         self.block_builder = relax.BlockBuilder()
         self.sizes = Sizes(self.block_builder)
+        self.in_place: Container[Node] = ()  # steps whose result is to take their tensor's place
 
     def create_convert_map(self) -> CustomConverters:
         return {}
@@ -71,6 +73,8 @@ class GraphImporter(BaseFXGraphImporter):
             return self._emit(args[0][args[1]])
         if target is torch.ops.higher_order.cond:
             return self._cond(*args)
+        if node in self.in_place and target is aten.slice_scatter.default:
+            return self._operator(target, args, kwargs, example, written_slice)
         if target is not node.target:
             return None, self._operator(target, args[2:], kwargs, example[1])
         return self._operator(target, args, kwargs, example)
@@ -87,7 +91,9 @@ class GraphImporter(BaseFXGraphImporter):
             return True
         raise Unsupported("its place in memory depends on data. Call clone() first.")
 
-    def _operator(self, op: Any, args: tuple, kwargs: dict[str, Any], example: Any) -> Any:
+    def _operator(
+        self, op: Any, args: tuple, kwargs: dict[str, Any], example: Any, convert: Any = None
+    ) -> Any:
         given = dict(zip((x.name for x in schema_of(op).arguments), args, strict=False)) | kwargs
         values = [
             given.get(argument.name, argument.default_value)
@@ -103,7 +109,9 @@ class GraphImporter(BaseFXGraphImporter):
         if not is_new and all(isinstance(x, Result) and any(map(is_zero, x.shape)) for x in parts):
             empty = [zeros(self.block_builder, x) for x in parts]
             return empty if isinstance(result, list) else empty[0]
-        return self._typed(CONVERSIONS[op](self.block_builder, result, *values), result)
+        return self._typed(
+            (convert or CONVERSIONS[op])(self.block_builder, result, *values), result
+        )
 
     def _result(self, example: Any) -> Any:
         if isinstance(example, list | tuple):

@@ -5,12 +5,23 @@ from typing import Any
 import torch
 import tvm
 from torch.export.graph_signature import InputKind
+from torch.fx import Node
 from tvm import IRModule, ir, relax
 
+from .conversions.creation import zeros
 from .conversions.views import copy, overwrite
 from .graph import CustomConverters, GraphImporter, shared
 from .refusals import check_graph, check_updates
+from .registry import Result
+from .scalars import DTYPES, integer
 from .tracing import Traced, trace
+
+aten = torch.ops.aten
+
+_PARTIAL_WRITES = (
+    *(aten.slice_scatter.default, aten.index_copy.default, aten.index_put.default),
+    aten.scatter.src,
+)
 
 
 def to_relax(
@@ -26,18 +37,25 @@ def to_relax(
 
     The options are those of TVM's `from_exported_program`, but that the program is decomposed
     whatever `run_ep_decomposition` says. What cannot be converted raises `NotImplementedError`.
+
+    The buffers that the program updates, such as a cache, are its state. `main` takes them after
+    its inputs and updates them in place, and `new_state` returns them as they were exported.
     """
     custom = custom_convert_map or {}
     traced = trace(program, custom)
     updated = traced.updates.values()
-    check_updates(
-        x.target for x, spec in traced.inputs if x in updated and spec.kind != InputKind.USER_INPUT
-    )
+    changed = {x: spec for x, spec in traced.inputs if x in updated}
+    check_updates(x.target for x, spec in changed.items() if spec.kind == InputKind.PARAMETER)
     check_graph(traced.module, custom)
 
     importer = GraphImporter(custom)
     stored = {**program.state_dict, **program.constants}
     inputs, weights = _declare_inputs(traced, stored, importer, keep_params_as_input)
+    state = {x: stored[y.target] for x, y in changed.items() if y.kind != InputKind.USER_INPUT}
+    for node in state:
+        importer.env[node] = importer.sizes.declare(changed[node].arg.name, node.meta["val"])
+        inputs.append(importer.env[node])
+    importer.in_place = _partial_writes(traced)
     builder, params, is_pure = importer.block_builder, [*inputs, *weights], not updated
     with builder.function("main", params, {"relax.force_pure": True} if is_pure else {}, is_pure):
         try:
@@ -46,12 +64,16 @@ def to_relax(
         except NotImplementedError:
             builder._end_block()  # TVM would warn of a block left open.
             raise
-        outputs = [_as_output(builder, results[at], params) for at in traced.outputs]
+        held = [*params, *(results[at] for at in traced.updates)]
+        outputs = [_as_output(builder, results[at], held) for at in traced.outputs]
         values = [_as_output(builder, results[at], params) for at in traced.updates]
         for placeholder, value in zip(updated, values, strict=True):
             overwrite(builder, importer.env[placeholder], value)
         is_bare = unwrap_unit_return_tuple and len(outputs) == 1
         builder.emit_func_output(outputs[0] if is_bare else relax.Tuple(outputs))
+    if state:
+        with builder.function("new_state", []):
+            builder.emit_func_output([_made_anew(builder, x) for x in state.values()])
 
     mod = relax.transform.ConvertToDataflow(1)(builder.get())
     mod = relax.transform.DeadCodeElimination()(mod)
@@ -85,8 +107,26 @@ def _declare_inputs(
     return inputs, weights
 
 
+def _partial_writes(traced: Traced) -> set[Node]:
+    """The steps that lead from an updated tensor to its new value, each writing a part of it."""
+    found, results = set[Node](), traced.module.graph.output_node().args[0]
+    for at, placeholder in traced.updates.items():
+        chain = [results[at]]
+        while chain[-1].target in _PARTIAL_WRITES:
+            chain.append(chain[-1].args[0])
+        found.update(chain[:-1] if chain[-1] is placeholder else ())
+    return found
+
+
+def _made_anew(builder: relax.BlockBuilder, tensor: torch.Tensor) -> ir.Expr:
+    """A copy of the tensor. One of zeros, such as an empty cache, takes no room in the module."""
+    if tensor.contiguous().flatten().view(torch.uint8).any():
+        return copy(builder, relax.const(shared(tensor)))
+    return zeros(builder, Result(list(map(integer, tensor.shape)), DTYPES[tensor.dtype]))
+
+
 def _as_output(builder: relax.BlockBuilder, value: Any, params: list[ir.Var]) -> ir.Expr:
-    """Copies an input or a weight, which the caller could otherwise change through the output."""
+    """Copies a constant or one of `params`, which the caller could change through the output."""
     if value is None:
         return builder.emit(relax.op.null_value())
     if isinstance(value, str):

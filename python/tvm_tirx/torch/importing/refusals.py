@@ -17,8 +17,7 @@ STRUCTURAL = operator.getitem, torch.ops.higher_order.cond
 def check_updates(names: Iterable[str]) -> None:
     if listed := ", ".join(names):
         raise NotImplementedError(
-            f"to_relax cannot update {listed} in place. "
-            "Pass it as an input, or call eval() if the model is in training mode."
+            f"to_relax cannot update the parameter {listed} in place. Make it a buffer or an input."
         )
 
 

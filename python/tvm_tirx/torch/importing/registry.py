@@ -19,6 +19,7 @@ from tvm import ir, relax, te, tirx
 
 from ...compat.pytorch import tree_leaves, tree_map_only
 from ...ir import seq
+from ...relax.fusion import OPAQUE
 from .loops import block
 from .scalars import cast
 
@@ -26,7 +27,6 @@ type Conversion = Callable[..., Any]
 type Decorator = Callable[[Conversion], Conversion]
 
 CONVERSIONS: dict[Any, Conversion] = {}
-_OPAQUE = {"op_pattern": 8}  # Relax fuses nothing with such a function.
 
 
 class Result(NamedTuple):
@@ -94,4 +94,4 @@ def emit_loops(function: Conversion, builder: relax.BlockBuilder, out: Any, *arg
         )
 
     extern.__name__ = function.__name__
-    return emit_compute(extern, builder, out, *args, attrs=_OPAQUE)
+    return emit_compute(extern, builder, out, *args, attrs={"op_pattern": OPAQUE})

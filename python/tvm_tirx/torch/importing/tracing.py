@@ -47,8 +47,8 @@ def trace(program: torch.export.ExportedProgram, custom: Container[str]) -> Trac
         if is_composite(op)
     }
     mode = detect_fake_mode_from_gm(program.graph_module) or FakeTensorMode(shape_env=ShapeEnv())
-    examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     with mode, ignore_backend_decomps(), override_composite_implicit_decomp(composite):
+        examples = list(map(_example, program.graph.find_nodes(op="placeholder")))
         try:
             module, signature = aot_export_module(
                 _with_right_states(program.graph_module),
@@ -74,6 +74,12 @@ def trace(program: torch.export.ExportedProgram, custom: Container[str]) -> Trac
             outputs.append(at)
     guards = [x.expr for x in (mode.shape_env.guards if mode.shape_env else ()) if _matters(x)]
     return Traced(module, inputs, outputs, updates, guards)
+
+
+def _example(placeholder: Node) -> Any:
+    """One that nothing reads gets memory of its own, since it may be an updated tensor's alias."""
+    x = placeholder.meta.get("val")
+    return x.detach().clone() if isinstance(x, torch.Tensor) and not placeholder.users else x
 
 
 def _with_right_states(module: GraphModule) -> GraphModule:

@@ -108,6 +108,17 @@ def _index_put(out: Any, x: Any, indices: list[Any], values: Any, accumulate: bo
     _scatter(out, x, shape, target, lambda index: load(values, [*spare, *index]), monoid)
 
 
+@loops(aten.index_copy.default)
+def _index_copy(out: Any, x: Any, dim: int, places: Any, source: Any) -> None:
+    """No index counts from the end here, so threads can share rows that are plainly distinct."""
+
+    def target(index: Index) -> Index:
+        return replaced(index, dim, load(places, [index[dim]])) if index else []
+
+    shape = replaced(list(x.shape), dim, length(places, 0))
+    _scatter(out, x, shape, target, lambda index: load(source, [0, *index]), None)
+
+
 @loops(aten.scatter.src, aten.scatter_reduce.two)
 def _scatter_along(
     out: Any, x: Any, dim: int, places: Any, source: Any, monoid: Any = None, with_self: bool = True

@@ -10,8 +10,8 @@ from ....errors import Unsupported
 from ....ir import variables
 from ....relax.ops.definition import is_one, replaced
 from ..host import bind
-from ..loops import Element
-from ..registry import Result, computes, converts
+from ..loops import Element, assign, grid, store
+from ..registry import Result, computes, converts, loops
 from ..scalars import cast, dtype_of, integer, is_zero, length, load, select, unravel
 from .creation import filled
 from .pointwise import astype
@@ -150,6 +150,15 @@ def _slice_scatter(
         return select(inside, new, x(*index))
 
     return element
+
+
+@loops()
+def written_slice(out: Any, x: Any, source: Any, dim: int, start: Any, end: Any, step: Any) -> None:
+    """`slice_scatter` as a copy and then a write, so that the pipeline can leave the copy out."""
+    assign(out, lambda *index: load(x, index))
+    with grid(source.shape) as index:
+        at = _first(start, x.shape[dim]) + index[dim] * step
+        store(out, replaced(index, dim, at), load(source, index))
 
 
 @computes(aten.unfold.default)

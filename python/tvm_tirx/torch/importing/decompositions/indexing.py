@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
+from ....compat.pytorch import get_decompositions
 from .rules import along, decomposes, widened
 
 aten = torch.ops.aten
@@ -49,6 +50,17 @@ def _index_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool =
     mask = mask.bool().reshape([*mask.shape, *[1] * (x.ndim - axis - mask.ndim)])
     value = values.reshape([]).to(x.device, x.dtype)
     return torch.where(mask, x + value if accumulate else value, x)
+
+
+@decomposes(aten.select_scatter.default)
+def _select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Tensor:
+    """As a slice, which an update in place can write alone. PyTorch's rule writes all."""
+    start = index if statically_known_true(index >= 0) else index % x.shape[dim]
+    if has_free_unbacked_symbols([x, start]):
+        return get_decompositions([aten.select_scatter])[aten.select_scatter.default](
+            x, source, dim, index
+        )
+    return aten.slice_scatter(x, source.unsqueeze(dim), dim, start, start + 1)
 
 
 @decomposes(aten.embedding.default)

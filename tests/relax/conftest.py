@@ -1,0 +1,1 @@
+from relax_models import device  # noqa: F401
