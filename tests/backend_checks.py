@@ -12,7 +12,8 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from tvm_tirx.torch.backend import Report, claim_regions, claims, replace
+from tvm_tirx import explain
+from tvm_tirx.torch.backend import Report, claim_regions, claims, launches, replace
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -39,6 +40,14 @@ def claimed(function, *inputs, mode="fake"):
     module.graph.lint()
     module.recompile()
     return module, report
+
+
+def kernels_of(module):
+    texts = [
+        x.args[0] if x.target is launches.REGION else x.kwargs.get("program")
+        for x in module.graph.nodes
+    ]
+    return [explain(launches._from_text(None, x), "sm_90a") for x in texts if x]
 
 
 def steps_of(report):

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from backend_checks import (  # noqa: F401
     assert_as_close_as_eager,
     claimed,
     claiming_the_cpu,
+    kernels_of,
     rms_norm,
     simulated,
     steps_of,
@@ -46,6 +49,38 @@ def test_epilogues_take_the_gate_and_the_residual_but_no_part_of_a_norm():
     assert sorted(steps_of(report)) == ["mm add", "mm neg exp add div mm mul", norm, norm]
     assert not report.left
     assert_as_close_as_eager(module(*inputs), gated_block, *inputs)
+
+
+def test_a_gate_that_keeps_its_products_is_one_kernel_with_no_division():
+    def gate(x, first, second):
+        a, b = (x.flatten(0, 1) @ w for w in (first, second))
+        return a, b, F.silu(a.view(2, -1, 4096)) * b.view(2, -1, 4096)
+
+    inputs = [torch.empty(x, dtype=torch.bfloat16) for x in [(2, 512, 512), *[(512, 4096)] * 2]]
+    (kernel,) = kernels_of(claimed(gate, *inputs)[0])
+    assert kernel.fallback_reason is None and not kernel._entry.parts
+    assert "expf(" not in kernel.cuda
+
+
+def test_workers_start_only_where_the_first_builds_are_slow(monkeypatch):
+    clock, pooled = [0.0], []
+
+    class Pool(ThreadPoolExecutor):
+        def submit(self, job, seconds, target):
+            pooled.append(seconds)
+            return super().submit(job, seconds, target)
+
+    def build(seconds, _):
+        clock[0] += seconds
+        return f"after {seconds}"
+
+    monkeypatch.setattr(launches, "CompilePool", Pool)
+    monkeypatch.setattr(launches, "why_not_built", build)
+    monkeypatch.setattr(launches, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(launches.os, "sched_getaffinity", lambda _: range(8))
+    for seconds, expected in ([0.5] * 10, []), ([9, 1, 2, 3, 4], [1, 2, 3, 4]):
+        reasons = list(launches._builds([(x, "") for x in seconds]))
+        assert (reasons, pooled) == ([f"after {x}" for x in seconds], expected)
 
 
 def test_a_norm_of_few_rows_is_offered_with_the_products_that_read_it():

@@ -8,6 +8,7 @@ from backend_checks import (  # noqa: F401
     assert_as_close_as_eager,
     claimed,
     claiming_the_cpu,
+    kernels_of,
     rms_norm,
     simulated,
     steps_of,
@@ -16,7 +17,6 @@ from backend_checks import (  # noqa: F401
 from relax_models import normal, on_each_device
 
 import tvm_tirx.torch as ops
-from tvm_tirx import explain
 from tvm_tirx.target import resolve_target
 from tvm_tirx.torch.attention.operators import ATTENTION, LISTED, LISTS
 from tvm_tirx.torch.backend import launches, programs
@@ -62,14 +62,6 @@ def on_copies(function):
 
 def functional(function):
     return torch.func.functionalize(lambda *inputs: function(*inputs))
-
-
-def kernels_of(module):
-    texts = [
-        x.args[0] if x.target is launches.REGION else x.kwargs.get("program")
-        for x in module.graph.nodes
-    ]
-    return [explain(launches._from_text(None, x), "sm_90a") for x in texts if x]
 
 
 def test_rotations_and_writes_to_a_cache_are_one_region():

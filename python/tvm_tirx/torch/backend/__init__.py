@@ -1,6 +1,5 @@
 """`torch.compile(model, backend="tvm_tirx")`: Inductor, but for the regions that we claim."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
+from ...cache.store import key_of
 from ...cache.versions import own_files, versions
 from ...compat import inductor
 from .attention import claim_attention
@@ -30,8 +30,7 @@ class _Pass(inductor.CustomGraphPass):
 
     def uuid(self) -> str | None:
         """Part of the key of Inductor's cache. A report needs the pass to run, and so has none."""
-        state = repr((versions(), own_files())).encode()
-        return None if self.report or self.theirs else hashlib.sha256(state).hexdigest()
+        return None if self.report or self.theirs else key_of(versions(), own_files())
 
 
 @dataclass(eq=False)

@@ -5,9 +5,9 @@ A call carries its program, so that a graph from Inductor's cache needs nothing 
 
 import base64
 import os
+import time
 import zlib
-from collections.abc import Sequence
-from concurrent.futures import as_completed
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -23,6 +23,8 @@ from ...tuning.pool import CompilePool, why_not_built
 from ..kernels import define, launch
 
 _PATIENCE_SECONDS = 3  # before the progress bar shows
+_START_SECONDS = 5  # of a worker, which imports TVM and PyTorch
+_FEWEST_TIMED = 2  # builds, since the first also loads the compiler
 
 
 def as_text(func: tirx.PrimFunc) -> str:
@@ -35,14 +37,26 @@ def _from_text(_: Target, text: str) -> tirx.PrimFunc:
 
 
 def build_all(programs: Sequence[tuple[str, Target]]) -> list[str | None]:
-    """Build them side by side, into the disk cache. Returns why each failed, if it did."""
-    if not programs:
-        return []
-    with CompilePool(min(len(programs), len(os.sched_getaffinity(0)))) as pool:
-        builds = [pool.submit(why_not_built, _from_text(y, x), str(y)) for x, y in programs]
-        done = as_completed(builds)
-        list(tqdm(done, "tvm_tirx", len(builds), False, unit="region", delay=_PATIENCE_SECONDS))
-        return [build.result() for build in builds]
+    """Build them into the disk cache. Returns why each failed, if it did."""
+    builds = _builds([(_from_text(y, x), str(y)) for x, y in programs])
+    return list(
+        tqdm(builds, "tvm_tirx", len(programs), False, unit="region", delay=_PATIENCE_SECONDS)
+    )
+
+
+def _builds(jobs: list[tuple[tirx.PrimFunc, str]]) -> Iterator[str | None]:
+    """Here, until those that are done show that the rest would repay the start of workers."""
+    start = time.perf_counter()
+    for done, job in enumerate(jobs):
+        seconds = (time.perf_counter() - start) / max(done, _FEWEST_TIMED) * (len(jobs) - done)
+        workers = min(int(seconds / _START_SECONDS), len(jobs) - done, len(os.sched_getaffinity(0)))
+        if workers > 1 and seconds / workers + _START_SECONDS < seconds:
+            with CompilePool(workers) as pool:
+                yield from (
+                    x.result() for x in [pool.submit(why_not_built, *x) for x in jobs[done:]]
+                )
+            return
+        yield why_not_built(*job)
 
 
 def _new_outputs(*arguments: Any) -> list[Tensor]:

@@ -16,15 +16,17 @@ from ...compat.pytorch import tree_leaves
 from ...errors import Unsupported
 from ...relax.inlining import as_one_function
 from ...target import architecture
+from ..importing.conversions import CONVERSIONS
 from ..importing.conversions.views import copy
 from ..importing.decompositions import decompositions
 from ..importing.graph import GraphImporter
 from ..importing.refusals import objection
+from ..importing.registry import Result
 from ..importing.scalars import integer
 from ..importing.sizes import Sizes
 from ..kernels import dtype_of, target_of
 from ..programs import for_tiles
-from .nodes import prims, tensors_of, value_of
+from .nodes import aten, prims, tensors_of, value_of
 from .parts import Parts, equal_parts, is_stored_at_once
 from .regions import Region
 from .writes import Write, values_and_places, with_writes
@@ -83,15 +85,26 @@ def _function(
             raise Unsupported(f"{node.target}: {reason.partition('. ')[0]}")
     builder, sizes = importer.block_builder, importer.sizes
     symbols = [sizes.declare_symbol(x) for x in symbols_of(region)]
+
+    def typed(x: torch.Tensor) -> Result:
+        return Result(sizes.shape(x), dtype_of(x))
+
     tensors = {
-        x: relax.Var("x", relax.TensorType(sizes.shape(value_of(x)), dtype_of(value_of(x))))
+        x: relax.Var("x", relax.TensorType(*typed(region.declared(x))))
         for x in tensor_inputs(region)
     }
-    for node, x in zip(module.graph.find_nodes(op="placeholder"), region.inputs, strict=True):
-        importer.env[node] = tensors[x] if x in tensors else sizes.number(value_of(x))
     with builder.function("main", [*symbols, *tensors.values()]):
+        for node, x in zip(module.graph.find_nodes(op="placeholder"), region.inputs, strict=True):
+            given, example = tensors.get(x), value_of(x)
+            if given is None:
+                given = sizes.number(example)
+            elif region.declared(x) is not example:
+                given = builder.emit(
+                    CONVERSIONS[aten.view.default](builder, typed(example), given, None)
+                )
+            importer.env[node] = given
         builder.emit_func_output([copy(builder, x) for x in importer.convert(module)])
-    inputs = [_buffer(f"x{n}", value_of(x), sizes) for n, x in enumerate(tensors)]
+    inputs = [_buffer(f"x{n}", region.declared(x), sizes) for n, x in enumerate(tensors)]
     outputs, writes = _outputs(region, parts, sizes)
     func = as_one_function(builder.get(), [*symbols, *inputs], outputs)
     return with_writes(func, writes, target) if writes else func
@@ -109,7 +122,7 @@ def _outputs(
 
     for node in region.outputs:
         if node not in region.writes:
-            outputs += buffers(value_of(node))
+            outputs += buffers(region.declared(node))
             continue
         with (x := value_of(node)).fake_mode:
             values, places = map(
@@ -135,8 +148,28 @@ def _module(region: Region) -> GraphModule:
             copies[node] = graph.call_function(values_and_places, given)
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
+    for node in region.outputs:
+        if (x := region.declared(node)) is not value_of(node):
+            copies[node] = graph.call_function(
+                aten.reshape.default, (copies[node], [-1, x.shape[1]])
+            )
     graph.output([copies[x] for x in region.outputs])
+    _restore_sigmoids(graph)
     return GraphModule({}, graph)
+
+
+def _restore_sigmoids(graph: Graph) -> None:
+    """Inductor divides by `1 + exp(-x)`, which takes an epilogue many times longer."""
+    for node in [x for x in graph.nodes if x.target in (aten.div.Tensor, aten.reciprocal.default)]:
+        *factors, x = node.args
+        for target, rest in (aten.add.Tensor, (1,)), (aten.exp.default, ()), (aten.neg.default, ()):
+            is_step = getattr(x, "target", None) is target and x.args[1:] == rest and not x.kwargs
+            x = x.args[0] if is_step and value_of(x).dtype == torch.float32 else None
+        if x is not None:
+            with graph.inserting_before(node):
+                new = graph.call_function(aten.sigmoid.default, (x,))
+                new = graph.call_function(aten.mul.Tensor, (new, *factors)) if factors else new
+            node.replace_all_uses_with(new)
 
 
 def _decomposed(function: Callable[..., Any], region: Region) -> GraphModule:

@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import batched, takewhile
+from typing import Any
 
+import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .nodes import (
     PRODUCTS,
@@ -85,6 +88,20 @@ class Region:
         own = {*self.nodes, *(x.args[0] for x in self.writes)}
         read = (x for node in self.nodes for x in node.all_input_nodes)
         return [x for x in dict.fromkeys(read) if x not in own]
+
+    def declared(self, edge: Node) -> Any:
+        """An input's or output's example, as a matrix if it has the elements of a product's.
+
+        Otherwise the reshapes around a linear layer would divide each index in its epilogue.
+        """
+        x = value_of(edge)
+        if not (torch.is_tensor(x) and x.ndim > 2 and x.is_contiguous()):
+            return x
+        for y in map(value_of, self.products):
+            is_matrix = y.ndim == 2 and isinstance(y.shape[1], int)
+            if is_matrix and statically_known_true(x.numel() == y.numel()):
+                return x.view(y.shape)
+        return x
 
 
 def products_of(graph: Graph, is_claimed: Callable[[Node], bool]) -> list[Region]:
@@ -213,9 +230,10 @@ def _trimmed(group: Group) -> Region:
 
     So `x * x` is left to the norm that sums it. A step that must be stored anyway stays.
     """
+    has_two_products = len(Region(group).products) > 1
 
     def must_stay(node: Node) -> bool:
-        joins = len(set(sources_of(node)).intersection(group)) > 1 < len(Region(group).products)
+        joins = has_two_products and len(set(sources_of(node)).intersection(group)) > 1
         return joins or not is_fusible(node) or not all(map(is_fusible, readers_of(node)))
 
     least = max(at for at, x in enumerate(group, 1) if must_stay(x))
@@ -250,13 +268,14 @@ def _with_own_inputs(
 
 
 def _with_siblings(regions: list[Region]) -> list[Region]:
-    """Join those that read the same tensor beside the graph's inputs, as queries and keys do."""
+    """Join those that share an operand and read only that beside the graph's inputs."""
     families = defaultdict[object, list[Region]](list)
     for region in regions:
         sources = {x for step in region.steps for x in sources_of(step) if x.op != "placeholder"}
         computed = frozenset(sources.difference(region.steps))
         is_alone = len(computed) != 1 or len(region.products) > 1
-        families[region if is_alone else computed].append(region)
+        shared = frozenset(x for x in _operands(region) if path_to(x)[-1] in computed)
+        families[region if is_alone or not shared else shared].append(region)
     batches = (x for family in families.values() for x in batched(family, _MOST_SIBLINGS))
     return [Region(sorted(x for region in batch for x in region.steps)) for batch in batches]
 

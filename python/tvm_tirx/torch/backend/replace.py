@@ -144,13 +144,22 @@ def _size_node(graph: Graph, size: int | torch.SymInt, sizes: Sizes) -> Node | i
 
 def _insert(region: Region, program: str, parts: list[int], sizes: Sizes) -> Moves:
     """Call the region's program."""
-    graph, results = region.steps[0].graph, [value_of(x) for x in region.outputs]
-    symbols, inputs = [sizes[x] for x in symbols_of(region)], tensor_inputs(region)
+    graph, results = region.steps[0].graph, list(map(region.declared, region.outputs))
+
+    def shaped(node: Node, like: torch.Tensor) -> Node:
+        if value_of(node).ndim == like.ndim:
+            return node
+        shape = [_size_node(graph, n, sizes) for n in like.shape]
+        return call(graph, aten.reshape.default, node, shape)
+
+    symbols = [sizes[x] for x in symbols_of(region)]
+    inputs = [shaped(x, region.declared(x)) for x in tensor_inputs(region)]
     strides = [_size_node(graph, n, sizes) for x in inputs for n in value_of(x).stride()]
     layouts = [_size_node(graph, n, sizes) for x in results for n in (*x.shape, *x.stride())]
     forms = [dtype_of(x) for x in results], [x.ndim for x in results], layouts
     node = call(graph, REGION, program, symbols, inputs, strides, *forms, parts)
-    return [(x, call(graph, operator.getitem, node, at)) for at, x in enumerate(region.outputs)]
+    made = (call(graph, operator.getitem, node, at) for at in range(len(results)))
+    return [(x, shaped(y, value_of(x))) for x, y in zip(region.outputs, made, strict=True)]
 
 
 def _insert_with_writes(region: Region, program: str, parts: list[int]) -> Moves:
