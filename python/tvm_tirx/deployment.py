@@ -17,7 +17,7 @@ from .driver import NAME
 from .driver.pipeline import Program, bind_target
 from .ir import Code, collect, seq, when
 from .ir.host_queries import ComputeCapability, require
-from .target import TargetLike, architecture
+from .target import TargetLike, architecture, resolve_target
 
 type Functions = dict[str, tirx.PrimFunc]
 
@@ -25,14 +25,32 @@ _count = struct.Struct("<Q").pack
 
 
 def export(program: Program, path: str | os.PathLike[str], *targets: TargetLike) -> None:
-    """Write a library whose functions each run the kernels for the GPU that holds the arguments."""
+    """Write a library whose functions each run the kernels for the GPU that holds the arguments.
+
+    A Relax model takes one target, and its library is for Relax's virtual machine.
+    """
     if not targets:
         raise ValueError('name at least one target, as in export(func, "lib.so", "sm_90a")')
     if Path(path).suffix != ".so":
         raise ValueError(f"a library's name must end in .so, and {path} does not")
     mod = IRModule.from_expr(program) if isinstance(program, tirx.PrimFunc) else program
+    is_model = any(not isinstance(func, tirx.PrimFunc) for func in mod.functions.values())
+    library = _model(mod, *targets) if is_model else _functions(mod, *targets)
+    # A failure leaves any earlier library as it was.
+    with tempfile.TemporaryDirectory(dir=Path(path).parent) as scratch:
+        library.export_library(draft := Path(scratch, "library.so"), fpack_imports=_pack_cubins)
+        draft.replace(path)
+
+
+def _model(mod: IRModule, target: TargetLike, *others: TargetLike) -> tvm.runtime.Module:
+    if others:
+        raise ValueError("a Relax model is fused for one target, so export a library for each")
+    return tvm.compile(mod, resolve_target(target), relax_pipeline=NAME, tir_pipeline=NAME).mod
+
+
+def _functions(mod: IRModule, *targets: TargetLike) -> tvm.runtime.Module:
     for name, func in mod.functions_items():
-        if not (isinstance(func, tirx.PrimFunc) and not collect(func.body, ir.GlobalVar)):
+        if collect(func.body, ir.GlobalVar):
             raise ValueError(
                 f"only a PrimFunc that calls no other can be exported, not {name.name_hint}"
             )
@@ -41,11 +59,7 @@ def export(program: Program, path: str | os.PathLike[str], *targets: TargetLike)
     for name, func in mod.functions_items():
         symbol = str(func.attrs.get("global_symbol", name.name_hint))
         functions |= _with_dispatch(symbol, func, archs, is_entry=len(mod.functions) == 1)
-    library = tirx.build(IRModule(functions), "llvm", pipeline=NAME)
-    # A failure leaves any earlier library as it was.
-    with tempfile.TemporaryDirectory(dir=Path(path).parent) as scratch:
-        library.export_library(draft := Path(scratch, "library.so"), fpack_imports=_pack_cubins)
-        draft.replace(path)
+    return tirx.build(IRModule(functions), "llvm", pipeline=NAME)
 
 
 def _with_dispatch(
@@ -74,12 +88,23 @@ def _bound(func: tirx.PrimFunc, symbol: str, arch: str) -> tirx.PrimFunc:
 
 
 def _pack_cubins(library: tvm.runtime.Module, _: bool, prefix: str, folder: str) -> str:
-    """Write the C++ file that TVM embeds in a library, with a cubin for each CUDA source."""
+    """Write the file that TVM embeds in a library, with a cubin for each CUDA source.
+
+    It is assembly that includes the bytes, since a C compiler would take minutes over weights.
+    """
     packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(library).numpy().tobytes()
     blob = _sized(b"".join(_with_cubins(io.BytesIO(packed[8:]))))
     symbol = prefix + tvm.get_global_func("runtime.ModuleImportsBlobName")()
-    array = f'extern "C" {{ unsigned char {symbol}[] = {{{",".join(map(str, blob))}}}; }}\n'
-    (path := Path(folder, "imports.cc")).write_text(array)
+    (data := Path(folder, "imports.bin")).write_bytes(blob)
+    lines = [
+        ".section .rodata",
+        f".globl {symbol}",
+        ".balign 64",
+        f"{symbol}:",
+        f'.incbin "{data}"',
+    ]
+    lines.append('.section .note.GNU-stack,"",%progbits')  # Else its stack must be executable.
+    (path := Path(folder, "imports.s")).write_text("\n".join([*lines, ""]))
     return str(path)
 
 
@@ -93,7 +118,7 @@ def _with_cubins(stream: io.BytesIO) -> Iterator[bytes]:
     while stream.tell() < len(stream.getvalue()):
         yield _sized(kind := _take(stream))
         if kind != b"_lib":
-            yield _sized(_compiled(_take(stream)))
+            yield _sized(_compiled(_take(stream)) if kind == b"cuda" else _take(stream))
 
 
 def _compiled(module: bytes) -> bytes:

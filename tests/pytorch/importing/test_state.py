@@ -4,45 +4,21 @@ import copy
 
 import pytest
 import torch
-import transformers
 import tvm
 import tvm_ffi
 from exports import build, export, machine_of
 from machines import RARELY
 from relax_models import HOPPER, launches_of, lowered, with_kernels
-from test_transformers import WORDS, model_of
+from tiny_models import WORDS, judge_of, model_of, static_step
 from torch.utils._pytree import tree_leaves
-from transformers.integrations.executorch import convert_and_export_with_cache
 
 from tvm_tirx.relax import passes
 from tvm_tirx.torch import to_relax
 
-CONTEXT, AUTO = 48, torch.export.Dim.AUTO
+AUTO = torch.export.Dim.AUTO
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 each_decoder = pytest.mark.parametrize("name", ["llama", pytest.param("qwen3", marks=RARELY)])
 pytestmark = pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
-
-
-def static_step(model, batch=1, shapes=None):
-    sizes = {"batch_size": batch, "max_cache_len": CONTEXT}
-    model.generation_config = transformers.GenerationConfig(
-        use_cache=True, cache_implementation="static", cache_config=sizes
-    )
-    count = 3 if shapes else 1
-    examples = torch.ones(batch, count, dtype=torch.int64), torch.arange(count)
-    return to_relax(convert_and_export_with_cache(model, *examples, shapes, strict=not shapes))
-
-
-def judge_of(model, tokens):
-    """It checks some positions' logits against one pass over all, in float64 with no cache."""
-    with torch.no_grad():
-        given, truth = (x(tokens).logits for x in (model, copy.deepcopy(model).double()))
-    room = 2 * (given - truth).abs().max().item()  # twice PyTorch's own worst error in bf16
-
-    def check(logits, places):
-        torch.testing.assert_close(logits.cpu().double(), truth[:, places], rtol=0, atol=room)
-
-    return check
 
 
 def on(device, *tensors):

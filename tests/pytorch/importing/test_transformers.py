@@ -5,11 +5,11 @@ import re
 
 import pytest
 import torch
-import transformers
 import tvm
 from exports import build
 from machines import RARELY
 from relax_models import launches_of, with_tile_programs
+from tiny_models import PATCH, WORDS, model_of
 from torch.utils._pytree import tree_leaves
 from transformers.integrations.executorch import register_dynamic_cache_export_support
 
@@ -17,36 +17,6 @@ from tvm_tirx.relax import attention
 from tvm_tirx.torch import to_relax
 
 register_dynamic_cache_export_support()  # `torch.export` needs it to return a cache.
-
-WORDS, PATCH = 264, 4
-
-
-def model_of(name, width):
-    sizes = {"hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 4}
-    sizes |= {"intermediate_size": 2 * width}
-    text = sizes | {"vocab_size": WORDS}
-    decoder = text | {"num_key_value_heads": 2}
-    config, kind = {
-        "llama": (transformers.LlamaConfig(**decoder), transformers.LlamaForCausalLM),
-        "qwen3": (transformers.Qwen3Config(**decoder), transformers.Qwen3ForCausalLM),
-        "gpt2": (
-            transformers.GPT2Config(n_embd=width, n_layer=2, n_head=4, vocab_size=WORDS),
-            transformers.GPT2LMHeadModel,
-        ),
-        "bert": (transformers.BertConfig(**text), transformers.BertModel),
-        "vit": (
-            transformers.ViTConfig(**sizes, image_size=8 * PATCH, patch_size=PATCH),
-            transformers.ViTModel,
-        ),
-    }[name]
-    torch.manual_seed(0)
-    model = kind(config)
-    # The default weights are so small that attention is uniform, and the biases are zero.
-    for weight in model.parameters():
-        torch.nn.init.normal_(
-            weight, float(weight.ndim == 1) / 2, max(weight.shape[-1], 16) ** -0.5
-        )
-    return model.bfloat16().eval()
 
 
 def inputs_of(name, length, is_masked):
