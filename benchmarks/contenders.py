@@ -119,12 +119,17 @@ def relax(function: Function, roundings: int = 0, symbolic_axis: int | None = No
             axes[0] = {symbolic_axis: torch.export.Dim("tokens", min=1, max=1 << 16)}
         examples = [torch.empty(s, dtype=x.dtype) for s, x in zip(shapes, inputs, strict=True)]
         program = torch.export.export(Model(), tuple(examples), dynamic_shapes=[tuple(axes)])
-        device, ours = inputs[0].device, {"relax_pipeline": "tvm_tirx", "tir_pipeline": "tvm_tirx"}
-        built = tvm.compile(to_relax(program), target_of(device), **ours)
-        machine = tvm.relax.VirtualMachine(built, tvm.device(device.type))
+        machine = machine_of(program, inputs[0].device)
         return lambda *inputs: torch.from_dlpack(machine["main"](*inputs))
 
     return Contender(build, roundings=roundings)
+
+
+def machine_of(program: torch.export.ExportedProgram, device: torch.device) -> Any:
+    """Relax's virtual machine, with the program as our pipeline builds it."""
+    ours = {"relax_pipeline": "tvm_tirx", "tir_pipeline": "tvm_tirx"}
+    built = tvm.compile(to_relax(program), target_of(device), **ours)
+    return tvm.relax.VirtualMachine(built, tvm.device(device.type))
 
 
 def torch_compile(function: Function, backend: str = "inductor") -> Function:

@@ -1,5 +1,7 @@
 """Whole models of `transformers`, unmodified and with random weights, through `torch.compile`.
 
+Those that infer also go through Relax, whose memory is not PyTorch's, and so is not in its peak.
+
 The reference is the model in float32. A row may be off by twice as much as eager PyTorch's is.
 An encoder's whole result is one row, since by tokens PyTorch's own attentions fail each other.
 """
@@ -9,9 +11,10 @@ from functools import partial
 
 import torch
 import transformers
+from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
 from ..cases import Case, kind, normal
-from ..contenders import Contender, torch_compile
+from ..contenders import Contender, machine_of, torch_compile
 
 _CONTEXT, _TOKENS = 1024, 30000
 # The width, that of the MLP, the layers, the heads, those of the keys, their size, and the classes.
@@ -35,7 +38,31 @@ def _decoder(size, layers):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def _case(model, run, inputs):
+class _Calling(torch.nn.Module):
+    def __init__(self, model, call):
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, *inputs):
+        return self.call(self.model, *inputs)
+
+
+def _relax(model, exportable):
+    """`exportable(model)` gives a module of the inputs. It is exported from a copy on the CPU."""
+
+    @torch.no_grad()
+    def build(*inputs):
+        examples = tuple(x.cpu() for x in inputs)
+        program = torch.export.export(exportable(deepcopy(model).cpu()), examples)
+        machine = machine_of(program, inputs[0].device)
+        has_state = machine.module.implements_function("new_state")
+        main, state = machine["main"], list(machine["new_state"]()) if has_state else []
+        return lambda *inputs: torch.from_dlpack(main(*inputs, *state))
+
+    return Contender(build)
+
+
+def _case(model, run, inputs, exportable=None):
     """`run(model, compiled)` gives a function of the inputs."""
 
     def reference(*inputs):
@@ -46,6 +73,7 @@ def _case(model, run, inputs):
         return Contender(lambda *_: run(model, partial(torch_compile, backend=backend)))
 
     ours, peers = {"backend": contender("tvm_tirx")}, {"torch.compile": contender("inductor")}
+    ours |= {"Relax": _relax(model, exportable)} if exportable else {}
     return Case(inputs, reference, ours, peers, measures_memory=True, yardstick=run(model, _eager))
 
 
@@ -53,8 +81,15 @@ def _eager(function):
     return function
 
 
-def _inferring(call):
-    return lambda model, compiled: torch.no_grad()(compiled(lambda x: call(model, x)))
+def _inference(model, call, inputs):
+    def run(model, compiled):
+        return torch.no_grad()(compiled(lambda x: call(model, x)))
+
+    return _case(model, run, inputs, partial(_Calling, call=call))
+
+
+def _encoded(model, x):
+    return model(x).last_hidden_state.flatten()
 
 
 def _width(draw):
@@ -71,13 +106,21 @@ def _width(draw):
 def decode(size, batch, layers):
     """One step with a static cache, which is full of random keys and values."""
 
-    def run(model, compiled):
+    def fill(cache, model):
         config, random = model.config, torch.Generator("cpu").manual_seed(0)
-        cache = transformers.StaticCache(config=config, max_cache_len=_CONTEXT)
         shape = batch, config.num_key_value_heads, _CONTEXT - 1, config.head_dim
         for layer in range(config.num_hidden_layers):
             pair = torch.randn(2, *shape, generator=random, device="cpu").bfloat16()
             cache.update(*pair.to(model.device, model.dtype), layer)
+
+    def exportable(model):
+        model.generation_config.update(use_cache=True, cache_implementation="static")
+        cached = TorchExportableModuleWithStaticCache(model, batch, _CONTEXT)
+        fill(cached.static_cache, model)
+        return _Calling(cached, lambda step, x, at: step(x, cache_position=at[None]))
+
+    def run(model, compiled):
+        fill(cache := transformers.StaticCache(config=model.config, max_cache_len=_CONTEXT), model)
 
         @torch.no_grad()
         @compiled
@@ -89,28 +132,28 @@ def decode(size, batch, layers):
         return step
 
     tokens = torch.randint(_TOKENS, (batch, 1))
-    return _case(_decoder(size, layers), run, [tokens, torch.tensor(_CONTEXT - 1)])
+    return _case(_decoder(size, layers), run, [tokens, torch.tensor(_CONTEXT - 1)], exportable)
 
 
 @kind(("1B", 2048, 0), draw=lambda x: (_width(x), x.size(16, 4096), 0))
 def prefill(size, length, layers):
-    run = _inferring(lambda model, x: model(x, use_cache=False, logits_to_keep=1).logits)
-    return _case(_decoder(size, layers), run, [torch.randint(_TOKENS, (1, length))])
+    def call(model, x):
+        return model(x, use_cache=False, logits_to_keep=1).logits
+
+    return _inference(_decoder(size, layers), call, [torch.randint(_TOKENS, (1, length))])
 
 
 @kind((32, 512, 12), draw=lambda x: (x.size(1, 64), x.size(16, 512), 4))
 def bert(batch, length, layers):
     model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=layers))
-    run = _inferring(lambda model, x: model(x).last_hidden_state.flatten())
-    return _case(model.bfloat16().eval(), run, [torch.randint(_TOKENS, (batch, length))])
+    return _inference(model.bfloat16().eval(), _encoded, [torch.randint(_TOKENS, (batch, length))])
 
 
 @kind((64, 12, "bfloat16"), (16, 12, "float32"), draw=lambda x: (x.size(1, 128), 4, "bfloat16"))
 def vit(batch, layers, dtype):
     model = transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=layers))
-    run = _inferring(lambda model, x: model(x).last_hidden_state.flatten())
     images = normal(batch, 3, 224, 224, dtype=dtype)
-    return _case(model.to(images.dtype).eval(), run, [images])
+    return _inference(model.to(images.dtype).eval(), _encoded, [images])
 
 
 @kind(("1B", 2, 2048, 0), draw=lambda x: (_width(x), x.size(1, 4), x.size(64, 2048), 0))
