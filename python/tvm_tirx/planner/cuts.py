@@ -54,7 +54,7 @@ _TILE_US = 0.4  # the least time of a product's tile
 _MOST_SLOWDOWN = 2  # of one kernel that is asked for, beside the best cut
 _SLACK = 1.2  # by which the plan that is weighed may miss the best
 _GATHERING_STEPS = 80
-_MOST_THREAD_MACS = 1 << 23  # of a convolution that the tensor cores can take
+_MOST_THREAD_MACS = 1 << 22  # of a convolution that the tensor cores can take
 _PARTS = 6  # the dots of a float32 product
 _MOST_SUMS = 2  # of one product's kernel, before its tiles must be narrower
 
