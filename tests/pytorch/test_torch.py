@@ -47,6 +47,7 @@ LAYOUTS = {
     "sliced": lambda draw: (draw(30, 96)[::2, 8:80], draw(40, 72)),
     "two bytes off": lambda draw: (draw(30 * 72 + 1)[1:].view(30, 72), draw(40, 144)[:, ::2]),
     "odd sizes": lambda draw: (draw(30, 67), draw(37, 67)),
+    "one token of an odd size": lambda draw: (draw(1, 515), draw(300, 515)),
     "expanded": lambda draw: (draw(1, 72).expand(9, 72), draw(40, 72)),
     "no rows": lambda draw: (draw(0, 72), draw(40, 72)),
     "no depth": lambda draw: (draw(5, 0), draw(40, 0)),
@@ -60,6 +61,12 @@ def test_linear_takes_any_layout(layout, draw):
     bias = draw(2 * len(weight))[::2]
     for given in (bias, bias.clone(), bias + 1):  # The last call is like the one before.
         assert_close(ops.linear(x, weight, given), F.linear(*wide(x, weight, given)))
+
+
+@on_each_device
+def test_one_token_in_float32(draw):
+    tensors = [x.float() for x in (draw(1, 264), draw(300, 264), draw(300))]
+    assert_close(ops.linear(*tensors, "relu"), F.linear(*wide(*tensors)).relu(), roundings=264)
 
 
 @on_each_device

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backend.cuda.hardware import TMA
 from . import programs
 from .activations import check_activation, from_kept, from_products, gated_tangent, slope
 from .backward import bias_gradient, has_kernels, hidden_gradients
@@ -132,7 +133,8 @@ def run_linear(
     operands, layouts = zip(*map(_operand, matrices), strict=True)
     # The number of tokens varies. It is K in a weight's gradient, where both lie by columns.
     sums_tokens = all(layout.by_columns for layout in layouts)
-    sizes = (len(operands[0]), n, "k") if sums_tokens else ("m", n, k)
+    m = len(operands[0])
+    sizes = (m, n, "k") if sums_tokens else (1 if m == 1 and _suits_threads(weight) else "m", n, k)
     others = [compact(bias)] if bias is not None else []
     others += [compact(as_rows(residual))] if residual is not None else []
     options = sizes, layouts, activation, bias is not None, residual is not None, bool(kept)
@@ -142,6 +144,12 @@ def run_linear(
     if k and all(passed.data_ptr() == own.data_ptr() for passed, own in pairs):
         memo["without copies"] = out.shape, kernel
     return out
+
+
+def _suits_threads(weight: Tensor) -> bool:
+    """Whether one token gets its own kernel, since the tensor cores need a split or a copy."""
+    row_bytes = weight.shape[1] * weight.element_size()
+    return weight.dtype == torch.float32 or row_bytes % TMA.alignment_bytes != 0
 
 
 def _operand(matrix: Tensor) -> tuple[Tensor, Layout]:

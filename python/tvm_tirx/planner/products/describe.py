@@ -17,7 +17,7 @@ from ...tile_ir.addressing import tma_refusal
 from ...tile_ir.float32 import FEWEST_TERMS
 from ...tile_ir.mma import MmaScheme, mma_verdict, shared_bits
 from ...tile_ir.ops import new_tile
-from ...tile_ir.repack import REPACK, repacked
+from ...tile_ir.repack import repacked
 from ...tile_ir.tensors import LINE_BYTES
 from ...tiling import side_inputs
 from ...tiling.decoding import decoding_steps
@@ -107,8 +107,8 @@ def _check_gain(product: ProductShape) -> None:
     if product.scheme.in_parts and min(product.m, product.n) == 1:
         raise Unsupported("reading float32 values for one vector is quicker than splitting them")
     for side, other_rows in ("a", product.n), ("b", product.m):
-        if other_rows == 1 and product.copies(side) == [REPACK]:
-            raise Unsupported("TMA cannot address the matrix, and one vector is not worth a repack")
+        if other_rows == 1 and not product.suits_tma(side):
+            raise Unsupported("TMA cannot address the matrix, and one vector is not worth a copy")
 
 
 def grid_sizes(problem: Problem, sizes: Sizes) -> tuple[int, int, int]:
