@@ -184,7 +184,7 @@ class _Player(fx.Interpreter):
 
 def _indexed(x: Tensor, key: Any) -> Tensor:
     """`x[key]`, in a form that holds at any size of `x`."""
-    picks = [i if i is None else torch.as_tensor(i) for i in _picks(x.ndim, key)]
+    picks = [torch.full((), i) if isinstance(i, int) else i for i in _picks(x.ndim, key)]
     return torch.ops.aten.index(x, picks) if any(i is not None for i in picks) else x
 
 

@@ -79,19 +79,26 @@ def _has_lists(nodes: Arguments) -> bool:
     return bool(given.has_keys and given.q.numel()) and given.v.shape[3] <= WIDEST_SUM
 
 
+def inputs_objection(tensors: list[torch.Tensor], has_backward: bool) -> str | None:
+    q, _, v = tensors
+    if reason := claims.device_objection(q.device):
+        return reason
+    if not all(isinstance(x, int) for x in (q.shape[3], v.shape[3])):
+        return "its heads have a dynamic size"
+    if has_free_unbacked_symbols(tensors):
+        return "its sizes depend on data"
+    if has_backward and (q.dtype not in HALVES or max(q.shape[3], v.shape[3]) > WIDEST_SUM):
+        return f"our backward pass is for 16-bit heads of up to {WIDEST_SUM}"
+    return None
+
+
 def _objection(node: Node, backwards: list[Node]) -> str | None:
     given = arguments_of(node)
-    q, v = value_of(given["query"]), value_of(given["value"])
-    if reason := claims.device_objection(q.device):
+    tensors = [value_of(given[x]) for x in ("query", "key", "value")]
+    if reason := inputs_objection(tensors, bool(backwards)):
         return reason
     if given["dropout_p"]:
         return "our dropout would drop other probabilities"
-    if not all(isinstance(x, int) for x in (q.shape[3], v.shape[3])):
-        return "its heads have a dynamic size"
-    if has_free_unbacked_symbols([value_of(x) for x in node.all_input_nodes]):
-        return "its sizes depend on data"
-    if backwards and (q.dtype not in HALVES or max(q.shape[3], v.shape[3]) > WIDEST_SUM):
-        return f"our backward pass is for 16-bit heads of up to {WIDEST_SUM}"
     if any(_result(x, 3) for x in backwards):
         return "its mask needs a gradient"
     others = (x for x in node.users if x.args[1] != 0)

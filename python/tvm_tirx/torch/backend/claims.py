@@ -10,9 +10,9 @@ from ...errors import Unsupported
 from ...target import accelerated_arch
 from ..kernels import HALVES, target_of
 from .nodes import (
+    CONVOLUTIONS,
     PRODUCTS,
     arguments_of,
-    aten,
     is_call,
     is_reduction,
     operands_of,
@@ -39,13 +39,13 @@ def device_objection(device: torch.device) -> str | None:
 
 
 def product_objection(node: Node) -> str | None:
-    result = value_of(node)
+    result = tensors_of(node)[0]
     if reason := device_objection(result.device):
         return reason
     if not all(typical(x.numel()) for part in (node, *operands_of(node)) for x in tensors_of(part)):
         return "it has no elements"
     if result.dtype == torch.float32:
-        library = torch.backends.cudnn.conv if is_call(node, aten.convolution) else None
+        library = torch.backends.cudnn.conv if is_call(node, *CONVOLUTIONS) else None
         is_exact = (library or torch.backends.cuda.matmul).fp32_precision != "tf32"
         return None if is_exact else "PyTorch may use TF32, which is faster than exact float32"
     return None if result.dtype in HALVES else f"it is in {result.dtype}"

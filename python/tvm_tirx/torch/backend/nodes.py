@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,12 +10,30 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, size_hint
 
-from ...compat.inductor import detect_fake_mode
+from ...compat.inductor import FakeTensor, detect_fake_mode
 from ...compat.pytorch import schema_of, tree_leaves
+from ..kernels import define
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution
+
+def _left_weight_gradient(dy: Any, x: Any, weight: Any, *geometry: Any) -> torch.Tensor:
+    *window, groups = geometry
+    options = *window, False, [0] * len(window[0]), groups, [False, True, False]
+    return torch.empty_like(weight).copy_(
+        aten.convolution_backward(dy, x, weight, None, *options)[1]
+    )
+
+
+# Of a convolution. Where no region takes it, PyTorch computes it.
+WEIGHT_GRADIENT = define(
+    "weight_gradient(Tensor dy, Tensor x, Tensor weight, int[] stride, int[] padding, "
+    "int[] dilation, int groups) -> Tensor",
+    _left_weight_gradient,
+    lambda dy, x, weight, *_: torch.empty_like(weight),
+)
+CONVOLUTIONS = aten.convolution, aten.convolution_backward, WEIGHT_GRADIENT.overloadpacket
+PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, CONVOLUTIONS[-1]
 RESHAPES = aten.view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.alias
 _VIEWS = aten.permute, aten.expand, aten.slice, aten.select, aten.split, aten.split_with_sizes
 _CONSTANTS = aten.full, aten.scalar_tensor, prims.iota
@@ -33,11 +51,19 @@ def is_call(node: Any, *packets: Any) -> bool:
 
 
 def value_of(node: Any) -> Any:
-    return node.meta.get("val") if isinstance(node, Node) else node
+    """Its example, in an ATen graph or in Dynamo's."""
+    if not isinstance(node, Node):
+        return node
+    return node.meta["val"] if "val" in node.meta else node.meta.get("example_value")
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
     return [x for x in tree_leaves(value_of(node)) if isinstance(x, torch.Tensor)]
+
+
+def are_plain(nodes: Iterable[Node]) -> bool:
+    """Whether none in Dynamo's graph is a subclass, as a DTensor is, or is under `vmap`."""
+    return all(type(x) is FakeTensor for node in nodes for x in tensors_of(node))
 
 
 def operands_of(node: Node) -> list[Node]:

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .nodes import (
+    CONVOLUTIONS,
     PRODUCTS,
     RESHAPES,
     aten,
@@ -283,7 +284,7 @@ def _with_siblings(regions: list[Region]) -> list[Region]:
 def _is_chain(first: Region, second: Region) -> bool:
     if first.writes or second.writes:
         return False
-    if any(is_call(x, aten.convolution) for x in (*first.products, *second.products)):
+    if any(is_call(x, *CONVOLUTIONS) for x in (*first.products, *second.products)):
         return False
     if not first.products:
         return bool(second.products) and all(_rows(x) <= _FEW_ROWS for x in second.products)

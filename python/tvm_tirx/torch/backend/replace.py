@@ -21,6 +21,7 @@ from ...compat.inductor import (
 from ..kernels import dtype_of, target_of
 from . import claims
 from .attention import share_lists
+from .gradients import split_convolution_gradients
 from .launches import REGION, REGION_INTO, as_text, build_all
 from .layouts import put_channels_last
 from .nodes import (
@@ -47,6 +48,7 @@ def claim_regions(graph: Graph, report: Report) -> None:
     remove_noop_ops(graph)
     _share_views(graph)
     share_lists(graph)
+    split_convolution_gradients(graph, report)
     put_channels_last(graph)
     sizes = {value_of(x).node.expr: x for x in reversed(graph.nodes) if _is_size(x)}
     keys = {region: key_of(region) for region in _offered(graph, report)}
