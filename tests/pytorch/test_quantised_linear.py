@@ -331,7 +331,7 @@ def test_a_stored_weight_that_does_not_fit_is_refused():
             state | {"weight.codes": state["weight.codes"][1:]}
         )
     state["weight.layout"][0] += 1
-    with pytest.raises(ValueError, match="layout version 2, and this tvm_tirx reads 1"):
+    with pytest.raises(ValueError, match="layout version 3, and this tvm_tirx reads up to 2"):
         Model(ops.QuantisedWeight()).load_state_dict(state)
     with pytest.raises(ValueError, match="is empty"):
         Model(ops.QuantisedWeight())(torch.zeros(384))

@@ -8,8 +8,8 @@
 | `factors` | int32 (N,) | For fp4, the bits of a float32 for each row. |
 
 Rows are padded to whole lines of L2. Each word has the codes that one thread of an MMA needs from
-32 steps of K, so that one shift and one mask give it two. An fp4 code has its sign in its lowest
-bit, so that one multiplication moves the sign and the magnitude apart.
+32 steps of K, so that one shift and one mask give it two. The sign and the magnitude of an fp4 code
+lie apart, where `fields_of` says, and half of them as far apart as in a bfloat16.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from tvm import ir, tirx
 
 from ..problem.scales import tiled_scale_count
 
-VERSION = 1  # Stored weights record it. Raise it with any change here, and convert the old.
+VERSION = 2  # Stored weights record it. Raise it with any change here, and convert the old.
 KINDS = "int4", "mxfp4", "nvfp4"
 PERIOD, CODES_A_WORD = 32, 8
 K_UNIT, N_UNIT = 256, 128  # to multiples of which the rows are padded
@@ -76,11 +76,13 @@ class Coding(NamedTuple):
 
     def weight(self, dtype: str, k: ir.Expr, word: ir.Expr, *group: ir.Expr) -> ir.Expr:
         """The weight at step `k`, from its word, its scale and any zero point. See `factor`."""
-        code = word >> (place_of(k)[1] * 4).astype("int32") & 15
+        place = place_of(k)[1].astype("int32")
         if self.is_integer:
+            code = word >> place * 4 & 15
             zero = group[1].astype("int32") & 31 if self.has_zeros else SYMMETRIC_ZERO
             return (code - zero).astype(dtype) * group[0].astype(dtype)
-        value = code >> 1 << _FRACTION_BITS[dtype] - 1 | (code & 1) << 15
+        magnitude, sign = (word >> first for first in fields_of(place))
+        value = (magnitude & 7) << _FRACTION_BITS[dtype] - 1 | (sign & 1) << 15
         scale = _SCALE_BITS[self.kind, dtype][0](group[0].astype("int32"))
         value, scale = (tirx.reinterpret(dtype, x.astype("uint16")) for x in (value, scale))
         return value * scale
@@ -92,5 +94,11 @@ class Coding(NamedTuple):
 
 
 def place_of(k: Any) -> tuple[Any, Any]:
-    """The word of its row that holds step `k`, and which four bits of that."""
+    """The word of its row that holds step `k`, and which of that word's eight codes it is."""
     return k // PERIOD * 4 + k % 8 // 2, k % PERIOD // 8 + k % 2 * 4
+
+
+def fields_of(place: Any) -> tuple[Any, Any]:
+    """The first of the three bits of an fp4 code's magnitude in its word, and its sign's bit."""
+    half = place // 4 * 16
+    return half + (6 - place) % 4 * 3, half + 12 + (place + 3) % 4

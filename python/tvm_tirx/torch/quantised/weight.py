@@ -138,9 +138,10 @@ class QuantisedWeight(torch.nn.Module):
         return self.layout
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["layout"]:
-            _check_version(state["layout"])
         super().__setstate__(state)
+        if self.layout:
+            layout, self.codes = _upgraded(self.layout, self.codes)
+            self.layout = tuple(layout)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -154,10 +155,11 @@ class QuantisedWeight(torch.nn.Module):
         if (numbers := state.pop(f"{prefix}layout", None)) is None:
             missing.append(f"{prefix}layout")
             return
-        layout = Layout(*_check_version(numbers.tolist()))
         stored = {name: state[prefix + name] for name in _NAMES if prefix + name in state}
         owner = prefix.removesuffix(".") or "the weight"
-        check("scales" in stored, lambda: f"{owner} has a layout, but no scales")
+        is_whole = {"codes", "scales"} <= stored.keys()
+        check(is_whole, lambda: f"{owner} has a layout, but no scales or no codes")
+        layout, state[f"{prefix}codes"] = _upgraded(numbers.tolist(), stored["codes"])
         layout.check(list(stored.values()), owner)
         if self.layout and (shape := (*layout.stack, layout.n, layout.k)) != self.shape:
             raise ValueError(
@@ -176,13 +178,17 @@ class QuantisedWeight(torch.nn.Module):
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
 
-def _check_version(layout: Sequence[int]) -> Sequence[int]:
-    if layout[0] != VERSION:
+def _upgraded(numbers: Sequence[int], codes: Tensor) -> tuple[Layout, Tensor]:
+    """A stored layout and its codes, in today's version."""
+    if not 1 <= numbers[0] <= VERSION:
         raise ValueError(
-            f"this quantised weight has layout version {layout[0]}, and this tvm_tirx reads "
-            f"{VERSION}. Upgrade it, or call load_quantised on the checkpoint again."
+            f"this quantised weight has layout version {numbers[0]}, and this tvm_tirx reads up "
+            f"to {VERSION}. Upgrade it, or call load_quantised on the checkpoint again."
         )
-    return layout
+    layout = Layout(*numbers)
+    if layout.version == 1 and not (layout.coding.is_integer or layout.is_plain):
+        codes = _with_fields_apart(codes)
+    return layout._replace(version=VERSION), codes
 
 
 def _with_integers_ready(layer: Layer) -> Layer:
@@ -223,11 +229,21 @@ def _repacked(layer: Layer) -> dict[str, Tensor]:
     word, place = four_bit.place_of(torch.arange(four_bit.PERIOD))
     steps = (word * four_bit.CODES_A_WORD + place).argsort().tolist()
     periods = functional.pad(layer.codes, (0, -k % four_bit.K_UNIT)).unflatten(-1, (-1, len(steps)))
-    tensors = {"codes": _as_bytes(periods[..., steps].flatten(-2)).view(torch.int32)}
+    words = _as_bytes(periods[..., steps].flatten(-2)).view(torch.int32)
+    tensors = {"codes": words if layer.kind == "int4" else _with_fields_apart(words)}
     for name, x in ("scales", layer.scales), ("zeros", layer.zeros):
         if x is not None:
             tensors[name] = functional.pad(x.mT, (0, -n % four_bit.N_UNIT)).clone()
     return tensors | _side_tensors(layer)
+
+
+def _with_fields_apart(words: Tensor) -> Tensor:
+    """From fp4 codes of four bits each, with the sign lowest, as version 1 stored them."""
+    moved = torch.zeros_like(words)
+    for place in range(four_bit.CODES_A_WORD):
+        code, (magnitude, sign) = words >> 4 * place, four_bit.fields_of(place)
+        moved |= (code >> 1 & 7) << magnitude | (code & 1) << sign
+    return moved
 
 
 def _plain(layer: Layer) -> dict[str, Tensor]:
