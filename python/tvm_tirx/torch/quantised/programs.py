@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tvm import ir, te, tirx
-from tvm.script import tirx as T
 from tvm.target import Target
 
 from ... import tile
@@ -17,6 +16,7 @@ from ...target import architecture
 from ...tile_ir.mma import E4M3, E8M0
 from ...tile_ir.tensors import FP4
 from ...workloads.grouped_plans import GroupedShape
+from ...workloads.permutation import permuted_columns
 from ...workloads.quantised_experts import Projection, experts_program
 from ..programs import ACTIVATIONS, _wide, for_tiles
 
@@ -119,17 +119,8 @@ def reordered(_: Target, k: int, dtype: str) -> tirx.PrimFunc:
 
 
 def reordered_by_rows(_: Target, k: int, dtype: str) -> tirx.PrimFunc:
-    """The same through shared memory, which serves many scattered reads faster than L1 does."""
-
-    @T.prim_func
-    def by_rows(
-        x: T.Buffer(("m", k), dtype), order: T.Buffer((k,), "int32"), out: T.Buffer(("m", k), dtype)
-    ) -> None:
-        for i in T.parallel(x.shape[0]):
-            row, places = tile.load(x, [i, 0], (1, k)), tile.load(order, [0], (k,))
-            tile.store(out, [i, 0], tile.take_along_axis(row, places[None, :], 1))
-
-    return by_rows
+    """The same, with a CTA for each row."""
+    return permuted_columns(k, dtype)
 
 
 def widened(_: Target, coding: Coding, dtype: str) -> tirx.PrimFunc:

@@ -140,7 +140,7 @@ class QuantisedWeight(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self.layout:
-            layout, self.codes = _upgraded(self.layout, self.codes)
+            layout, self.codes = _upgraded(self.layout, self.get_buffer("codes"))
             self.layout = tuple(layout)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
