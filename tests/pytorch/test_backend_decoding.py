@@ -108,6 +108,15 @@ def test_layers_look_at_their_mask_once(shape):
     assert torch.equal(module(*inputs), layers(ops.attention, *inputs))
 
 
+@pytest.mark.parametrize(("rows", "is_claimed"), [(32, True), (4096, False)])
+def test_only_a_small_row_kernel_is_claimed_to_keep_a_chain_whole(rows, is_claimed):
+    def function(x, w):
+        return ((x @ w).softmax(1) + x.flip(0)) @ w
+
+    _, report = claimed(function, *tensors((rows, 64), (64, 64)))
+    assert any("amax" in x.operators for x in report.claimed) == is_claimed
+
+
 def index(*numbers):
     return torch.tensor(numbers)
 

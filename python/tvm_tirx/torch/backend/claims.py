@@ -26,6 +26,7 @@ from .nodes import (
 from .regions import Region
 
 _SPARE_SHARE = 4  # Up to one in so many of a row kernel's bytes may be ones that Inductor spares.
+_FEW_BYTES = 1 << 18  # They take less time than a break in a chain of dependent launches.
 
 
 def device_objection(device: torch.device) -> str | None:
@@ -57,6 +58,9 @@ def row_objection(region: Region, claimed: Container[Node]) -> str | None:
         return reason
     sources = {x for step in region.steps for x in sources_of(step)}.difference(region.steps)
     edges = {x: _is_stored(x, claimed) for x in (*sources, *region.outputs)}
+    is_between = all(any(x in claimed for x in side) for side in (sources, region.readers))
+    if is_between and sum(map(size_bytes, edges)) <= _FEW_BYTES:
+        return None
     spared = sum(size_bytes(x) for x in edges if not edges[x])
     is_ended = any(edges[x] for x in region.outputs)
     if not is_ended or spared * _SPARE_SHARE > sum(map(size_bytes, edges)):

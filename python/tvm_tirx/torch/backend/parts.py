@@ -14,6 +14,7 @@ from ...backend.cuda.hardware import TMA
 from ...errors import Unsupported
 from ...planner.graphs import CutGraph
 from ...problem import Problem
+from .nodes import memory_order
 
 _MOST_PARTS = 12  # of all the outputs
 _MOST_ELEMENTS = 1 << 19  # of an output, beyond which one more launch hardly counts
@@ -34,6 +35,8 @@ def equal_parts(outputs: Sequence[Tensor]) -> Parts | None:
         0 < x.numel() <= _MOST_ELEMENTS for x in outputs
     ):
         return None
+    if not all(x.permute(memory_order(x)).is_contiguous() for x in outputs):
+        return None  # A launcher might not see that the parts lie apart.
     sizes = list(zip(*(x.shape for x in outputs), strict=True))
     axes = [axis for axis, x in enumerate(sizes) if len(set(x)) > 1]
     if len(axes) != 1:
