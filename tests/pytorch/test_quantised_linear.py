@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from tvm import tirx
 
 torch = pytest.importorskip("torch")
 ops = pytest.importorskip("tvm_tirx.torch")
@@ -270,6 +271,14 @@ def test_each_kernel_reads_whole_words_and_converts_nothing(format, experts, arc
         "LDSM" in (sass := sass_of(*reports)) and "I2F.F16" not in sass and "LDG.E.U16" not in sass
     )
     assert experts or not re.search(r"HGMMA.*\n.*MEMBAR", sass)  # no fence between its dots
+
+
+def test_act_order_builds_for_a_gpu_without_tile_programs(built_for):
+    built, weight = [], loaded(checkpoint("gptq", 40, 384, act_order=True))
+    target = resolve_target("sm_80")
+    built_for("sm_80", lambda func, _: built.append(tirx.build(func, target, pipeline="tvm_tirx")))
+    ops.quantised_linear(draw("cpu", F16, 17, 384), weight)
+    assert len(built) == 2
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])

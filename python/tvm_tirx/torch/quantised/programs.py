@@ -12,7 +12,7 @@ from ...formats import tiled_scale_index
 from ...formats.four_bit import Coding, place_of
 from ...plan import Plan
 from ...schedule import define_function, define_tensor
-from ...target import architecture
+from ...target import architecture, is_accelerated
 from ...tile_ir.mma import E4M3, E8M0
 from ...tile_ir.tensors import FP4
 from ...workloads.grouped_plans import GroupedShape
@@ -118,9 +118,10 @@ def reordered(_: Target, k: int, dtype: str) -> tirx.PrimFunc:
     return define_function(x, order, te.compute(x.shape, lambda i, j: x[i, order[j]], "out"))
 
 
-def reordered_by_rows(_: Target, k: int, dtype: str) -> tirx.PrimFunc:
-    """The same, with a CTA for each row."""
-    return permuted_columns(k, dtype)
+def reordered_by_rows(target: Target, k: int, dtype: str) -> tirx.PrimFunc:
+    """The same, with a CTA for each row, wherever tile programs run."""
+    has_tiles = target.kind.name != "cuda" or is_accelerated(target)
+    return permuted_columns(k, dtype) if has_tiles else reordered(target, k, dtype)
 
 
 def widened(_: Target, coding: Coding, dtype: str) -> tirx.PrimFunc:
