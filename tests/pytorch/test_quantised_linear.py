@@ -346,6 +346,13 @@ def test_a_stored_weight_that_does_not_fit_is_refused():
         Model(ops.QuantisedWeight())(torch.zeros(384))
 
 
+def test_the_operator_refuses_the_layout_of_an_older_export():
+    tensors, (_, *layout) = loaded(checkpoint("nvfp4", 40, 384)).arguments()
+    absent = None, None, None, [], [], None, None, None, None
+    with pytest.raises(ValueError, match="layout version 1, and the kernels read 2"):
+        operators.QUANTISED_LINEAR(draw("cpu", F16, 3, 384), tensors, [1, *layout], *absent)
+
+
 @on_each_device
 def test_it_passes_opcheck_and_compiles_and_maps(device):
     model = Model(loaded(checkpoint("gptq", 40, 384, act_order=True), device))

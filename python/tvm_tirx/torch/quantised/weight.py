@@ -69,6 +69,11 @@ class Layout(NamedTuple):
         }
 
     def check(self, tensors: Sequence[Tensor], owner: str) -> None:
+        if self.version != VERSION:  # An exported graph holds its layout as numbers.
+            raise ValueError(
+                f"{owner} has layout version {self.version}, and the kernels read {VERSION}. "
+                "Load it into a QuantisedWeight, and export again."
+            )
         forms = self.forms(tensors[1].dtype)
         check(len(forms) == len(tensors), lambda: f"{owner} must have the tensors {list(forms)}")
         for (name, (shape, dtype)), x in zip(forms.items(), tensors, strict=True):
