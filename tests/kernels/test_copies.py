@@ -202,6 +202,34 @@ def test_tma_takes_runs_of_rows_whole(arch):
     assert "gather4" not in cuda and "cp.async.cg" not in cuda
 
 
+@T.prim_func
+def gather_up_to_a_scalar(
+    X: T.Buffer((300, 128), "bfloat16"),
+    W: T.Buffer((128, 128), "bfloat16"),
+    Starts: T.Buffer((2, "p"), "int32"),
+    count: T.int32,
+    Y: T.Buffer((256, 128), "float32"),
+):
+    for m in T.parallel(2):
+        total = tile.zeros((128, 128), "float32")
+        weights = tile.load(W, [0, 0], (128, 128))
+        for k in range(Starts.shape[1]):
+            j = k * 128 + tile.arange(128)
+            rows = tile.load(Starts, [m, j // 128]) + j % 128
+            total += tile.dot(tile.gather(X, tile.where(j < count, rows, -1), 0, 128), weights.T)
+        tile.store(Y, [m * 128, 0], total)
+
+
+@on_each_machine
+def test_runs_that_end_at_an_argument_build_and_run(machine):
+    x, w, starts = integers(300, 128), integers(128, 128), np.array([[150, 7], [0, 99]], np.int32)
+    rows = wide(x)[starts[..., None] + np.arange(128)]
+    rows[:, 1, 203 - 128 :] = 0
+    expected = rows.sum(1).reshape(256, 128) @ wide(w).T
+    assert "gather4" not in tvm_tirx.explain(gather_up_to_a_scalar, machine.arch).cuda
+    check(machine, gather_up_to_a_scalar, [x, w, starts, 203], [poisoned(256, 128)], [expected])
+
+
 TABLE = tirx.decl_buffer((99,), "int32", "table")
 COUNT, STEP = tirx.Var("count", "int32"), tirx.Var("step", "int32")
 
