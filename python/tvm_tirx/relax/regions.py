@@ -34,6 +34,8 @@ from .updates import updated_by
 type Count = Callable[[StructuralKey], int]
 
 _MOST_TENSORS = 64  # of one function, whose kernel takes each as a parameter
+_MANY_MAPS = 4
+_MOST_STORES = 40  # of an offer, beyond which its cut takes seconds
 
 
 def with_regions_joined(target: Target, mod: IRModule) -> IRModule:
@@ -80,13 +82,27 @@ class _Joiner:
                     step = next(filter(None, map(self._joined, offers(step))), None)
 
     def _with_sources(self, step: Step) -> Iterator[list[Step]]:
-        """With a source, and else with two in a row: a chain may pay where no part of it does."""
+        """With a source, and else with two in a row: a chain of sums may pay only as a whole."""
         if _only_moves(step.func):  # What reads it may do without it, and gets the first offer.
             return
+        if sum(map(_is_kernel, maps := self._with_maps(step))) > _MANY_MAPS:
+            yield maps
         pairs = list(self._longer([step], step))
         yield from pairs
-        for pair in pairs:
+        for pair in pairs if _reduces(step.func) else ():
             yield from self._longer(pair, pair[-1])
+
+    def _with_maps(self, step: Step) -> list[Step]:
+        """With the maps that lead only to it. One offer of many spares an offer for each."""
+
+        def fits(x: Step) -> bool:
+            is_own = x.func and not _reduces(x.func) and self.flow.serves_only(x, steps)
+            return bool(is_own) and _store_count([*steps, x]) <= _MOST_STORES
+
+        steps = [step]
+        while source := next(filter(fits, self.flow.before(steps)), None):
+            steps.append(source)
+        return steps
 
     def _longer(self, steps: list[Step], last: Step) -> Iterator[list[Step]]:
         """The steps with each kernel that only they read, through `last` and any views."""
@@ -117,6 +133,8 @@ class _Joiner:
             return None
         if not self.updates.keys().isdisjoint(steps) or self._delays_a_read(steps):
             return None
+        if _store_count(steps) > _MOST_STORES:
+            return None
         steps = self.flow.ordered(steps)
         results = [x for step in steps for x in step.results if self.flow.is_needed(x, steps)]
         func, arguments = joined(steps, results)
@@ -126,6 +144,14 @@ class _Joiner:
         step = calling(self.builder, func, joined_name(steps), arguments, results)
         self.flow.replace(steps, step)
         return step
+
+
+def _store_count(steps: Sequence[Step]) -> int:
+    return sum(len(collect(x.func.body, tirx.BufferStore)) for x in steps)
+
+
+def _reduces(func: tirx.PrimFunc) -> bool:
+    return any(block.init is not None for block in collect(func.body, s_tir.SBlock))
 
 
 def _has_windows(func: tirx.PrimFunc) -> bool:
