@@ -96,17 +96,23 @@ class Handovers:
         """
         kept = list(groups)
         for (way, tiles), (host_way, host) in permutations(groups, 2):
-            steps = [op for tile in tiles for op in self.uses.readers[tile]]
+            steps: list[Any] = [op for tile in tiles for op in self.uses.readers[tile]]
             if not (
                 way.filler == "tma"
                 and replace(way, drainer="wgmma") == host_way != way
                 and all(isinstance(op, ops.Elementwise) and ops.is_decoded(op) for op in steps)
             ):
                 continue
-            dots = [dot for op in steps for dot in self.uses.readers[ops.written_tile(op)]]
+            dots = [dot for op in steps for dot in self.uses.readers[op.tile]]
             writes, reads = _uses(body, tiles + host)
             are_fed = all(isinstance(dot, Dot) and dot.b in set(host) for dot in dots)
-            if dots and are_fed and max(writes) < min(reads):
+            order = list(tile_ops(seq(body)))
+            are_read_first = all(
+                dot in order[order.index(op) :]
+                for op in steps
+                for dot in self.uses.readers[op.tile]
+            )
+            if dots and are_fed and are_read_first and max(writes) < min(reads):
                 host[:0] = tiles
                 kept = [group for group in kept if group[1] is not tiles]
         return kept
