@@ -1,9 +1,11 @@
 """Every target's kernel assembles, with the instructions that we mean it to have."""
 
+import numpy as np
 import pytest
 from binaries import assert_lean, early_uses_of_sums, sass_of
+from machines import ON_GPU
 from programs import matmul
-from tvm import tirx
+from tvm import te, tirx
 
 import tvm_tirx
 from tvm_tirx.transform.lower_tiles import memory, stores
@@ -97,3 +99,17 @@ def test_float32_sums_of_stream_k_are_not_copied_while_their_wgmma_runs(swap, mo
     assert "C7517" in report.assembler_log
     assert all("gsb0" in line for line in sass_of(report).splitlines() if "HGMMA" in line)
     assert not early_uses_of_sums(report)
+
+
+@pytest.mark.parametrize("machine", [None, ON_GPU])
+def test_the_sums_of_a_lone_wgmma_are_converted_after_their_wait(machine):
+    x, w = (te.placeholder((1, 8), "float16") for _ in "xw")
+    k = te.reduce_axis((0, 8))
+    total = te.compute((1, 1), lambda i, j: te.sum(x[i, k] * w[j, k], k))
+    func = te.create_prim_func([x, w, te.compute((1,), lambda i: te.floor(total[i, i]))])
+    report = tvm_tirx.explain(func, "sm_90a")
+    assert "HGMMA" in sass_of(report) and not early_uses_of_sums(report)
+    if machine:
+        x, w = np.random.default_rng(0).integers(-9, 9, (2, 1, 8)).astype("float16") / 2
+        machine.run(func, [x, w, y := np.full(1, np.nan, "float16")])
+        assert y[0] == np.floor(x[0].astype(float) @ w[0])

@@ -11,10 +11,12 @@ from machines import RARELY
 from relax_models import HOPPER, launches_of, lowered, with_kernels
 from tiny_models import WORDS, judge_of, model_of, static_step
 from torch.utils._pytree import tree_leaves
+from transformers.integrations.executorch import register_dynamic_cache_export_support
 
 from tvm_tirx.relax import passes
 from tvm_tirx.torch import to_relax
 
+register_dynamic_cache_export_support()
 AUTO = torch.export.Dim.AUTO
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 each_decoder = pytest.mark.parametrize("name", ["llama", pytest.param("qwen3", marks=RARELY)])

@@ -7,7 +7,8 @@ It treats `0 - x` and `x * -1` in the same way, but leaves `~x + 1` alone. It al
 by itself, as in `a - x - a`, so we keep it from merging a min or max into the next.
 
 Where the PTX copies the sums of a running wgmma, ptxas adds waits of its own, and may put a copy
-ahead of its wait. Such a kernel is assembled again, with each wgmma awaited at once.
+ahead of its wait. Such a kernel is assembled again, with each wgmma awaited at once. ptxas also
+adds a wait where a lone wgmma's sums are converted to float16, unless they are moved first.
 
 NVVM makes negations of its own, so they are replaced in the PTX. NVRTC takes none back, and
 nvJitLink ignores `setmaxnreg`, so ptxas itself assembles it.
@@ -24,7 +25,7 @@ _COMPLEMENT = r"{ not.b\g<bits> \g<result>, \g<operand>; add.s\g<bits> \g<result
 _EXTREME = re.compile(r"\b(?:min|max)\.[su]32\s+([^,]+), [^;]+;")
 _OPERANDS = re.compile(r"\b(?:min|max|mov)\.[sub]32\s+[^,]+, ([^;]+);")
 _ADDED_WAIT = re.compile(r"\(C7517\).* in function '(\w+)'")
-_WGMMA = re.compile(r"wgmma\.mma_async[^;]*;")
+_WGMMA = re.compile(r"wgmma\.mma_async[^{;]*\{(?P<sums>[^}]*)\}[^;]*;")
 _AWAITED = (
     r"wgmma.fence.sync.aligned; \g<0> "
     "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
@@ -37,9 +38,7 @@ def without_hazards(ptx: str) -> str:
     operands = {name for names in _OPERANDS.findall(ptx) for name in names.split(", ")}
 
     def set_apart(extreme: re.Match[str]) -> str:
-        """Append a `prmt` that moves nothing. ptxas drops other identities, or crashes (`lop3`)."""
-        identity = f" prmt.b32 {extreme[1]}, {extreme[1]}, 0, 0x3210;"
-        return extreme[0] + identity * (extreme[1] in operands)
+        return extreme[0] + _identity(extreme[1]) * (extreme[1] in operands)
 
     return _EXTREME.sub(set_apart, _NEGATION.sub(_COMPLEMENT, ptx))
 
@@ -49,14 +48,28 @@ def assemble(ptx: str, *options: str) -> tuple[bytes, str]:
     cubin, log = _run(ptx, *options)
     if not (unsafe := set(_ADDED_WAIT.findall(log))):
         return cubin, log
-    kernels = (
-        _WGMMA.sub(_AWAITED, x) if x.partition("(")[0] in unsafe else x
-        for x in ptx.split(".entry ")
-    )
-    cubin, second_log = _run(".entry ".join(kernels), *options)
-    if _ADDED_WAIT.search(second_log):
-        raise RuntimeError(f"ptxas cannot assemble a kernel's wgmma safely:\n{second_log}")
-    return cubin, "".join(re.findall(r".*\(C7517\).*\n", log)) + second_log
+    for mend in _awaited, _awaited_and_moved:
+        kernels = (
+            _WGMMA.sub(mend, x) if x.partition("(")[0] in unsafe else x
+            for x in ptx.split(".entry ")
+        )
+        cubin, last_log = _run(".entry ".join(kernels), *options)
+        if not _ADDED_WAIT.search(last_log):
+            return cubin, "".join(re.findall(r".*\(C7517\).*\n", log)) + last_log
+    raise RuntimeError(f"ptxas cannot assemble a kernel's wgmma safely:\n{last_log}")
+
+
+def _awaited(wgmma: re.Match[str]) -> str:
+    return wgmma.expand(_AWAITED)
+
+
+def _awaited_and_moved(wgmma: re.Match[str]) -> str:
+    return _awaited(wgmma) + "".join(map(_identity, wgmma["sums"].replace(",", " ").split()))
+
+
+def _identity(register: str) -> str:
+    """A `prmt` that moves nothing. ptxas drops other identities, or crashes (`lop3`)."""
+    return f" prmt.b32 {register}, {register}, 0, 0x3210;"
 
 
 def _run(ptx: str, *options: str) -> tuple[bytes, str]:
