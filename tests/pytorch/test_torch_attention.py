@@ -288,6 +288,21 @@ def test_mods(draw, name):
     check_batched(qkv(draw, 2, 4, 2, 290, 300), **mods(draw)[name])
 
 
+@mostly_on_the_gpu
+def test_narrow_heads_with_a_table_of_blocks(draw, device):
+    kinds, slopes = torch.tensor([[1, 0], [2, 1]], device=device), draw(4).float() / 64
+    document = torch.arange(160, device=device) // 100
+
+    def sees(b, h, i, j):
+        kind = kinds[i // 128, j // 128]
+        return (kind == 2) | ((kind == 1) & (document[i] == document[j]) & (i >= j))
+
+    def sloped(x, b, h, i, j):
+        return x + slopes[h] * (j - i)
+
+    check_batched(qkv(draw, 2, 4, 2, 160, 160, 16), mask_mod=sees, score_mod=sloped)
+
+
 @pytest.mark.parametrize("device", [ELSEWHERE[0]], indirect=True)
 @pytest.mark.parametrize("name", ["mods", "booleans", "floats"])
 def test_blackwell_takes_empty_whole_and_cut_tiles(draw, name):
