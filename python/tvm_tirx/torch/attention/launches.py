@@ -158,11 +158,6 @@ def _sizes(given: Arguments) -> Sizes:
     return Sizes(batch, heads, given.k.shape[1], queries, given.keys, packed)
 
 
-def translate_mods(given: Arguments, is_backward: bool) -> None:
-    """Raises for mods that cannot run on tiles. It takes only the forms of a batch's arguments."""
-    _ = _Form.of(given, (Batched, True), is_backward).all_mods
-
-
 def forward_lists(given: Arguments) -> Tensor:
     """The tiles that a mask leaves to each work item, for `attend` of any call of this form."""
     call = _Call(given, given.memo)
