@@ -92,5 +92,6 @@ def _run(
         report = checker(kernel, inputs)
         if report.verdict != "clean":
             raise ProtocolError(f"{checker.__name__} is not clean:\n{report.format()}")
-    result = numsim.Engine().run(numsim.transpile(kernel), inputs, outputs=tuple(arrays))
+    engine = numsim.Engine(max_workers=1)  # Several race to complete a barrier's bytes.
+    result = engine.run(numsim.transpile(kernel), inputs, outputs=tuple(arrays))
     return dict(result.outputs)
