@@ -1,6 +1,7 @@
-"""Whole models of `transformers`, unmodified and with random weights, through `torch.compile`.
+"""Whole models of `transformers` and `timm`, unmodified and with random weights.
 
-Those that infer also go through Relax, whose memory is not PyTorch's, and so is not in its peak.
+They go through `torch.compile`. Those that infer also go through Relax, whose memory is not
+PyTorch's, and so is not in its peak.
 
 The reference is the model in float32. A row may be off by twice as much as eager PyTorch's is.
 An encoder's whole result is one row, since by tokens PyTorch's own attentions fail each other.
@@ -8,7 +9,9 @@ An encoder's whole result is one row, since by tokens PyTorch's own attentions f
 
 from copy import deepcopy
 from functools import partial
+from itertools import chain
 
+import timm
 import torch
 import transformers
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
@@ -88,6 +91,14 @@ def _inference(model, call, inputs):
     return _case(model, run, inputs, partial(_Calling, call=call))
 
 
+def _next_logits(model, x):
+    return model(x, use_cache=False, logits_to_keep=1).logits
+
+
+def _flattened(model, x):
+    return model(x).flatten()
+
+
 def _encoded(model, x):
     return model(x).last_hidden_state.flatten()
 
@@ -137,10 +148,15 @@ def decode(size, batch, layers):
 
 @kind(("1B", 2048, 0), draw=lambda x: (_width(x), x.size(16, 4096), 0))
 def prefill(size, length, layers):
-    def call(model, x):
-        return model(x, use_cache=False, logits_to_keep=1).logits
+    return _inference(_decoder(size, layers), _next_logits, [torch.randint(_TOKENS, (1, length))])
 
-    return _inference(_decoder(size, layers), call, [torch.randint(_TOKENS, (1, length))])
+
+@kind((64, 2048, 4), draw=lambda x: (x.size(8, 128, 8), x.size(16, 4096), 2))
+def mixture(experts, length, layers):
+    """The prefill of Qwen3's mixture of experts, with its widths at 30 B parameters."""
+    config = transformers.Qwen3MoeConfig(num_experts=experts, num_hidden_layers=layers)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return _inference(model.eval(), _next_logits, [torch.randint(_TOKENS, (1, length))])
 
 
 @kind((32, 512, 12), draw=lambda x: (x.size(1, 64), x.size(16, 512), 4))
@@ -154,6 +170,29 @@ def vit(batch, layers, dtype):
     model = transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=layers))
     images = normal(batch, 3, 224, 224, dtype=dtype)
     return _inference(model.to(images.dtype).eval(), _encoded, [images])
+
+
+@kind(
+    ("resnet50", 64),
+    ("convnext_tiny", 64),
+    draw=lambda x: (x.choice(timm.list_models(pretrained=True)), x.size(1, 64)),
+)
+def images(name, batch):
+    """A classifier of `timm`, on images of its own size, with channels last as cuDNN prefers."""
+    model = timm.create_model(name).to(torch.bfloat16, memory_format=torch.channels_last)
+    batch = normal(batch, *model.pretrained_cfg["input_size"])
+    return _inference(model.eval(), _flattened, [batch])
+
+
+@kind((4096, 2048, 4), draw=lambda x: (x.size(16, 16384), _width(x), 4))
+def mlp(tokens, width, layers):
+    """In float32."""
+    nn, hidden = torch.nn, 4 * width
+    blocks = (
+        [nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)] for _ in range(layers)
+    )
+    model = nn.Sequential(*chain.from_iterable(blocks))
+    return _inference(model, _flattened, [normal(tokens, width, dtype="float32")])
 
 
 @kind(("1B", 2, 2048, 0), draw=lambda x: (_width(x), x.size(1, 4), x.size(64, 2048), 0))
