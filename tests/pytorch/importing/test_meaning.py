@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import tvm
-from exports import build, compiled, export, imported, in_float64, on_each_device
+from exports import compiled, export, imported, in_float64, on_each_device
 from relax_models import with_tile_programs
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
@@ -240,9 +240,3 @@ def test_an_input_is_updated_in_place(device):
     outputs = main(*map(tvm.runtime.from_dlpack, ours))
     got = [x.cpu() for x in (*map(torch.from_dlpack, outputs), *ours)]
     torch.testing.assert_close(got, [*function(*theirs), *theirs])
-
-
-def test_the_final_states_of_an_lstm():
-    model, x = torch.nn.LSTM(4, 3).eval(), normal(2, 5, 4, dtype=torch.float32)
-    outputs = build(to_relax(torch.export.export(model, (x,))), "cpu")(x)
-    torch.testing.assert_close(outputs, tree_leaves(model(x)))

@@ -124,6 +124,8 @@ class GraphImporter(BaseFXGraphImporter):
         """Emits the value, with the shape that PyTorch gives it if Relax cannot work one out."""
         if isinstance(result, list):
             parts = self._emit(value)
+            if isinstance(getattr(parts, "ty", None), relax.TensorType):  # A call's only result.
+                parts = [parts]
             return [self._typed(parts[at], part) for at, part in enumerate(result)]
         value = self._emit(value)
         if isinstance(result, Result) and not isinstance(value.ty.shape, relax.ShapeExpr):

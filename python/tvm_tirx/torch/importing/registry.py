@@ -89,9 +89,10 @@ def emit_loops(function: Conversion, builder: relax.BlockBuilder, out: Any, *arg
         with block() as body:
             function(targets if isinstance(out, list) else targets[0], *buffers)
         shapes = [tuple(x.shape) for x in results]
-        return te.extern(
+        made = te.extern(
             shapes, inputs, lambda *_: seq(body), in_buffers=sources, out_buffers=targets
         )
+        return tree_leaves(made) if isinstance(out, list) else made
 
     extern.__name__ = function.__name__
     return emit_compute(extern, builder, out, *args, attrs={"op_pattern": OPAQUE})

@@ -4,7 +4,6 @@
 so fails on any model that starts a `transformers` cache.
 """
 
-import copy
 from collections.abc import Container
 from traceback import FrameSummary
 from typing import Any, NamedTuple
@@ -51,7 +50,7 @@ def trace(program: torch.export.ExportedProgram, custom: Container[str]) -> Trac
         examples = list(map(_example, program.graph.find_nodes(op="placeholder")))
         try:
             module, signature = aot_export_module(
-                _with_right_states(program.graph_module),
+                program.graph_module,
                 examples,
                 decompositions=table,
                 trace_joint=False,
@@ -80,20 +79,6 @@ def _example(placeholder: Node) -> Any:
     """One that nothing reads gets memory of its own, since it may be an updated tensor's alias."""
     x = placeholder.meta.get("val")
     return x.detach().clone() if isinstance(x, torch.Tensor) and not placeholder.users else x
-
-
-def _with_right_states(module: GraphModule) -> GraphModule:
-    """Reshape each LSTM's final states, to which PyTorch's decomposition adds an axis."""
-
-    def lstm(x: torch.Tensor, states: list[torch.Tensor], *rest: Any) -> tuple[torch.Tensor, ...]:
-        y, *finals = torch.ops.aten.lstm.input(x, states, *rest)
-        return y, *(new.reshape(old.shape) for new, old in zip(finals, states, strict=True))
-
-    graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
-        if node.target is torch.ops.aten.lstm.input:
-            node.target = lstm
-    return GraphModule(module, graph)
 
 
 def _matters(guard: ShapeGuard) -> bool:

@@ -9,6 +9,7 @@ from . import (
     pointwise,
     pooling,
     products,
+    recurrent,
     reductions,
     scans,
     special,

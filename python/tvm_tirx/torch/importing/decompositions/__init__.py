@@ -8,7 +8,7 @@ import torch
 
 from ....compat.pytorch import core_aten_decompositions_post_autograd, get_decompositions
 from ..conversions import CONVERSIONS
-from . import elementwise, indexing, layers, linalg, ordering
+from . import elementwise, indexing, layers, linalg, ordering, recurrent
 from .rules import RULES
 
 # PyTorch has decompositions for these, but leaves them out of its default table.
