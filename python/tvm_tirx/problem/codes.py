@@ -54,6 +54,8 @@ def dense_loads(value: Value, over: tuple[Loop, ...]) -> list[Element]:
 
 def codes_in(total: Sum) -> Element | None:
     """Find the stored integers of a quantised operand, if the other is of 16-bit floats."""
+    if not any(x.dtype in _CODE_DTYPES for x in total.find(Element)):  # The rest is slow.
+        return None
     over = tuple(loop for inner in total.find(Sum) for loop in inner.over)
     match sorted(dense_loads(total, over), key=lambda x: x.dtype):
         case [Element(dtype="float16" | "bfloat16") as dense, codes] if codes.dtype in _CODE_DTYPES:
