@@ -158,6 +158,21 @@ def test_a_tensor_is_transposed_once_and_reshaped_for_free(monkeypatch):
     assert text.count("transpose") == 2 and "fused_reshape" not in text
 
 
+@on_each_device
+def test_a_reshaped_result_outlives_the_next_call(device):
+    def body(x):
+        return op.expand_dims(op.max(op.nn.softmax(op.nn.softmax(x), 0), 1), -1)
+
+    x = normal(6, 8, dtype=torch.float32)
+    main, given = built(module(body, x), device), [x, -x]
+    for y, (result,) in zip(given, [main(y) for y in given], strict=True):
+        assert_close(result, y.double().softmax(1).softmax(0).amax(1, True))
+
+
+def test_a_reshaped_argument_is_returned_as_a_copy(unlinked):
+    assert unlinked(module(lambda x: op.reshape(x, (8, 6)), normal(6, 8))) == {"reshape"}
+
+
 def test_a_convolution_takes_the_tensor_cores_where_there_are_ours():
     source = kernels_of_ours(module(residual, IMAGES.repeat(16, 1, 2, 2)), BLACKWELL)
     assert "im2col" in source and "tcgen05" in source
@@ -196,6 +211,11 @@ def test_a_transpose_with_a_derived_size():
         return x[:, :, :, 1:].sort().values.transpose(3, 4).sum(0).exp()
 
     check(body, reference, [normal(2, 4, 2, 7, 2, 5, dtype=torch.float32)], "cpu", 1, [7])
+
+
+def test_a_transpose_beyond_32_bits_is_no_view(unlinked):
+    x = torch.empty(16, 1024, 1024, 128, device="meta")
+    assert unlinked(module(lambda x: op.permute_dims(x, [0, 3, 1, 2]), x)) == {"transpose"}
 
 
 def test_constants_fold_exactly():

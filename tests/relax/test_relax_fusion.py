@@ -82,6 +82,7 @@ def exact_norm_of_sum(x, y):
     return x + y, total * total.square().mean(-1, True).rsqrt()
 
 
+FILTERS, TAPS = normal(64, 64, 3, 3) / 24, normal(64, 1, 3, 3) / 3
 HEADS = [(2, 200, 2, 64)] * 3
 GRAPHS = {  # the graph, its reference, its inputs' shapes, the symbolic sizes, and its kernels
     "a norm ahead of one row": (gate, exact_gate, [(1, WIDTH)], [], "stream"),
@@ -96,6 +97,29 @@ GRAPHS = {  # the graph, its reference, its inputs' shapes, the symbolic sizes, 
         [(2, 150, WIDTH)],
         [150],
         "stream attention",
+    ),
+    "a reshaped result": (
+        lambda x: op.reshape(op.max(x, 1, keepdims=True), (7, 10)),
+        lambda x: x.amax(1).reshape(7, 10),
+        [(70, 200)],
+        [],
+        "stream",
+    ),
+    "running sums of many rows": (
+        lambda x: op.cumsum(x, 1),
+        lambda x: x.cumsum(1),
+        [(4096, 300)],
+        [],
+        "stream",
+    ),
+    "a depthwise layer alone": (
+        lambda x: op.nn.conv2d(x, constant(TAPS), groups=64, out_dtype="float32").astype(
+            "bfloat16"
+        ),
+        lambda x: F.conv2d(x, TAPS.double(), groups=64),
+        [(2, 64, 12, 14)],
+        [],
+        "stream",
     ),
     "a row kernel": (norm_of_sum, exact_norm_of_sum, [(70, 200)] * 2, [70], "stream"),
 }
@@ -123,6 +147,23 @@ def test_a_constant_with_odd_rows_is_padded_once(is_transposed, device):
         (203, 80) if is_transposed else (72, 208)
     ]
     check(body, lambda x: x @ weight.double(), [x], device)
+
+
+@with_kernels
+@pytest.mark.parametrize("shape", [(4, 8, 2048), (1, 256, 16, 16)])
+def test_a_convolution_stores_its_channels_first_for_a_reshape(shape, device):
+    def body(x):
+        y = op.nn.conv2d(op.permute_dims(x, [0, 3, 1, 2]), constant(FILTERS), out_dtype="float32")
+        return op.nn.softmax(op.reshape(y, shape)).astype("bfloat16")
+
+    def reference(x):
+        return F.conv2d(x.permute(0, 3, 1, 2), FILTERS.double()).reshape(shape).softmax(-1)
+
+    mod = module(body, x := normal(4, 18, 18, 64))
+    names = [name.name_hint for name in lowered(mod)[0].functions]
+    assert ["conv2d" in name for name in names if "transpose" in name] == [True]
+    assert launches_of(mod) == ["product", "stream"]
+    check(body, reference, [x], device)
 
 
 BEHIND = torch.arange(24)[:, None] - torch.arange(40)

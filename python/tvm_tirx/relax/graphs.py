@@ -1,6 +1,6 @@
 """Helpers that read and rewrite the Relax functions of a module."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from tvm import IRModule, ir, relax
 
@@ -50,14 +50,22 @@ def transposed(builder: relax.BlockBuilder, x: ir.Expr) -> tuple[ir.Expr, list[i
 
 def rewritten(mod: IRModule, name: str, rewrite: Rewrite) -> IRModule:
     """The module with each call of the operator `relax.<name>` replaced, in order."""
+    return rewritten_by(mod, {name: rewrite})
+
+
+def rewritten_by(mod: IRModule, rewrites: Mapping[str, Rewrite]) -> IRModule:
+    """As `rewritten`, for several operators. Each rewrite sees what all have done before it."""
+
+    def rewrite_of(value: ir.Expr) -> Rewrite | None:
+        return next((rewrites[name] for name in rewrites if is_call(value, name)), None)
 
     @relax.expr_functor.mutator
     class Rewriter(relax.PyExprMutator):
         def visit_call_(self, call: relax.Call) -> ir.Expr:
             call = self.builder_.normalize(self.visit_expr_post_order(call))
-            return rewrite(self.builder_, call) if is_call(call, name) else call
+            return rewrite(self.builder_, call) if (rewrite := rewrite_of(call)) else call
 
-    if not any(is_call(binding.value, name) for binding in bindings(mod)):
+    if not any(rewrite_of(binding.value) for binding in bindings(mod)):
         return mod
     rewriter = Rewriter(mod)
     for var, func in graphs(mod).items():

@@ -12,11 +12,12 @@ from functools import partial
 from typing import Any
 
 import tvm_ffi
-from tvm import IRModule, ir, relax, s_tir, tirx
+from tvm import IRModule, ir, relax, s_tir, tirx, topi
 
 from ..fallback.syntax import perfect_nest, wrap
 from ..ir import collect, map_accesses, seq, statements, substitute
-from .graphs import bindings, is_call, rewritten, transposed
+from .fusion import ELEMENTWISE, is_view
+from .graphs import bindings, is_call, is_tensor, rewritten, rewritten_by, transposed
 from .ops.definition import is_one
 from .sharing import without_repetition
 
@@ -42,20 +43,20 @@ def with_channels_last(mod: IRModule) -> IRModule:
 
     All operators but the products and transposes must be `call_tir` already.
     """
-    ranks = {
-        x.var.ty.ndim for x in bindings(mod) for name in CONVOLUTIONS if is_call(x.value, name)
-    }
-    if not ranks:
+    if not (ranks := _convolved_ranks(mod)):
         return mod
-    for name in CONVOLUTIONS:
-        mod = rewritten(mod, name, _between_transposes)
-    return rewritten(mod, "call_tir", partial(_after_transpose, ranks))
+    convolutions = dict.fromkeys(CONVOLUTIONS, _between_transposes)
+    return rewritten_by(mod, {**convolutions, "call_tir": partial(_after_transpose, ranks)})
 
 
-def _between_transposes(_: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
+def _between_transposes(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
+    """Run it channels last. A depthwise layer needs no layout, so it keeps that of its input."""
     attrs, axes = call.attrs, "DHW"[-len(call.attrs.strides) :]
     data, kernel = f"N{axes}C", _kernel_layout(call, axes)
     if (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == (data, kernel, data):
+        return call
+    is_first = attrs.data_layout == f"NC{axes}" and not _was_last(builder, call.args[0])
+    if is_first and _is_depthwise(call):
         return call
 
     def arranged(x: ir.Expr, given: str, wanted: str) -> ir.Expr:
@@ -80,29 +81,69 @@ def _kernel_layout(call: relax.Call, axes: str) -> str:
     """The one that needs no copy. Threads take neighbouring filters of a depthwise layer."""
     if call.op.name.endswith("_transpose"):
         return f"I{axes}O"
+    return f"{axes}IO" if _is_depthwise(call) else f"O{axes}I"
+
+
+def _is_depthwise(call: relax.Call) -> bool:
     sizes = getattr(call.args[1].ty.shape, "values", None)
-    is_depthwise = (
-        sizes and call.attrs.groups > 1 and is_one(sizes[call.attrs.kernel_layout.index("I")])
-    )
-    return f"{axes}IO" if is_depthwise else f"O{axes}I"
+    if not sizes or call.attrs.groups == 1 or call.op.name.endswith("_transpose"):
+        return False
+    return is_one(sizes[call.attrs.kernel_layout.index("I")])
+
+
+def _channels_first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def _was_last(builder: relax.BlockBuilder, x: ir.Expr) -> bool:
+    """Whether it is the transpose of a tensor with its channels last."""
+    return transposed(builder, x)[1] == _channels_first(x.ty.ndim)
 
 
 def _after_transpose(ranks: set[int], builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
     """If an argument is a transpose from channels last, run the call channels last instead."""
     name, arguments = call.args[0], list(call.args[1].fields)
     rank = call.ty.ndim if isinstance(call.ty, relax.TensorType) else 0
-    last, first = [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
+    last, first = [0, *range(2, rank), 1], _channels_first(rank)
     alike = [i for i, x in enumerate(arguments) if getattr(x.ty, "ndim", None) == rank]
-    if rank not in ranks or all(transposed(builder, arguments[i])[1] != first for i in alike):
+    if rank not in ranks or not any(_was_last(builder, arguments[i]) for i in alike):
         return call
     func = builder.get()[name]
     if not _is_relabellable(func) or len(func.params) != len(arguments) + 1:
         return call
+    relabelled = _relabelled(func, last)
+    if is_view(func) and not is_view(relabelled):  # It mixes channels with another axis.
+        return call
     for i in alike:
         arguments[i] = builder.emit(relax.op.permute_dims(arguments[i], last))
-    twin = builder.add_func(_relabelled(func, last), f"{name.name_hint}_channels_last")
+    twin = builder.add_func(relabelled, f"{name.name_hint}_channels_last")
     out = relax.TensorType(_ordered(call.ty.shape.values, last), call.ty.dtype, call.ty.vdevice)
     return relax.op.permute_dims(builder.emit(relax.call_tir(twin, arguments, out)), first)
+
+
+def with_transposes_stored(mod: IRModule) -> IRModule:
+    """Let what makes a tensor store it channels first, if a reshape reads it so.
+
+    The reshape is then a view. Fused with the transpose, it would leave what follows, such as a
+    group norm, to gather rows whose elements lie apart.
+    """
+    ranks = _convolved_ranks(mod)
+
+    def stored(builder: relax.BlockBuilder, call: relax.Call) -> ir.Expr:
+        name, (x, *rest) = call.args[0], call.args[1].fields or [call]
+        if rest or not (is_tensor(x) and x.ty.ndim in ranks and _was_last(builder, x)):
+            return call
+        if not is_view(builder.get()[name]):
+            return call
+        pattern = {"op_pattern": ELEMENTWISE}
+        turned = builder.emit_te(topi.transpose, *transposed(builder, x), primfunc_attrs=pattern)
+        return relax.call_tir(name, [turned], call.ty)
+
+    return rewritten(mod, "call_tir", stored) if ranks else mod
+
+
+def _convolved_ranks(mod: IRModule) -> set[int]:
+    return {x.var.ty.ndim for x in bindings(mod) for name in CONVOLUTIONS if is_call(x.value, name)}
 
 
 def _is_relabellable(func: ir.BaseFunc) -> bool:

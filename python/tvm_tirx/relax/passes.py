@@ -11,7 +11,7 @@ from ..driver import NAME
 from .attention import with_attention_fused
 from .folding import fold_constants
 from .fusion import with_op_patterns, with_reshapes_as_views, with_reshapes_merged
-from .layouts import CONVOLUTIONS, with_channels_last, without_round_trips
+from .layouts import CONVOLUTIONS, with_channels_last, with_transposes_stored, without_round_trips
 from .linking import Functions, link
 from .ops import LEGALISERS
 from .ops.attention import OPERATORS
@@ -46,6 +46,7 @@ def lower_relax(mod: IRModule) -> IRModule:
         transform.CanonicalizeBindings(),
         with_channels_last,
         without_round_trips,
+        with_transposes_stored,
         transform.LegalizeOps(LEGALISERS, skip_ops=["relax.permute_dims"]),
         transform.LegalizeOps(),
         transform.DeadCodeElimination(),

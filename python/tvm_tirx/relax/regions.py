@@ -9,7 +9,7 @@ kernel, and the tensors between kernels are in the memory that Relax plans.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
 from tvm import IRModule, ir, relax, s_tir, tirx
 from tvm.target import Target
@@ -70,7 +70,7 @@ class _Joiner:
     def __init__(self, builder: relax.BlockBuilder, flow: Flow, count: Count) -> None:
         self.builder, self.flow = builder, flow
         self.kernels = lambda func: count(StructuralKey(func))
-        self.has_windows = cache(lambda step: _has_windows(step.func))
+        self.operands = cache(lambda step: _window_operands(step.func))
         self.updates = {step: x for step in flow.steps if (x := updated_by(step)) is not None}
 
     def run(self) -> None:
@@ -127,9 +127,16 @@ class _Joiner:
             for step in steps
         )
 
+    def _reduces_a_convolution(self, steps: Sequence[Step]) -> bool:
+        """Whether a step reduces after one that sums a window's products with weights."""
+        later = dropwhile(lambda x: self.operands(x) < 2, self.flow.ordered(steps))
+        return any(_reduces(x.func) for x in list(later)[1:])
+
     def _joined(self, steps: Sequence[Step]) -> Step | None:
         """The step that has replaced them, if that pays."""
-        if sum(map(self.has_windows, steps)) > 1:  # Their layouts take seconds to weigh.
+        if sum(self.operands(x) > 0 for x in steps) > 1:  # Their layouts take seconds to weigh.
+            return None
+        if self._reduces_a_convolution(steps):  # No kernel does, and they are as slow to weigh.
             return None
         if not self.updates.keys().isdisjoint(steps) or self._delays_a_read(steps):
             return None
@@ -154,15 +161,18 @@ def _reduces(func: tirx.PrimFunc) -> bool:
     return any(block.init is not None for block in collect(func.body, s_tir.SBlock))
 
 
-def _has_windows(func: tirx.PrimFunc) -> bool:
-    """Whether it reduces along an index that also moves with the result, as a convolution does."""
+def _window_operands(func: tirx.PrimFunc) -> int:
+    """The tensors that it reduces along an index that also moves with the result.
+
+    That is one for a pool, two for a convolution, and none for most others.
+    """
     for block in collect(func.body, s_tir.SBlock):
         reduced = {x.var for x in block.iter_vars if x.iter_type == tirx.IterVar.CommReduce}
         kept = {x.var for x in block.iter_vars} - reduced
         loads = collect(block.body, ir.TensorLoad) if reduced else ()
         if any(x & reduced and x & kept for load in loads for x in map(variables, load.indices)):
-            return True
-    return False
+            return len({x.source for x in loads} - {x.source for x in block.writes})
+    return 0
 
 
 def _only_moves(func: tirx.PrimFunc) -> bool:

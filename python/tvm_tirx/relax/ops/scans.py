@@ -28,6 +28,7 @@ from .reductions import Rows
 type Combine = Callable[[ir.Expr, ir.Expr], ir.Expr]
 
 _LEAST_CHUNK = 128
+_MANY_ROWS = 4096  # give even the fallback enough threads, with one for each
 
 
 def _running(combine: Combine, shape: Shape, axis: int, terms: te.Tensor) -> te.Tensor:
@@ -49,6 +50,9 @@ def scanned(combine: Combine, identity: ir.Expr, x: te.Tensor, axis: int) -> Ele
     length, size = x.shape[axis], _LEAST_CHUNK
     if isinstance(length, tirx.IntImm):
         size = max(1, min(length.value, max(size, math.isqrt(length.value))))
+        rows = count(replaced(x.shape, axis))
+        if combine is operator.add and getattr(rows, "value", 0) >= _MANY_ROWS:
+            size = max(1, length.value)  # A row kernel sums whole rows, and reads them once.
     chunks = replaced(x.shape, axis, tirx.ceildiv(length, size))
     shape = [int64(size), *chunks]  # Neighbouring threads take neighbouring elements of a step.
 
