@@ -6,9 +6,9 @@ where a loop's bound is a negation, it may read the operand before the instructi
 It treats `0 - x` and `x * -1` in the same way, but leaves `~x + 1` alone. It also finds negations
 by itself, as in `a - x - a`, so we keep it from merging a min or max into the next.
 
-Where the PTX copies the sums of a running wgmma, ptxas adds waits of its own, and may put a copy
-ahead of its wait. Such a kernel is assembled again, with each wgmma awaited at once. ptxas also
-adds a wait where a lone wgmma's sums are converted to float16, unless they are moved first.
+Where the PTX copies the sums of a running wgmma, or converts a lone one's to float16, ptxas adds
+waits of its own, and may put a copy ahead of its wait. Such a kernel is assembled again, with each
+wgmma awaited at once and its sums then moved.
 
 NVVM makes negations of its own, so they are replaced in the PTX. NVRTC takes none back, and
 nvJitLink ignores `setmaxnreg`, so ptxas itself assembles it.
@@ -48,23 +48,19 @@ def assemble(ptx: str, *options: str) -> tuple[bytes, str]:
     cubin, log = _run(ptx, *options)
     if not (unsafe := set(_ADDED_WAIT.findall(log))):
         return cubin, log
-    for mend in _awaited, _awaited_and_moved:
-        kernels = (
-            _WGMMA.sub(mend, x) if x.partition("(")[0] in unsafe else x
-            for x in ptx.split(".entry ")
-        )
-        cubin, last_log = _run(".entry ".join(kernels), *options)
-        if not _ADDED_WAIT.search(last_log):
-            return cubin, "".join(re.findall(r".*\(C7517\).*\n", log)) + last_log
-    raise RuntimeError(f"ptxas cannot assemble a kernel's wgmma safely:\n{last_log}")
+    kernels = (
+        _WGMMA.sub(_awaited, x) if x.partition("(")[0] in unsafe else x
+        for x in ptx.split(".entry ")
+    )
+    cubin, last_log = _run(".entry ".join(kernels), *options)
+    if _ADDED_WAIT.search(last_log):
+        raise RuntimeError(f"ptxas cannot assemble a kernel's wgmma safely:\n{last_log}")
+    return cubin, "".join(re.findall(r".*\(C7517\).*\n", log)) + last_log
 
 
 def _awaited(wgmma: re.Match[str]) -> str:
-    return wgmma.expand(_AWAITED)
-
-
-def _awaited_and_moved(wgmma: re.Match[str]) -> str:
-    return _awaited(wgmma) + "".join(map(_identity, wgmma["sums"].replace(",", " ").split()))
+    sums = wgmma["sums"].replace(",", " ").split()
+    return wgmma.expand(_AWAITED) + "".join(map(_identity, sums))
 
 
 def _identity(register: str) -> str:

@@ -14,7 +14,6 @@ from tvm import ir, tirx
 from ...backend.cuda.hardware import TMA
 from ...backend.cuda.warps import WARP_THREADS
 from ...ir.build import Code, assign, constant, elected, local, when
-from ...ir.rewrite import collect, variables
 from ...tile_ir.addressing import TensorMap
 from ...tile_ir.copies import at_element
 from ...tile_ir.ops import Load
@@ -30,7 +29,6 @@ class Runs:
     Attributes:
         tensor_map: That of single rows.
         copy: Copies a box in each panel, given its place among the `rows`, its map and its number.
-        read: The kernel's names for scalars that it has read from memory.
     """
 
     load: Load
@@ -38,7 +36,6 @@ class Runs:
     rows: int
     tensor_map: TensorMap
     copy: Callable[[ir.Expr, ir.Expr, ir.Expr], Code]
-    read: set[ir.Var]
 
     @property
     def length(self) -> int:
@@ -65,29 +62,20 @@ class Runs:
         yield elected(boxes)
 
     def _cut(self, row: ir.Expr, number: ir.Expr) -> Iterator[Code]:
-        """Halve the part in which the absent rows start. The other half is one box each time."""
+        """Halve the part in which the absent rows start. The other half is one box each time.
+
+        A register holds each decision, since TVM's simplifier takes minutes over a chain of names.
+        """
         length, start, step = self.length, row, self.load.run_step
         while length := length // 2:
-            decide, is_kept = self._decided(self._is_present(start + length))
-            next_start = tirx.Var("start", "int32")
-            yield decide
+            held, next_start = local("is_kept", "bool"), tirx.Var("start", "int32")
+            yield tirx.AllocBuffer(held), assign(held, self._is_present(start + length))
+            is_kept = held[0]
             source = tirx.Select(is_kept, number + (start - row) * step, MAX_EXTENT)
             yield self._box(tirx.Select(is_kept, start, start + length), length, source)
             yield tirx.Bind(next_start, tirx.Select(is_kept, start + length, start))
             start = next_start
         yield self._box(start, 1, number + (start - row) * step)
-
-    def _decided(self, condition: ir.Expr) -> tuple[Code, ir.Expr]:
-        """Code that evaluates a halving's condition, and the result.
-
-        TVM's simplifier takes minutes over a chain of named comparisons with an argument or a size.
-        So a register holds the result, unless the one limit comes from memory.
-        """
-        is_read = collect([condition], ir.TensorLoad) or self.read & variables(condition)
-        if is_read and not isinstance(self.load.present, tirx.And):
-            return tirx.Bind(name := tirx.Var("is_kept", "bool"), condition), name
-        held = local("is_kept", "bool")
-        return (tirx.AllocBuffer(held), assign(held, condition)), held[0]
 
     def _box(self, row: ir.Expr, length: int, number: ir.Expr) -> Code:
         """Load so many rows of the tile from `row` on, and of the tensor from `number` on."""

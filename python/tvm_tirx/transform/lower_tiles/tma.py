@@ -15,7 +15,7 @@ from ...backend.cuda.hardware import TMA
 from ...backend.cuda.warps import WARP_THREADS
 from ...ir.build import Code, constant, elected, local, ptx, ptx_result, rolled, unrolled, when
 from ...ir.operation import Operation
-from ...ir.rewrite import collect, operations, proves
+from ...ir.rewrite import operations, proves
 from ...tile_ir import addressing
 from ...tile_ir.addressing import TensorMap
 from ...tile_ir.copies import Copy, at_element, block_of, indices_of, pixel_place, tap_place
@@ -215,9 +215,7 @@ class _Boxes:
         def copy(row: ir.Expr, tensor_map: ir.Expr, number: ir.Expr) -> Code:
             return self._across(row, tensor_map, [number], issue)
 
-        binds = collect(list(self.kernel.device), tirx.Bind)
-        read = {bind.var for bind in binds if collect([bind.value], ir.TensorLoad)}
-        runs = Runs(load, self.first_row, self.rows, self.tensor_map, copy, read)
+        runs = Runs(load, self.first_row, self.rows, self.tensor_map, copy)
         return runs.gathered(self.kernel.lane)
 
     def scattered(self, issue: Issue) -> Code:

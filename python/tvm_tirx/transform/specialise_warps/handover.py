@@ -94,25 +94,21 @@ class Handovers:
 
         That spares a barrier and the fence before a release, since the reads end before the dots.
         """
-        kept = list(groups)
+        kept, order = list(groups), list(tile_ops(seq(body)))
+
+        def feeds(op: ops.TileOp, host: set[tirx.Buffer]) -> bool:
+            if not (isinstance(op, ops.Elementwise) and ops.is_decoded(op)):
+                return False
+            dots = self.uses.readers[op.tile]
+            are_fed = (isinstance(x, Dot) and x.b in host for x in dots)
+            return bool(dots) and all(are_fed) and set(dots) <= set(order[order.index(op) :])
+
         for (way, tiles), (host_way, host) in permutations(groups, 2):
-            steps: list[Any] = [op for tile in tiles for op in self.uses.readers[tile]]
-            if not (
-                way.filler == "tma"
-                and replace(way, drainer="wgmma") == host_way != way
-                and all(isinstance(op, ops.Elementwise) and ops.is_decoded(op) for op in steps)
-            ):
+            if not (way.filler == "tma" and replace(way, drainer="wgmma") == host_way != way):
                 continue
-            dots = [dot for op in steps for dot in self.uses.readers[op.tile]]
+            steps = [op for tile in tiles for op in self.uses.readers[tile]]
             writes, reads = _uses(body, tiles + host)
-            are_fed = all(isinstance(dot, Dot) and dot.b in set(host) for dot in dots)
-            order = list(tile_ops(seq(body)))
-            are_read_first = all(
-                dot in order[order.index(op) :]
-                for op in steps
-                for dot in self.uses.readers[op.tile]
-            )
-            if dots and are_fed and are_read_first and max(writes) < min(reads):
+            if steps and all(feeds(op, set(host)) for op in steps) and max(writes) < min(reads):
                 host[:0] = tiles
                 kept = [group for group in kept if group[1] is not tiles]
         return kept
