@@ -1,8 +1,10 @@
 """Recurrent networks are right, and their modules do not grow with the sequence."""
 
+from functools import reduce
+
 import pytest
 import torch
-from exports import build, on_each_device
+from exports import build, export, on_each_device
 from relax_models import assert_close, launches_of, normal
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -52,3 +54,21 @@ def test_dropout_between_layers_is_refused_in_training():
     program = torch.export.export(nn.GRU(4, 3, 2, dropout=0.5), (torch.ones(2, 5, 4),))
     with pytest.raises(NotImplementedError, match="random numbers"):
         to_relax(program)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        lambda x: [x[:, t] for t in range(-70, 0)],
+        lambda x: x.unbind(-2),
+        lambda x: [x[:, t : t + 4 : 2].sum(1) for t in range(-70, -4)],
+    ],
+)
+def test_the_steps_of_a_loop_in_python_share_their_functions(pieces, device):
+    def function(x):
+        return reduce(lambda state, step: (state / 2 + step).cumsum(1).sin() / 4, pieces(x))
+
+    mod = to_relax(export(function, x := normal(3, 70, 5, dtype=torch.float32)))
+    assert len(mod.functions) < 12
+    torch.testing.assert_close(*build(mod, device)(x), function(x))

@@ -1,7 +1,7 @@
 """Walks a decomposed FX graph, and emits each node's conversion."""
 
 import operator
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +15,8 @@ from ...compat.pytorch import schema_of
 from ...errors import Unsupported
 from .conversions import CONVERSIONS
 from .conversions.creation import zeros
-from .conversions.views import written_slice
 from .refusals import called, is_size, refusal
-from .registry import Result
+from .registry import Conversion, Result
 from .scalars import DTYPES, is_zero
 from .sizes import Sizes
 
@@ -44,7 +43,7 @@ class GraphImporter(BaseFXGraphImporter):
         self.update_convert_map(custom)
         self.block_builder = relax.BlockBuilder()
         self.sizes = Sizes(self.block_builder)
-        self.in_place: Container[Node] = ()  # steps whose result is to take their tensor's place
+        self.variants: dict[Node, Conversion] = {}  # in place of the operator's own conversion
 
     def create_convert_map(self) -> CustomConverters:
         return {}
@@ -73,11 +72,9 @@ class GraphImporter(BaseFXGraphImporter):
             return self._emit(args[0][args[1]])
         if target is torch.ops.higher_order.cond:
             return self._cond(*args)
-        if node in self.in_place and target is aten.slice_scatter.default:
-            return self._operator(target, args, kwargs, example, written_slice)
         if target is not node.target:
             return None, self._operator(target, args[2:], kwargs, example[1])
-        return self._operator(target, args, kwargs, example)
+        return self._operator(target, args, kwargs, example, self.variants.get(node))
 
     def _size(self, node: Node) -> Any:
         """The value of a node that computes a size.

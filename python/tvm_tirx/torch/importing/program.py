@@ -1,5 +1,6 @@
 """Turns an exported program's inputs, weights and outputs into those of a Relax function."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.fx import Node
 from tvm import IRModule, ir, relax
 
 from .conversions.creation import zeros
-from .conversions.views import copy, overwrite
+from .conversions.views import copy, overwrite, piece, written_slice
 from .graph import CustomConverters, GraphImporter, shared
 from .refusals import check_graph, check_updates
 from .registry import Result
@@ -22,6 +23,8 @@ _PARTIAL_WRITES = (
     *(aten.slice_scatter.default, aten.index_copy.default, aten.index_put.default),
     aten.scatter.src,
 )
+_PIECES = aten.select.int, aten.slice.Tensor
+_MOST_PIECES = 64  # of one tensor, that each get a kernel of their own
 
 
 def to_relax(
@@ -55,7 +58,9 @@ def to_relax(
     for node in state:
         importer.env[node] = importer.sizes.declare(changed[node].arg.name, node.meta["val"])
         inputs.append(importer.env[node])
-    importer.in_place = _partial_writes(traced)
+    slices = (x for x in _partial_writes(traced) if x.target is aten.slice_scatter.default)
+    importer.variants |= dict.fromkeys(slices, written_slice)
+    importer.variants |= dict.fromkeys(_many_pieces(traced), piece)
     builder, params, is_pure = importer.block_builder, [*inputs, *weights], not updated
     with builder.function("main", params, {"relax.force_pure": True} if is_pure else {}, is_pure):
         try:
@@ -116,6 +121,15 @@ def _partial_writes(traced: Traced) -> set[Node]:
             chain.append(chain[-1].args[0])
         found.update(chain[:-1] if chain[-1] is placeholder else ())
     return found
+
+
+def _many_pieces(traced: Traced) -> Iterator[Node]:
+    """The steps that take a tensor apart, as a loop in Python does with a sequence."""
+    for node in traced.module.graph.nodes:
+        pieces = [x for x in node.users if x.target in _PIECES and x.args[2:]]
+        if len(pieces) > _MOST_PIECES:
+            places = ((x, (*x.args[1:], *node.meta["val"].shape[x.args[1] :][:1])) for x in pieces)
+            yield from (x for x, numbers in places if all(type(n) is int for n in numbers))
 
 
 def _made_anew(builder: relax.BlockBuilder, tensor: torch.Tensor) -> ir.Expr:

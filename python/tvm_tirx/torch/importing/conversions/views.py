@@ -139,6 +139,21 @@ def _select(out: Result, x: te.Tensor, dim: int, index: Any) -> Element:
     return lambda *rest: x(*rest[:dim], at, *rest[dim:])
 
 
+@computes()
+def _piece(out: Result, x: te.Tensor, dim: int, first: te.Tensor, step: int) -> Element:
+    def element(*index: ir.Expr) -> ir.Expr:
+        at = [*index[:dim], *[integer(0)] * (x.ndim - len(index)), *index[dim:]]
+        return x(*replaced(at, dim, clamped(first() + at[dim] * step, x.shape[dim])))
+
+    return element
+
+
+def piece(builder: Any, out: Result, x: ir.Expr, dim: int, start: int, *rest: int) -> ir.Expr:
+    """`select` or `slice` with its start in a tensor, so that all pieces share one function."""
+    first, step = _first(start, x.ty.shape[dim]), rest[-1] if rest else 1
+    return _piece(builder, out, x, dim % x.ty.ndim, relax.const(int(first), "int64"), step)
+
+
 @computes(aten.slice_scatter.default)
 def _slice_scatter(
     out: Result, x: te.Tensor, source: te.Tensor, dim: int, start: Any, end: Any, step: Any
