@@ -16,7 +16,7 @@ from machines import (
     on_each_machine,
     poison,
 )
-from tvm import tirx
+from tvm import te, tirx
 from tvm.script import tirx as T
 
 import tvm_tirx
@@ -185,6 +185,22 @@ def test_a_transpose_stays_in_one_cta():
             tile.store(Y, [0, m * 128], tile.load(X, [m * 128, 0], (128, 128)).T)
 
     assert tvm_tirx.explain(main, "sm_90a").plan.split_k == 1
+
+
+@on_each_machine
+@pytest.mark.parametrize("dtype, channels", [("int16", 32), ("int8", 48), (I32, 8), ("int16", 6)])
+def test_a_tile_of_short_rows_is_turned(machine, dtype, channels):
+    x = te.placeholder((3, channels, 200), dtype)
+    func = te.create_prim_func([x, te.compute((3, 200, channels), lambda b, i, c: x[b, c, i])])
+    given = np.random.default_rng(0).integers(-100, 100, (3, channels, 200)).astype(dtype)
+    machine.run(func, [given, *(results := outputs(((3, 200, channels), dtype)))], True)
+    assert (results[0] == given.swapaxes(1, 2)).all()
+
+
+def test_a_turned_tile_is_read_in_vectors():
+    x = te.placeholder((64, 32, 1444), BF16)
+    func = te.create_prim_func([x, te.compute((64, 1444, 32), lambda b, i, c: x[b, c, i])])
+    assert set(re.findall(r"LDS\S*", sass_of(tvm_tirx.explain(func, "sm_90a")))) == {"LDS.128"}
 
 
 def test_only_tma_takes_a_maximum_in_16_bits():

@@ -27,7 +27,7 @@ def fetch(op: Elementwise | Store, team: Team) -> tuple[Code, Reader]:
     A single element stays a plain read, which NVRTC shares among the operations that make it.
     """
     reader = Reader(team, team.layouts[op.tile], *formulas(op))
-    code = list(reader.move_tiles())
+    code = [*reader.move_tiles(), *reader.read_vectors()]
     eviction = str(team.kernel.notes(op.tile).get(EVICTION, "normal"))
     for run in runs_of(op):
         if run.axes and not run.store and tvm_ffi.StructuralKey(run.element) not in reader.staged:

@@ -89,14 +89,19 @@ class Team:
         return nest()
 
     def shared_address(self, tile: tirx.Buffer, row: ir.Expr, column: ir.Expr) -> ir.Expr:
-        """Row-major, with a swizzle that spreads rows, and vectors of them, over the banks."""
-        size, notes = tile.dtype.bits // 8, self.kernel.notes(tile)
-        within, row_bytes = column * size, shape(tile)[1] * size
-        if row_bytes % LINE_BYTES == 0 and shape(tile)[0] > 1:
-            turn = row ^ row >> (VECTOR_BYTES // size).bit_length() - 1
-            within ^= (turn & LINE_BYTES // VECTOR_BYTES - 1) * VECTOR_BYTES
+        """Row-major, with a swizzle that spreads rows, and vectors of them, over the banks.
+
+        It permutes the vectors of each line, by the row or else by the line's own number.
+        """
+        (rows, columns), size, notes = shape(tile), tile.dtype.bits // 8, self.kernel.notes(tile)
+        start, within = row * (columns * size), column * size
+        if columns * size % LINE_BYTES == 0 and rows > 1:
+            within ^= _turn(row, VECTOR_BYTES // size)
+        elif rows * columns * size % LINE_BYTES == 0 and rows >= WARP_THREADS and columns > 1:
+            line = start + within >> LINE_BYTES.bit_length() - 1
+            start, within = 0, start + within ^ _turn(line, LINE_BYTES // VECTOR_BYTES)
         slot = self.kernel.names["item"] * int(notes["step"]) + int(notes["offset"])
-        return self.kernel.shared_address(slot + row * row_bytes + within)
+        return self.kernel.shared_address(slot + start + within)
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,6 +191,18 @@ class Reader:
                     assert route, "assign_layouts has passed the others through shared memory"
                     yield self._move(read, route)
 
+    def read_vectors(self) -> Iterator[Code]:
+        """Stage each read of shared memory in which a thread's neighbours lie side by side."""
+        for read in collect(self.formulas, ir.TensorLoad):
+            tile = read.source
+            if tile.scope() != "shared" or tvm_ffi.StructuralKey(read) in self.staged:
+                continue
+            row, column = read.indices
+            for axis, (own, spread) in enumerate(zip(self.place, self.layout.axes, strict=True)):
+                if column.same_as(own) and own not in variables([row]) and tile.dtype != "bool":
+                    words = Words.widest(tile.dtype, spread.vector, shape(tile)[1])
+                    yield self._read_words(read, axis, words) if words.width > 1 else None
+
     def divide_ahead(self) -> Iterator[Code]:
         """Stage each division in which several of a thread's values have one divisor."""
         for division in divisions(self.formulas):
@@ -233,6 +250,24 @@ class Reader:
     def _read_shared(self, load: ir.TensorLoad) -> tuple[Code, ir.Expr]:
         place = map(_clamped, load.indices, shape(load.source))
         return read_shared(self.team.shared_address(load.source, *place), load.source.dtype)
+
+    def _read_words(self, read: ir.TensorLoad, axis: int, words: Words) -> Code:
+        (rows, columns), values = shape(read.source), local("read", words.dtype, self.layout.values)
+
+        def take(first: Element) -> Iterator[Code]:
+            code, (row, column) = self.evaluate(read.indices, first)
+            place = _clamped(row, rows), _clamped(column, columns - words.width + 1)
+            address = self.team.shared_address(read.source, *place)
+            held = local("words", words.register_dtype, words.count)
+            yield code, tirx.AllocBuffer(held)
+            yield ptx(f"ld.shared{words.suffix}", *(held[n] for n in range(words.count)), address)
+            for n in range(words.width):
+                value = words.element(held[n // words.each], constant(n))
+                yield tirx.BufferStore(values, value, [first.moved(axis, n).register])
+
+        code = tirx.AllocBuffer(values), self.team.each(self.layout, take, axis, words.width)
+        self.stage(read, values)
+        return code
 
     def _move(self, read: ir.TensorLoad, route: Route) -> Code:
         source, threads = self.team.layouts[read.source], self.team.kernel.plan.threads
@@ -307,6 +342,12 @@ def _write_shared(op: Elementwise, reader: Reader) -> Code:
         yield code, when(element.is_held, writes)
 
     return when(team.owns(layout), team.each(layout, write, width=words.width))
+
+
+def _turn(number: ir.Expr, apart: int) -> ir.Expr:
+    """The bits to flip in an address. They differ for numbers that are up to so far `apart`."""
+    mixed = number ^ number >> apart.bit_length() - 1
+    return (mixed & LINE_BYTES // VECTOR_BYTES - 1) * VECTOR_BYTES
 
 
 def _by_shift(cast: tirx.Cast) -> ir.Expr:
