@@ -41,6 +41,11 @@ class Layer(NamedTuple):
     groups: int = 1
     dilation: int = 1
     dtype: str = "bfloat16"
+    of_images: str = ""  # their layout, if it differs
+
+    @property
+    def have_channels_last(self):
+        return [x == "last" for x in (self.of_images or self.layout, self.layout, self.layout)]
 
     def maths(self, images):
         rank, padding = len(self.sizes), (self.taps - 1) // 2 * (self.taps != self.stride)
@@ -50,7 +55,7 @@ class Layer(NamedTuple):
             [self.filters, self.channels // self.groups, *[self.taps] * rank],
             [images, self.filters, *(output_size(n, self.taps, *geometry) for n in self.sizes)],
         )
-        forms = (Form(shape, self.layout == "last") for shape in shapes)
+        forms = map(Form, shapes, self.have_channels_last)
         return Convolution(*forms, *([x] * rank for x in geometry), self.groups)
 
     def program(self, images=None):
@@ -71,9 +76,9 @@ class Layer(NamedTuple):
         poison(out)
         machine.run(func, args, checkers)
         inputs.insert(at := "xwy".index(self.made), residual)
-        x, w, y = tensors = [torch.tensor(x.astype("float64"), requires_grad=True) for x in inputs]
-        if self.layout == "last":
-            x, w, y = (tensor.movedim(-1, 1) for tensor in tensors)
+        tensors = [torch.tensor(x.astype("float64"), requires_grad=True) for x in inputs]
+        pairs = zip(tensors, self.have_channels_last, strict=True)
+        x, w, y = (tensor.movedim(-1, 1) if is_last else tensor for tensor, is_last in pairs)
         maths, none = self.maths(images), [0] * len(self.sizes)
         geometry = maths.stride, maths.padding, maths.dilation, False, none, self.groups
         (exact,) = torch.autograd.grad(
@@ -104,6 +109,10 @@ LAYERS = {
     "groups": (Layer("y", "last", 64, 96, (19,), 3, groups=2), "stream windows"),
     "depthwise": (Layer("y", "last", 24, 24, (9, 13), 5, groups=24), "stream runs"),
     "depthwise, first": (Layer("y", "first", 8, 8, (13, 9), 3, 2, 8, dtype="float32"), "runs"),
+    "depthwise, turned": (
+        Layer("y", "last", 48, 48, (14, 14), 3, groups=48, of_images="first"),
+        "stream stream runs",
+    ),
     "flipped": (Layer("x", "last", 32, 40, (5, 6), 3, dilation=2), "windows"),
     "phases": (Layer("x", "last", 32, 40, (7, 10), 3, 2), "phases"),
     "empty phases": (Layer("x", "last", 64, 128, (8, 5, 7), 1, 2), "phases"),

@@ -66,6 +66,23 @@ def channel_unit(bits: int) -> int:
     return 8 * TMA.alignment_bytes // min(bits, 16)
 
 
+def in_memory_order(load: Element) -> Element:
+    """With its tensor's contiguous axis last, as where only strides put the channels last."""
+    tensor = load.tensor
+    inner = next(
+        (at for at, step in enumerate(tensor.strides) if step == 1 != tensor.shape[at]), -1
+    )
+    if inner < 0 or tensor.strides[-1] == 1:
+        return load
+
+    def moved(axes: Indices) -> Indices:
+        return *axes[:inner], *axes[inner + 1 :], axes[inner]
+
+    layout = moved(tensor.shape), moved(tensor.strides), tensor.offset
+    view = SymbolicTensor(tensor.buffer, tensor.dtype, *layout, tensor.is_parameter)
+    return Element(load.dtype, view, moved(load.indices), load.carrier)
+
+
 def with_windows(root: Value, is_part: bool) -> Value:
     """With `is_part`, the results of several images will be added up."""
     totals = (x for x in root.down_to(Sum) if isinstance(x, Sum))
@@ -78,6 +95,10 @@ def _windowed(total: Sum, is_part: bool) -> Sum:
     if any(isinstance(node, Sum | Unknown) for node in graph) or any(x.bit_pairs for x in loads):
         return total
     operands = [load for load in loads if load.loops.issuperset(bare.over)]
+    for load, lying in zip(operands, map(in_memory_order, operands), strict=True):
+        others = [lying if x is load else x for x in operands]
+        if lying is not load and _slides(lying, bare.over, guards, others):
+            return _windowed(total.replaced({load: lying}), is_part)
     sliding = [load for load in operands if _slides(load, bare.over, guards, operands)]
     if not sliding:
         return total if guards else bare

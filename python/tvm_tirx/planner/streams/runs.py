@@ -19,6 +19,7 @@ from ...problem.graph.streams import MOST_POSITIONS, Stream
 from ...problem.index import ONE, ZERO, Index, Loop
 from ...problem.padding import PaddedAxis, are_all_padding, bare_sum, padded_axes
 from ...problem.value import Element, Reduction, Sum, Value
+from ...tile_ir.tensors import SECTOR_BYTES
 from ...transform.tensor_runs import VECTOR_BYTES
 from ..machines import machine_of
 from ..work import ceil_div
@@ -30,7 +31,8 @@ _MOST_UNFOLDED = 64
 _VECTORS = 4, 2, 1
 _LOAD_INSTRUCTIONS, _START_INSTRUCTIONS = 5, 80
 _WAIT, _INSTRUCTION = 0.5, 0.002  # microseconds of one thread: for a step's loads, and for each
-_LOADS = 20e3  # that an SM's threads make in a microsecond
+# That an SM's threads make in a microsecond, and if each is of a sector of its own.
+_LOADS, _SCATTERED_LOADS = 20e3, 6e3
 _SM_THREADS = 640
 
 
@@ -140,7 +142,9 @@ class _Window:
         instructions = steps * step + length * (vector + _LOAD_INSTRUCTIONS) + _START_INSTRUCTIONS
         life = (steps + 1) * _WAIT + instructions * _INSTRUCTION
         each = threads / machine.sms
-        busy = machine.together(each * instructions / machine.fmas, each * steps * loads / _LOADS)
+        gap = abs(step_along(self.image, *stream.columns) or 0) * self.image.bits
+        loading = each * steps * loads / (_SCATTERED_LOADS if gap >= 8 * SECTOR_BYTES else _LOADS)
+        busy = machine.together(each * instructions / machine.fmas, loading)
         memory = moved_bytes([*stream.loads, *stream.targets]) / machine.dram_bytes
         return machine.launch + machine.sharing(busy, life * max(each / _SM_THREADS, 1), memory)
 

@@ -24,7 +24,7 @@ from ..problem import HAS_IMAGES
 from ..space import strides_of
 from ..tensor import magnitude
 from ..value import Element, Sum, Value, conjunction
-from ..windows import channel_unit
+from ..windows import channel_unit, in_memory_order
 from .layers import Layer
 from .operands import fits
 from .products import IMAGE_PART
@@ -108,17 +108,19 @@ class _Speller:
         """Neighbouring threads take neighbouring channels, of the weights or of both operands."""
         layer, channel = self.layer, self.layer.groups[-1]
         order = [*(x for x in layer.in_order(layer.other.loops) if x is not channel), channel]
-        other = layer.other
-        if (layer.is_gradient or layer.axes[-1] is channel) and _step(other, channel) != 1:
-            other = self.table.read("operand", other, order)
-        if not layer.is_gradient:
-            total = layer.total.replaced({layer.other: other})
+        image, other, total = _guarded(layer.image, layer.guards), layer.other, layer.total
+        is_last = _step(layer.image, channel) == 1
+        if is_last or layer.is_gradient or layer.axes[-1] is channel:
+            if _step(other, channel) != 1:
+                other = self.table.read("operand", other, order)
+            total = total.replaced({layer.other: other})
+            if not is_last:
+                image = self._image(layer.image, layer.windows, [], layer.groups)
+                total = Sum(total.dtype, total.over, self._term(image, other))
+        if layer.is_gradient:
+            yield from ([self._in_parts(self._term(image, other), n)] for n in _PART_TERMS)
+        else:
             yield [self.table.read(self.name, total, layer.axes)]
-            return
-        image = _guarded(layer.image, layer.guards)
-        if _step(layer.image, channel) != 1:
-            image = self._image(layer.image, layer.windows, [], layer.groups)
-        yield from ([self._in_parts(self._term(image, other), terms)] for terms in _PART_TERMS)
 
     def _in_parts(self, term: Value, most_terms: int) -> Value:
         layer, (outer, inner) = self.layer, _parts(self.layer.rows, most_terms)
@@ -150,7 +152,8 @@ class _Speller:
         if layer.is_gradient:
             order = [*layer.groups, *layer.rows, *layer.filters]
         if channel.extent == count:
-            is_last = layer.load.indices[-1].loops == set(merged) and kept == layer.windows
+            inner = in_memory_order(layer.load).indices[-1]
+            is_last = inner.loops == set(merged) and kept == layer.windows
             images = [_guarded(layer.image, layer.guards)] * is_last
             images.append(stored.substitute({channel: number}))
             others = [other, read("operand", other, order)]
