@@ -116,6 +116,30 @@ def test_convolutions_pass_on_their_channels_last():
     assert_as_close_as_eager(module(*inputs), block, *inputs)
 
 
+@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_images_whose_strides_put_their_channels_last_are_not_copied(device, monkeypatch):
+    def function(x, w):
+        return F.conv2d(x, w, stride=2, padding=1)
+
+    inputs = tensors((8, 30, 30, 64), (32, 3, 3, 64), device=device.replace("sim", "cpu"))
+    module, _ = claimed(function, *(inputs := [x.movedim(3, 1) for x in inputs]))
+    assert "x0 is read in windows" in str(*kernels_of(module))
+    if device == "sim":
+        monkeypatch.setattr(launches, "launch", simulated)
+    assert_as_close_as_eager(module(*inputs), function, *inputs)
+
+
+def test_equal_preparations_share_a_kernel():
+    def function(x, w, *variances):
+        for variance in variances:
+            x = F.linear(x, w) * (variance.abs() + 1).rsqrt()
+        return x
+
+    module, report = claimed(function, *(inputs := tensors((40, 64), (64, 64), *[(64,)] * 3)))
+    assert [x.kind for x in report.claimed] == ["product"] * 3 + ["rows"]
+    assert_as_close_as_eager(module(*inputs), function, *inputs)
+
+
 def test_one_program_serves_every_dynamic_size():
     module, report = claimed(
         lambda x, *weights: gated_block(x, *weights), *block_inputs(3, 20), mode="symbolic"

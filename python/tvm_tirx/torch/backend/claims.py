@@ -52,6 +52,14 @@ def product_objection(node: Node) -> str | None:
     return None if result.dtype in HALVES else f"it is in {result.dtype}"
 
 
+def is_preparation(region: Region, claimed: Container[Node]) -> bool:
+    """Whether it turns inputs into small tensors for our kernels, as a batch norm does."""
+    sources = {x for step in region.steps for x in sources_of(step)}.difference(region.steps)
+    is_small = sum(map(size_bytes, (*sources, *region.outputs))) <= _FEW_BYTES
+    is_of_inputs = {x.op for x in sources} == {"placeholder"}
+    return is_small and is_of_inputs and all(x in claimed for x in region.readers)
+
+
 def row_objection(region: Region, claimed: Container[Node]) -> str | None:
     """`claimed` has the nodes of our other kernels, which this one would be chained with."""
     if reason := device_objection(tensors_of(region.steps[0])[0].device):

@@ -108,7 +108,7 @@ class Region:
 def products_of(graph: Graph, is_claimed: Callable[[Node], bool]) -> list[Region]:
     """Each product that `is_claimed`, with the pointwise steps that are best done in its kernel."""
 
-    def joined(node: Node, groups: list[Group]) -> list[Group] | None:
+    def joining(node: Node, groups: list[Group]) -> list[Group] | None:
         if is_call(node, *PRODUCTS):
             return [] if is_claimed(node) else None
         fitting = sorted((x for x in groups if _is_epilogue(node, x)), key=lambda x: x[0])
@@ -119,7 +119,7 @@ def products_of(graph: Graph, is_claimed: Callable[[Node], bool]) -> list[Region
             return fitting
         return fitting[-1:] or None
 
-    regions = [_trimmed(x) for x in _grown(graph, joined)]
+    regions = [_trimmed(x) for x in _grown(graph, joining)]
     taken = {x for region in regions for x in region.steps}
     return _with_siblings([_with_side_inputs(x, taken) for x in regions])
 
@@ -132,14 +132,14 @@ def writes_after(graph: Graph, products: list[Region]) -> list[Region]:
     if not any(map(is_write, graph.find_nodes(op="call_function", target=aten.index_put.default))):
         return []
 
-    def joined(node: Node, groups: list[Group]) -> list[Group] | None:
+    def joining(node: Node, groups: list[Group]) -> list[Group] | None:
         is_step = is_write(node) or is_fusible(node)
         if not (groups and is_step) or any(map(is_write, sources_of(node))):
             return None
         return [max(groups, key=lambda x: max(map(size_bytes, Region(x).products)))]
 
     taken = {x for region in products for x in region.steps}
-    groups = _grown(graph, joined, products, is_open=True)
+    groups = _grown(graph, joining, products, is_open=True)
     tails = [Region([x for x in group if x not in taken]) for group in groups]
     taken = taken.union(*groups)
     return [_with_own_inputs(x, x.steps, taken, is_fusible) for x in tails if x.writes]
@@ -165,10 +165,15 @@ def chained(regions: list[Region]) -> list[Region]:
     return list(dict.fromkeys(homes.values()))
 
 
+def joined(regions: Iterable[Region], most: int) -> list[Region]:
+    """Regions that do not depend on one another, up to so many in each."""
+    return [Region(sorted(x for y in batch for x in y.steps)) for batch in batched(regions, most)]
+
+
 def _grown(
-    graph: Graph, joined: Joining, taken: Iterable[Region] = (), is_open: bool = False
+    graph: Graph, joining: Joining, taken: Iterable[Region] = (), is_open: bool = False
 ) -> list[Group]:
-    """`joined` says which of the groups that a node reads it joins, or None for no group.
+    """`joining` says which of the groups that a node reads it joins, or None for no group.
 
     With `is_open`, the regions that are `taken` may grow too.
     """
@@ -187,7 +192,7 @@ def _grown(
         if is_free(node) or node in others or not (operands_of(node) and tensors_of(node)):
             continue
         read = {id(homes[x]): homes[x] for x in sources_of(node) if x in growing}.values()
-        groups = joined(node, [x for x in read if not _has_detour(x, node, homes, latest)])
+        groups = joining(node, [x for x in read if not _has_detour(x, node, homes, latest)])
         if groups is not None:
             group = sorted([node, *(x for group in groups for x in group)])
             homes |= dict.fromkeys(group, group)
@@ -277,8 +282,7 @@ def _with_siblings(regions: list[Region]) -> list[Region]:
         is_alone = len(computed) != 1 or len(region.products) > 1
         shared = frozenset(x for x in _operands(region) if path_to(x)[-1] in computed)
         families[region if is_alone or not shared else shared].append(region)
-    batches = (x for family in families.values() for x in batched(family, _MOST_SIBLINGS))
-    return [Region(sorted(x for region in batch for x in region.steps)) for batch in batches]
+    return [x for family in families.values() for x in joined(family, _MOST_SIBLINGS)]
 
 
 def _is_chain(first: Region, second: Region) -> bool:

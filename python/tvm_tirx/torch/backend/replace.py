@@ -1,6 +1,7 @@
 """Replaces the regions that we claim, in a forward or a backward graph, by calls of our kernels."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from ...compat.inductor import (
 from ..kernels import dtype_of, target_of
 from . import claims
 from .attention import share_lists
+from .experts import claim_experts
 from .gradients import split_convolution_gradients
 from .launches import REGION, REGION_INTO, as_text, build_all
 from .layouts import put_channels_last
@@ -37,17 +39,20 @@ from .nodes import (
 )
 from .parts import Parts
 from .programs import key_of, program_of, symbols_of, tensor_inputs
-from .regions import Region, chained, products_of, rows_of, writes_after
+from .regions import Region, chained, joined, products_of, rows_of, writes_after
 from .report import Report
 
 type Sizes = dict[Any, Node]  # the first node that gives each size
 type Moves = list[tuple[Node, Node]]  # each output, and the node to take its place
+
+_MOST_PREPARATIONS = 16  # in one kernel
 
 
 def claim_regions(graph: Graph, report: Report) -> None:
     remove_noop_ops(graph)
     _share_views(graph)
     share_lists(graph)
+    claim_experts(graph, report)
     split_convolution_gradients(graph, report)
     put_channels_last(graph)
     sizes = {value_of(x).node.expr: x for x in reversed(graph.nodes) if _is_size(x)}
@@ -117,11 +122,15 @@ def _offered(graph: Graph, report: Report) -> list[Region]:
     regions = products_of(graph, is_claimed)
     regions += writes_after(graph, regions)
     ours = {x for region in regions for x in region.steps}
+    preparations = defaultdict[Hashable, list[Region]](list)
     for region in rows_of(graph, regions):
-        if reason := claims.row_objection(region, ours):
+        if claims.is_preparation(region, ours):
+            preparations[key_of(region)].append(region)
+        elif reason := claims.row_objection(region, ours):
             report.add("rows", region.steps, reason)
         else:
             regions.append(region)
+    regions += (x for equal in preparations.values() for x in joined(equal, _MOST_PREPARATIONS))
     updates, offered = list(filter(is_update, graph.nodes)), []
     for region in chained(regions):
         if any(region.nodes[0] < x < region.nodes[-1] for x in updates):
