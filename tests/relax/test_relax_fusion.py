@@ -201,3 +201,17 @@ def test_attention_reads_merged_rows_in_the_simulator():
     SIMULATOR.run(program, [given, given, given, out])
     exact = exact_attention(*rows.double().unflatten(2, (8, 32)).split([4, 2, 2], 2))
     assert_close(torch.from_numpy(out.astype("float32")).bfloat16(), exact, 4)
+
+
+@with_kernels
+@pytest.mark.parametrize("offset", [0, 3000])
+def test_the_moments_of_a_long_row_are_joined_from_those_of_its_runs(offset, device):
+    def body(x, ones):
+        return relax.Tuple([op.nn.layer_norm(x, ones, ones, [1, 2]), op.variance(x, [1, 2])])
+
+    def reference(x, ones):
+        return F.layer_norm(x, ones.shape, ones, ones), x.var((1, 2), correction=0)
+
+    x = normal(2, 70, 4000, dtype=torch.float32) + normal(2, 70, 1, dtype=torch.float32) + offset
+    assert len(launches_of(module(lambda x: op.variance(x, [1, 2]), x))) <= 2
+    check(body, reference, [x, torch.ones(70, 4000)], device)

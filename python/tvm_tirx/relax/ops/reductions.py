@@ -28,6 +28,9 @@ from .elementwise import maximum, minimum
 
 type Reducer = Callable[..., ir.Expr]
 
+_LONGEST_ROW = 1 << 18  # that a cluster's registers hold
+_SHORTEST_RUN = 128
+
 
 def _extreme(sign: int) -> Callable[[Any], ir.Expr]:
     """A reducer's start: infinity of this sign. TVM's own is the furthest finite float."""
@@ -93,14 +96,42 @@ class Rows:
         The mean of the first deviations corrects the mean, which far from zero is too coarse
         (Chan, Golub and LeVeque, "Algorithms for computing the sample variance", 1983).
         """
-        rough = self.mean(value, "sum")
-        error = self.mean(lambda at: value(at) - rough(at), "residual")
+        rough, error, variance = self._moments(value)
+        return (
+            lambda at: rough(at) + error(at),
+            lambda at: value(at) - rough(at) - error(at),
+            variance,
+        )
 
-        def deviation(at: Index) -> ir.Expr:
-            return value(at) - rough(at) - error(at)
+    def _moments(self, value: Element) -> tuple[Element, Element, Element]:
+        """The first mean, its error and the variance. A long row joins those of its runs."""
+        rows, run = self, self._run()
+        if run:
+            value, run_error, run_variance = run._moments(value)
+            sizes = (int64(1) if axis in run.axes else n for axis, n in enumerate(self.shape))
+            rows = Rows(list(sizes), self.axes)
+        rough = rows.mean(value, "sum")
 
-        variance = self.mean(lambda at: deviation(at) * deviation(at), "squares")
-        return lambda at: rough(at) + error(at), deviation, variance
+        def offset(at: Index) -> ir.Expr:
+            return value(at) - rough(at) + run_error(at) if run else value(at) - rough(at)
+
+        error = rows.mean(offset, "residual")
+
+        def square(at: Index) -> ir.Expr:
+            deviation = offset(at) - error(at)
+            return deviation * deviation + run_variance(at) if run else deviation * deviation
+
+        return rough, error, rows.mean(square, "squares")
+
+    def _run(self) -> "Rows | None":
+        """The last axes of a contiguous row that is too long to be read only once."""
+        is_last = self.axes == [*range(len(self.shape))][len(self.shape) - len(self.axes) :]
+        runs = [Rows(self.shape, self.axes[first:]) for first in range(len(self.axes))]
+        lengths = [getattr(count(x.inner(x.shape)), "value", 0) for x in runs]
+        if not (is_last and lengths and lengths[0] > _LONGEST_ROW):
+            return None
+        fitting = zip(runs, lengths, strict=True)
+        return next((x for x, length in fitting if _SHORTEST_RUN <= length <= _LONGEST_ROW), None)
 
 
 def values_of(x: te.Tensor) -> Element:

@@ -25,12 +25,12 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> Any:
-    rows = widened(x).reshape(batch, groups, channels // groups * pixels)
+    rows = widened(x).reshape(batch, groups, channels // groups, pixels)
     y, mean, scale = torch.native_layer_norm(rows, rows.shape[2:], None, None, eps)
     y = y.reshape(x.shape)
     y = y if weight is None else y * along(weight, 1, x.ndim)
     y = y if bias is None else y + along(bias, 1, x.ndim)
-    return y.to(x.dtype), mean.squeeze(2).to(x.dtype), scale.squeeze(2).to(x.dtype)
+    return y.to(x.dtype), *(z.squeeze((2, 3)).to(x.dtype) for z in (mean, scale))
 
 
 @decomposes(aten.scaled_dot_product_attention.default)
