@@ -65,6 +65,7 @@ def test_nan_and_infinity_go_through(device):
         image = x.view(1, 2, 4)
         return (
             *(x.relu(), x.clamp(-1, 1), F.relu6(x), x.maximum(x.flip(0)), x * 0, x / 0),
+            *(x.clamp(max=x[5]), x.clamp(x.flip(0), x.roll(1))),
             *(x != x, ~(x > 0), x.bool(), x.view(2, 4).amax(1), x.argmin()),
             *(*F.max_pool2d(image, 2, return_indices=True), F.adaptive_max_pool2d(image, 1)),
             *(F.avg_pool2d(image, 2), *x.sort(), *x.cummax(0), x.median()),

@@ -20,7 +20,7 @@ _ALSO = """
     narrow_copy view_copy as_strided_copy relu round tril_indices triu_indices
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d addmv unbind_copy
-    ldexp
+    ldexp clamp
 """
 
 
