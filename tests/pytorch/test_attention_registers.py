@@ -18,6 +18,10 @@ OPTIONS = {
     "cap": {"score_mod": lambda x, *_: 30 * torch.tanh(x / 30), "is_causal": True},
     "documents": {"mask_mod": lambda b, h, i, j: (DOCUMENT[i] == DOCUMENT[j]) & (i >= j)},
     "table": {"score_mod": lambda x, b, h, i, j: x + TABLE[h, (i - j).clamp(-128, 128) + 128]},
+    "blocks": {
+        "score_mod": lambda x, b, h, i, j: x + TABLE[h, 0] * (j - i),
+        "mask_mod": lambda b, h, i, j: TABLE[i // 512, j // 128] > DOCUMENT[i] - DOCUMENT[j],
+    },
     "dropout": {"dropout_p": 0.1},
     "booleans": {"attn_mask": torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool)},
 }
@@ -49,7 +53,7 @@ def paged(dtype):
 
 CALLS = {
     **{f"{name}-128": (batched, 128, name) for name in OPTIONS},
-    **{f"{name}-64": (batched, 64, name) for name in ("cap", "table")},
+    **{f"{name}-64": (batched, 64, name) for name in ("cap", "table", "blocks")},
     **{f"packed-{size}": (packed, size) for size in (64, 128, 256)},
     **{f"decode-{sizes[0]}": (decode, *sizes) for sizes in ((128, 128), (256, 256), (576, 512))},
     "causal-256": (batched, 256, "causal"),

@@ -1,4 +1,4 @@
-"""What `torch.compile` claims beside products: convolutions' gradients, and losses."""
+"""What `torch.compile` claims beside products: convolutions' gradients, losses and more."""
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from backend_checks import (  # noqa: F401
     tensors,
 )
 from relax_models import normal, on_each_device
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from tvm_tirx.torch.backend import Backend, Report, losses
 from tvm_tirx.torch.backend import inductor as private
@@ -130,3 +131,78 @@ def test_a_loss_that_needs_its_logits_is_left(function, reason, monkeypatch):
     torch.testing.assert_close(ours(*loss_inputs()), function(*loss_inputs()))
     assert not report.claimed
     assert reason in str(report)
+
+
+def written_out(q, k, v, bias, seen):
+    k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+    scores = (q @ k.mT / 4 + bias).where(seen, -torch.inf)
+    return scores.softmax(3).to(v.dtype) @ v + scores.logsumexp(3, True).to(v.dtype)
+
+
+@on_each_device
+def test_flex_attention_goes_by_its_mods_and_its_lists_of_blocks(device, monkeypatch):
+    inputs = tensors((2, 4, 160, 16), *[(2, 2, 160, 16)] * 2, device=device)
+    at, slopes = torch.arange(160, device=device), normal(4).float().to(device) / 64
+    documents = at // 100
+
+    def sees(b, h, i, j):
+        return (documents[i] == documents[j]) & (i >= j)
+
+    # The second row of blocks takes its first whole, and the first has no full one.
+    lists = [[1, 1], [[0, 0], [1, 0]], [0, 1], [[1, 1], [0, 1]]]
+    lists = [torch.tensor(x, dtype=torch.int32, device=device)[None, None] for x in lists]
+    blocks = BlockMask.from_kv_blocks(*lists, mask_mod=sees, seq_lengths=(160, 160))
+    seen = sees(0, 0, at[:, None], at) | ((at[:, None] >= 128) & (at < 128))
+
+    def function(q, k, v):
+        def alibi(score, b, h, i, j):
+            return score + slopes[h] * (j - i)
+
+        out, sums = flex_attention(q, k, v, alibi, blocks, enable_gqa=True, return_lse=True)
+        return out + sums[..., None].to(out.dtype)
+
+    def reference(*inputs):
+        return written_out(*inputs, slopes[:, None, None] * (at - at[:, None]), seen)
+
+    monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *_: None)
+    ours, report = compiled(function, monkeypatch, device)
+    actual = with_gradients(ours, 3)(*inputs)
+    assert [x.kind for x in report.claimed].count("attention") == 1, str(report)
+    assert_as_close_as_eager(actual, with_gradients(reference, 3), *inputs)
+
+
+def test_flex_attention_with_no_mods_keeps_its_strides(monkeypatch):
+    def function(q, k):
+        return flex_attention(q, k, k, scale=0.5).view(-1)
+
+    ours, report = compiled(function, monkeypatch)
+    inputs = tensors(*[(1, 2, 20, 16)] * 2)
+    reference = lambda q, k: F.scaled_dot_product_attention(q, k, k, scale=0.5).flatten()  # noqa: E731
+    assert_as_close_as_eager(ours(*inputs), reference, *inputs)
+    assert len(report.claimed) == 1
+
+
+def test_flex_attention_with_a_mod_that_learns_is_left(monkeypatch):
+    bias, (q,) = normal(20).requires_grad_(), tensors((1, 2, 20, 16))
+    monkeypatch.setattr(private, "compile_fx", lambda module, *_, **__: module)
+    monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *_: None)
+    function = torch.compile(flex_attention, backend=Backend(report := Report()))
+    function(q, q, q, lambda score, b, h, i, j: score + bias[j])
+    assert "needs a gradient" in report.left[0].reason
+
+
+@on_each_device
+def test_experts_and_their_gradients(device):
+    sizes = [5, 0, 70, 13]
+    ends = torch.tensor(sizes, device=device).cumsum(0).int()
+
+    def function(x, w, ends):
+        return F.grouped_mm(x, w.mT, offs=ends)
+
+    def reference(x, w, _):
+        return torch.cat([rows @ each.T for rows, each in zip(x.split(sizes), w, strict=True)])
+
+    inputs = *tensors((88, 32), (4, 24, 32), device=device), ends
+    module, report = claimed(with_gradients(function, 2), *inputs)
+    assert [x.kind for x in report.claimed] == ["experts"] * 3
+    assert_as_close_as_eager(module(*inputs), with_gradients(reference, 2), *inputs)

@@ -53,7 +53,7 @@ class _Form(NamedTuple):
         is_heavy = bool(given.mods or masks or given.dropout_p or given.k.dtype != given.q.dtype)
         sizes = given.q.shape[3], given.v.shape[3]
         mask_bytes = sum(x.element_size() for x in masks if 1 not in x.shape[2:])
-        heads = Heads(*sizes, dtype_of(given.q), is_heavy, mask_bytes, gathers(given.mods))
+        heads = Heads(*sizes, dtype_of(given.q), is_heavy, mask_bytes, *gathers(given.mods))
         captured, mask = tuple(map(_captured_form, given.captured)), None
         for dtype, is_long in map(_captured_form, masks):
             mask = "uint8" if dtype == "bool" else dtype, is_long
@@ -156,6 +156,11 @@ def _sizes(given: Arguments) -> Sizes:
     batch, heads, queries, _ = given.q.shape
     packed = len(given.q_table) - 1 if given.layout == "packed" else None
     return Sizes(batch, heads, given.k.shape[1], queries, given.keys, packed)
+
+
+def translate_mods(given: Arguments, is_backward: bool) -> None:
+    """Raises for mods that cannot run on tiles. It takes only the forms of a batch's arguments."""
+    _ = _Form.of(given, (Batched, True), is_backward).all_mods
 
 
 def forward_lists(given: Arguments) -> Tensor:

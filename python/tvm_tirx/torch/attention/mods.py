@@ -134,15 +134,16 @@ def mods_of(text: str, forms: tuple[Captured, ...], has_slope: bool) -> Mods:
     )
 
 
-def gathers(text: str) -> bool:
-    """Whether a recorded mod reads a tensor afresh for each score."""
+def gathers(text: str) -> tuple[bool, bool]:
+    """Whether a recorded mod reads a tensor afresh for each score, and whether the mask does."""
     if text not in _RECORDINGS:
-        return False
+        return False, False
     graph, fixed = _RECORDINGS[text]
     score, _, _, query, key = list(graph.nodes)[: len(_ARGUMENTS)]
     reads = (x for x in graph.nodes if x.target in _INDEXING)
     own = [x for x in reads if _feeds(score, x) or (_feeds(query, x) and _feeds(key, x))]
-    return bool(fixed or own)
+    _, mask = graph.output_node().args[0]
+    return bool(fixed or own), any(_feeds(x, mask) for x in own)
 
 
 def _feeds(source: fx.Node, result: Any) -> bool:

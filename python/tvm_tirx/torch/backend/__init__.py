@@ -11,6 +11,7 @@ from ...cache.store import key_of
 from ...cache.versions import own_files, versions
 from ...compat import inductor
 from .attention import claim_attention
+from .flex import claim_flex_attention
 from .losses import claim_losses
 from .replace import claim_regions
 from .report import Report
@@ -48,7 +49,8 @@ class Backend:
         for hook, claim in _HOOKS.items():
             theirs = config.get(hook, getattr(inductor.config, hook))
             config[hook] = _Pass(claim, self.report, theirs)
-        claim_losses(module, self.report or Report())
+        for claim_call in claim_losses, claim_flex_attention:
+            claim_call(module, self.report or Report())
         module.recompile()
         return inductor.compile_fx(module, inputs, config_patches=config)
 

@@ -32,6 +32,7 @@ class Heads(NamedTuple):
     is_heavy: bool = False
     mask_bytes: int = 0  # of each score in an explicit mask, whose tiles TMA loads too
     gathers: bool = False  # Mods read a value for each score, and those take registers too.
+    mask_gathers: bool = False
 
     @property
     def row_bytes(self) -> Pair:
@@ -59,6 +60,7 @@ def widest(heads: Heads, arch: str, is_grouped: bool = False) -> Tiles:
     rows, columns = chain_tile(heads.value_size, arch)
     if heads.is_heavy:
         is_tight = has_tensor_memory(arch) or (heads.gathers and heads.value_size > 64)
+        is_tight |= heads.mask_gathers
         rows, columns = _USUAL, min(columns, 64 if is_tight else _USUAL)
     elif _USUAL < heads.value_size <= 192 and not has_tensor_memory(arch):
         columns = 96
@@ -77,7 +79,8 @@ def forward_tiles(heads: Heads, arch: str, group: int) -> Iterator[Tiles]:
     is_full = heads.dtype == "float32" and has_tensor_memory(arch) and max(heads[:2]) > 64
     for shared in dict.fromkeys((1, 1 if is_full else group)):  # The parts take a group's room.
         most, unit = widest(heads, arch, shared > 1), mma_rows(arch)
-        for rows in range(most.rows, 0, -unit):
+        # Lower tiles share an SM's registers, which a mask that gathers cannot spare.
+        for rows in [most.rows] if heads.mask_gathers else range(most.rows, 0, -unit):
             narrower = [] if has_tensor_memory(arch) else [_USUAL, 64]
             widths = {most.columns, *(x for x in narrower if x < most.columns)}
             for columns in sorted(widths, reverse=True):
@@ -102,7 +105,7 @@ def most_splits(splits: int) -> int:
 
 def query_gradient_tiles(heads: Heads, arch: str) -> Tiles:
     (head, value), size = heads.row_bytes, max(heads[:2])
-    is_tight = heads.is_heavy and size > 64
+    is_tight = heads.mask_gathers or (heads.is_heavy and size > 64)
     columns = 32 if size > 192 else 64 if size > _USUAL else _USUAL
     columns = min(columns, 64) if is_tight or has_tensor_memory(arch) else columns
     return Tiles(*_fitted(heads, arch, (_USUAL, columns), (head + value, head + value)))
@@ -111,7 +114,7 @@ def query_gradient_tiles(heads: Heads, arch: str) -> Tiles:
 def key_gradient_tiles(heads: Heads, arch: str, of_keys: bool = True) -> Tiles:
     """The values' gradient alone needs no values."""
     (head, value), size = heads.row_bytes, max(heads[:2])
-    rows = 32 if of_keys and size > 192 else 64
+    rows = 32 if of_keys and size > (64 if heads.mask_gathers else 192) else 64
     row_bytes = head + value * of_keys, head + value
     return Tiles(*_fitted(heads, arch, (_USUAL, rows), row_bytes)[::-1])
 
