@@ -152,6 +152,20 @@ def test_a_sigmoid_reaches_the_subnormal_numbers(machine):
     )
 
 
+@on_each_machine
+def test_the_sum_of_one_and_erf_is_accurate_for_any_number(machine):
+    @T.prim_func
+    def main(X: T.Buffer((2**16,), "bfloat16"), Y: T.Buffer((2**16,), "float16")):
+        for i in range(2**16):
+            Y[i] = T.float16((1.0 + T.erf(T.float32(X[i]))) * 1024.0)
+
+    x = np.arange(2**16, dtype="uint16").view("bfloat16")
+    poison(y := np.empty_like(x, "float16"))
+    machine.run(main, [x, y])
+    exact = [1024 * math.erfc(-float(value)) for value in x]
+    np.testing.assert_allclose(y.astype("float64"), exact, rtol=2**-11 + 2**-16, atol=2**-14)
+
+
 @for_loops
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_functions_are_accurate_near_zero_and_far_from_it(machine, dtype):
