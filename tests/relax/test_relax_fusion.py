@@ -166,6 +166,22 @@ def test_a_convolution_stores_its_channels_first_for_a_reshape(shape, device):
     check(body, reference, [x], device)
 
 
+@with_kernels
+def test_a_convolution_of_a_concatenation_keeps_the_tensor_cores(device):
+    def body(*parts):
+        image, weight = op.nn.relu(op.concat(parts, 3)), constant(FILTERS.permute(0, 2, 3, 1))
+        layouts = {"data_layout": "NHWC", "kernel_layout": "OHWI", "out_dtype": "float32"}
+        return op.nn.conv2d(image, weight, padding=1, **layouts).astype("bfloat16")
+
+    def reference(*parts):
+        image = torch.cat(parts, 3).relu().permute(0, 3, 1, 2)
+        return F.conv2d(image, FILTERS.double(), padding=1).permute(0, 2, 3, 1)
+
+    parts = [normal(4, 16, 16, 32, seed=i) for i in range(2)]
+    assert launches_of(module(body, *parts)) == ["stream", "product"]
+    check(body, reference, parts, device)
+
+
 BEHIND = torch.arange(24)[:, None] - torch.arange(40)
 MASKS = {  # what each query sees, and whether the kernel needs a bias for that
     "all": (BEHIND < 99, False),

@@ -10,6 +10,7 @@ kernel, and the tensors between kernels are in the memory that Relax plans.
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import dropwhile, pairwise
+from typing import NamedTuple
 
 from tvm import IRModule, ir, relax, s_tir, tirx
 from tvm.target import Target
@@ -21,6 +22,7 @@ from ..errors import Unsupported
 from ..ir import collect, variables
 from ..planner.graphs import CutGraph
 from ..planner.search import NoPlan
+from ..problem import Problem
 from ..problem.graph.stages import Graph
 from ..problem.graph.streams import Stream
 from ..problem.value import Reduction
@@ -31,7 +33,15 @@ from .inlining import joined, joined_name
 from .steps import Flow, Step, calling, with_flows_edited
 from .updates import updated_by
 
-type Count = Callable[[StructuralKey], int]
+
+class _Cut(NamedTuple):
+    """A function's kernels. It has none if it would take the fallback or work twice."""
+
+    count: int = 0
+    has_product: bool = False
+
+
+type Cutter = Callable[[StructuralKey], _Cut]
 
 _MOST_TENSORS = 64  # of one function, whose kernel takes each as a parameter
 _MANY_MAPS = 4
@@ -41,23 +51,21 @@ _MOST_STORES = 40  # of an offer, beyond which its cut takes seconds
 def with_regions_joined(target: Target, mod: IRModule) -> IRModule:
     if not is_accelerated(target):
         return mod
-    count = cache(partial(_kernel_count, architecture(target)))
-    return with_flows_edited(mod, lambda builder, flow: _Joiner(builder, flow, count).run())
+    cutter = cache(partial(_cut_of, architecture(target)))
+    return with_flows_edited(mod, lambda builder, flow: _Joiner(builder, flow, cutter).run())
 
 
-def _kernel_count(arch: str, key: StructuralKey) -> int:
-    """Those of the key's function, or 0 if it would take the fallback or work twice."""
+def _cut_of(arch: str, key: StructuralKey) -> _Cut:
     (func,) = bind_target(key.key.with_attr("global_symbol", "main"), arch).functions.values()
     try:
         cut = CutGraph.of(func, arch)
     except (Unsupported, NoPlan):
-        return 0
+        return _Cut()
     if any(_repeats_a_sum(x, cut.graph) for x in cut.kernels if isinstance(x, Stream)):
-        return 0
-    if cut.kernels[1:]:
-        return len(cut.kernels)
-    done = compile_function(func)  # Only a plan shows that the kernel fits an SM.
-    return int(bool(done.variants))
+        return _Cut()
+    if not (cut.kernels[1:] or compile_function(func).variants):  # One kernel may not fit an SM.
+        return _Cut()
+    return _Cut(len(cut.kernels), Problem in map(type, cut.kernels))
 
 
 def _repeats_a_sum(stream: Stream, graph: Graph) -> bool:
@@ -67,9 +75,9 @@ def _repeats_a_sum(stream: Stream, graph: Graph) -> bool:
 
 
 class _Joiner:
-    def __init__(self, builder: relax.BlockBuilder, flow: Flow, count: Count) -> None:
+    def __init__(self, builder: relax.BlockBuilder, flow: Flow, cutter: Cutter) -> None:
         self.builder, self.flow = builder, flow
-        self.kernels = lambda func: count(StructuralKey(func))
+        self.cut = lambda func: cutter(StructuralKey(func))
         self.operands = cache(lambda step: _window_operands(step.func))
         self.updates = {step: x for step in flow.steps if (x := updated_by(step)) is not None}
 
@@ -145,9 +153,12 @@ class _Joiner:
         steps = self.flow.ordered(steps)
         results = [x for step in steps for x in step.results if self.flow.is_needed(x, steps)]
         func, arguments = joined(steps, results)
-        count = self.kernels(func) if len(func.params) <= _MOST_TENSORS else 0
-        if not count or (count > 1 and all(self.kernels(x.func) < count for x in steps)):
+        count, has_product = self.cut(func) if len(func.params) <= _MOST_TENSORS else _Cut()
+        if not count or (count > 1 and all(self.cut(x.func).count < count for x in steps)):
             return None
+        convolutions = (x for x in steps if self.operands(x) > 1)
+        if not has_product and any(self.cut(x.func).has_product for x in convolutions):
+            return None  # Threads would sum it, as they do if its image is a concatenation.
         step = calling(self.builder, func, joined_name(steps), arguments, results)
         self.flow.replace(steps, step)
         return step
