@@ -98,7 +98,9 @@ def _windowed(total: Sum, is_part: bool) -> Sum:
     for load, lying in zip(operands, map(in_memory_order, operands), strict=True):
         others = [lying if x is load else x for x in operands]
         if lying is not load and _slides(lying, bare.over, guards, others):
-            return _windowed(total.replaced({load: lying}), is_part)
+            return _windowed(
+                Sum(total.dtype, total.over, total.term.replaced({load: lying})), is_part
+            )
     sliding = [load for load in operands if _slides(load, bare.over, guards, operands)]
     if not sliding:
         return total if guards else bare

@@ -108,18 +108,20 @@ class _Speller:
         """Neighbouring threads take neighbouring channels, of the weights or of both operands."""
         layer, channel = self.layer, self.layer.groups[-1]
         order = [*(x for x in layer.in_order(layer.other.loops) if x is not channel), channel]
-        image, other, total = _guarded(layer.image, layer.guards), layer.other, layer.total
+        image, other = _guarded(layer.image, layer.guards), layer.other
+        term = layer.total.term
         is_last = _step(layer.image, channel) == 1
         if is_last or layer.is_gradient or layer.axes[-1] is channel:
             if _step(other, channel) != 1:
                 other = self.table.read("operand", other, order)
-            total = total.replaced({layer.other: other})
+            term = term.replaced({layer.other: other})
             if not is_last:
                 image = self._image(layer.image, layer.windows, [], layer.groups)
-                total = Sum(total.dtype, total.over, self._term(image, other))
+                term = self._term(image, other)
         if layer.is_gradient:
             yield from ([self._in_parts(self._term(image, other), n)] for n in _PART_TERMS)
         else:
+            total = Sum(layer.total.dtype, layer.total.over, term)
             yield [self.table.read(self.name, total, layer.axes)]
 
     def _in_parts(self, term: Value, most_terms: int) -> Value:
