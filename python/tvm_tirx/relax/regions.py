@@ -37,7 +37,7 @@ from .updates import updated_by
 class _Cut(NamedTuple):
     """A function's kernels. It has none if it would take the fallback or work twice."""
 
-    count: int = 0
+    kernels: int = 0
     has_product: bool = False
 
 
@@ -154,7 +154,7 @@ class _Joiner:
         results = [x for step in steps for x in step.results if self.flow.is_needed(x, steps)]
         func, arguments = joined(steps, results)
         count, has_product = self.cut(func) if len(func.params) <= _MOST_TENSORS else _Cut()
-        if not count or (count > 1 and all(self.cut(x.func).count < count for x in steps)):
+        if not count or (count > 1 and all(self.cut(x.func).kernels < count for x in steps)):
             return None
         convolutions = (x for x in steps if self.operands(x) > 1)
         if not has_product and any(self.cut(x.func).has_product for x in convolutions):
