@@ -2,13 +2,15 @@
 
 import math
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import tvm
 from binaries import sass_of
 from graph_kernels import GRAPH_KERNELS
-from machines import CPU, GPU, ON_GPU, SIMULATOR, on_each_machine, poison
+from machines import CPU, GPU, ON_GPU, SIMULATOR, in_fragments, on_each_machine, poison
 from tvm import tirx
 from tvm.script import tirx as T
 
@@ -472,3 +474,38 @@ def test_an_index_over_itself_is_zero_at_zero(machine):
     poison(y := np.empty(8, "int64"))
     machine.run(main, [x := np.arange(-9, -1), y])
     np.testing.assert_array_equal(y, [0, *(x[i] + (i + 5) % i for i in range(1, 8))])
+
+
+GUARDED_BY_A_CHOICE = """
+import ctypes, mmap, numpy as np, tvm
+from tvm.script import tirx as T
+
+@T.prim_func
+def main(X: T.Buffer((1024,), "int32"), Y: T.Buffer((1025,), "int32"), n: T.int32):
+    for i in range(n):
+        Y[i] = T.Select(i < 1024, T.if_then_else(i < 1024, X[i], 0) + 1, 5)
+
+pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), "int32")
+end = pages.ctypes.data + mmap.PAGESIZE
+assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
+x, y = pages[: len(pages) // 2][-1024:], tvm.runtime.tensor(np.zeros(1025, "int32"))
+tvm.compile(main, "llvm", tir_pipeline="tvm_tirx")(tvm.runtime.from_dlpack(x), y, 1025)
+assert y.numpy().tolist() == [1] * 1024 + [5]
+"""
+
+
+def test_a_load_stays_guarded_in_a_choice_on_llvm(tmp_path):
+    (script := tmp_path / "script.py").write_text(GUARDED_BY_A_CHOICE)
+    subprocess.run([sys.executable, script], check=True)
+
+
+def test_a_scan_reads_nothing_ahead_of_its_tensor():
+    @T.prim_func
+    def main(X: T.Buffer((40, 48), "uint8"), Y: T.Buffer((40, 32), "uint8")):
+        for m in T.parallel(3):
+            places = tile.load(X, [m * 16, 0], (16, 32), other=7).astype("int8") % 23
+            terms = tile.load(X, [m * 16 + tile.arange(16)[:, None], places])
+            tile.store(Y, [m * 16, 0], tile.associative_scan(terms, 1, lambda a, b: a + b))
+
+    # The first step reads the column before, with no check of its own that there is one.
+    assert "if (1 <= " in tvm_tirx.explain(in_fragments(main), "sm_90a").cuda

@@ -11,8 +11,9 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
-from ..ir import dtype_of, op_name, shared
+from ..ir import collect, dtype_of, op_name, shared
 from ..ir.lets import without_lets
+from ..ir.rewrite import is_choice
 from .sealed import COMPARISONS, DIVISIONS, EXTREMES, ToBfloat16, kind_of
 
 _WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift)
@@ -33,8 +34,24 @@ def unseal(func: tirx.PrimFunc) -> tirx.PrimFunc:
     if kind == "cuda":
         edits.append((tirx.FloatImm, _cuda_constant))
     body = tvm_ffi.structural_map(func.body, edits)
+    body = tvm_ffi.structural_map(body, (tirx.Select, partial(_branching, target=kind)))
     # TVM's generator for LLVM simplifies the value of each `Let`, in exponential time.
     return func.with_body(without_lets(body) if kind == "llvm" else body)
+
+
+def _branching(choice: tirx.Select, target: str) -> ir.Expr:
+    """A branch, where the side that is not chosen would otherwise read memory.
+
+    TVM simplifies each side as if it were chosen, and so may have dropped a load's check of bounds.
+    LLVM computes both sides. C computes one, but gets their lets and branches ahead of the choice.
+    """
+    sides = computed = [choice.true_value, choice.false_value]
+    if target != "llvm":
+        computed = [*collect(sides, tirx.Let), *filter(is_choice, collect(sides, ir.Call))]
+    is_safe = all(x.source.scope() == "local" for x in collect(computed, ir.TensorLoad))
+    if is_safe or dtype_of(choice.condition) != "bool":
+        return choice
+    return tirx.if_then_else(choice.condition, *sides)
 
 
 def _spell(call: ir.Call, target: str) -> ir.Expr:
