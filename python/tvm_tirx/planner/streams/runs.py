@@ -32,7 +32,7 @@ _VECTORS = 4, 2, 1
 _LOAD_INSTRUCTIONS, _START_INSTRUCTIONS = 5, 80
 _WAIT, _INSTRUCTION = 0.5, 0.002  # microseconds of one thread: for a step's loads, and for each
 # That an SM's threads make in a microsecond, and if each is of a sector of its own.
-_LOADS, _SCATTERED_LOADS = 20e3, 6e3
+_LOADS, _SCATTERED_LOADS = 20e3, 2e3
 _SM_THREADS = 640
 
 

@@ -17,6 +17,7 @@ _ITEM, _STORED_VALUE = 0.83, 1.05e-4
 _JOIN, _JOINED_ITEM, _JOINED_VALUE = 2.4, 0.004, 1.2e-6
 _OVERLAP = 2.5  # the power of the norm that combines the times of things that overlap
 _OF_DRAM = 0.76  # the share of `dram_bytes` that this norm needs
+_L2_BYTES = 5e6  # that L2 gives all the SMs in a microsecond
 
 
 class Work(NamedTuple):
@@ -64,8 +65,9 @@ def estimate_us(work: Work, splits: int, machine: Machine) -> float:
         running = waves * item(longest, work.resident) + item(longest, rest) * bool(rest)
     running += each * work.rows * work.stored * _STORED_VALUE * min(splits, 2)  # float32
     joining = _JOIN + items * _JOINED_ITEM + splits * work.values * _JOINED_VALUE
+    loading = work.items * work.steps * work.columns * work.loaded / _L2_BYTES
     moving = work.size_bytes / (machine.dram_bytes * _OF_DRAM)
-    return _overlapped(running, moving) + joining * (splits > 1)
+    return max(_overlapped(running, moving), loading) + joining * (splits > 1)
 
 
 def _step(work: Work, together: float, machine: Machine) -> float:

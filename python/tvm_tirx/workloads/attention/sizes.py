@@ -17,6 +17,7 @@ from .variant import Mods, Variant
 _KEY_STEP = 16  # A cache that grows by a token at a time is planned for once in so many.
 _TYPICAL_MASK = 1024  # keys that a mask leaves to each of many queries
 _GROUPED = 1.03  # Heads that share a tile have less room for their keys.
+_SPLIT_GRADIENTS = 22  # microseconds more than the model gives, as measured on short sequences
 
 
 class Sizes(NamedTuple):
@@ -65,6 +66,7 @@ class Sizes(NamedTuple):
                 work = Work(*loop, depth, sum(heads.row_bytes), stored, 0, values)
                 for splits in _splits(self, items, longest, arch):
                     time = estimate_us(work, splits, machine_of(arch))
+                    time += _SPLIT_GRADIENTS * (splits > 1)
                     yield time, most._replace(columns=own), splits
 
         return min(candidates(), key=lambda x: x[0], default=(0, most, 1))[1:]
