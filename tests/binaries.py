@@ -5,14 +5,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import nvidia
+from cuda.pathfinder import find_nvidia_binary_utility
 
 
 def sass_of(report):
-    tools = (Path(folder) / "cu13/bin/nvdisasm" for folder in nvidia.__path__)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(report.cubin)
-        command = [next(filter(Path.exists, tools)), file.name]
+        command = [find_nvidia_binary_utility("nvdisasm") or "nvdisasm", file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 

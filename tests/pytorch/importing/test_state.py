@@ -74,7 +74,8 @@ def test_a_decode_step_is_captured_in_a_cuda_graph():
     machine, check = machine_of(static_step(model), "cuda"), judge_of(model, tokens)
     token, place = tokens[:, :1].cuda(), torch.zeros(1, dtype=torch.int64, device="cuda")
     state, graph = machine["new_state"](), torch.cuda.CUDAGraph()
-    machine["main"](token, place, *state)
+    for _ in range(2):
+        machine["main"](token, place, *state)
     torch.cuda.synchronize()
     with tvm_ffi.use_torch_stream(torch.cuda.graph(graph)):
         logits = machine["main"](token, place, *state)

@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.proxy import GraphAppendingTracer, TraceError
 from tvm import IRModule, ir, relax
 
+from ...cache.store import key_of
 from ...compat.pytorch import portable_kernel, unbatched
 from ...tile import Tile
 from ...workloads.attention.masks import Captured, captured_buffer
@@ -55,7 +56,7 @@ class _Recorder(GraphAppendingTracer):
 
 @torch.compiler.disable
 def record(score_mod: Any, mask_mod: Any) -> tuple[str, list[Tensor]]:
-    """The text of what the functions do, by which `mods_of` knows them, and their tensors."""
+    """A digest of what the functions do, by which `mods_of` knows them, and their tensors."""
     recorder = _Recorder()
     score, *place = (recorder.argument(*x) for x in _ARGUMENTS.items())
     try:
@@ -70,7 +71,7 @@ def record(score_mod: Any, mask_mod: Any) -> tuple[str, list[Tensor]]:
     # Two functions may have one name.
     identities = [id(x.target) for x in recorder.graph.nodes if x.op == "call_function"]
     fixed = _whole_axes(recorder.graph, recorder.captured)
-    text = f"{recorder.graph}\n{identities}\n{fixed}"
+    text = key_of(str(recorder.graph), identities, str(fixed))  # Inductor writes it in comments.
     _RECORDINGS.setdefault(text, (recorder.graph, fixed))
     return text, captured
 
