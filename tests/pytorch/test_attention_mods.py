@@ -171,3 +171,8 @@ def test_positions_stay_in_32_bits():
         return (document[b, i] == document[b, j]) & torch.where(is_near, 1, 0).bool()
 
     assert "int64" not in program(None, *recorded(mod, "mask")[0]).script()
+
+
+def test_a_recording_has_a_name_that_inductor_can_put_in_a_comment():
+    first, second = (record(lambda x, *_, n=n: x * n, None)[0] for n in (2, 3))
+    assert first != second and first.isalnum()
