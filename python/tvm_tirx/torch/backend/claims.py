@@ -18,7 +18,6 @@ from .nodes import (
     operands_of,
     readers_of,
     size_bytes,
-    sources_of,
     tensors_of,
     typical,
     value_of,
@@ -54,9 +53,8 @@ def product_objection(node: Node) -> str | None:
 
 def is_preparation(region: Region, claimed: Container[Node]) -> bool:
     """Whether it turns inputs into small tensors for our kernels, as a batch norm does."""
-    sources = {x for step in region.steps for x in sources_of(step)}.difference(region.steps)
-    is_small = sum(map(size_bytes, (*sources, *region.outputs))) <= _FEW_BYTES
-    is_of_inputs = {x.op for x in sources} == {"placeholder"}
+    is_small = sum(map(size_bytes, (*region.sources, *region.outputs))) <= _FEW_BYTES
+    is_of_inputs = {x.op for x in region.sources} == {"placeholder"}
     return is_small and is_of_inputs and all(x in claimed for x in region.readers)
 
 
@@ -64,9 +62,8 @@ def row_objection(region: Region, claimed: Container[Node]) -> str | None:
     """`claimed` has the nodes of our other kernels, which this one would be chained with."""
     if reason := device_objection(tensors_of(region.steps[0])[0].device):
         return reason
-    sources = {x for step in region.steps for x in sources_of(step)}.difference(region.steps)
-    edges = {x: _is_stored(x, claimed) for x in (*sources, *region.outputs)}
-    is_between = all(any(x in claimed for x in side) for side in (sources, region.readers))
+    edges = {x: _is_stored(x, claimed) for x in (*region.sources, *region.outputs)}
+    is_between = all(any(x in claimed for x in side) for side in (region.sources, region.readers))
     if is_between and sum(map(size_bytes, edges)) <= _FEW_BYTES:
         return None
     spared = sum(size_bytes(x) for x in edges if not edges[x])
@@ -76,7 +73,7 @@ def row_objection(region: Region, claimed: Container[Node]) -> str | None:
     reductions = [x for x in region.steps if is_reduction(x) and x.target is not getitem]
     if any(map(_is_along_rows, reductions)):
         return None
-    if reductions or not any(x in claimed for x in sources):
+    if reductions or not any(x in claimed for x in region.sources):
         return "Inductor is as fast"
     return None
 

@@ -69,6 +69,10 @@ class Region:
         return [x for x in self.steps if not set(readers_of(x)).issubset(self.steps)]
 
     @cached_property
+    def sources(self) -> set[Node]:
+        return {x for step in self.steps for x in sources_of(step)}.difference(self.steps)
+
+    @cached_property
     def readers(self) -> set[Node]:
         return {y for x in self.outputs for y in readers_of(x)}.difference(self.steps)
 
@@ -277,8 +281,7 @@ def _with_siblings(regions: list[Region]) -> list[Region]:
     """Join those that share an operand and read only that beside the graph's inputs."""
     families = defaultdict[object, list[Region]](list)
     for region in regions:
-        sources = {x for step in region.steps for x in sources_of(step) if x.op != "placeholder"}
-        computed = frozenset(sources.difference(region.steps))
+        computed = frozenset(x for x in region.sources if x.op != "placeholder")
         is_alone = len(computed) != 1 or len(region.products) > 1
         shared = frozenset(x for x in _operands(region) if path_to(x)[-1] in computed)
         families[region if is_alone or not shared else shared].append(region)
